@@ -1,0 +1,1 @@
+"""Keys, the stored form of a tensor, and the tiers that hold them."""

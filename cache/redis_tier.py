@@ -1,0 +1,76 @@
+"""The tier that workers share. Whatever goes wrong with Redis is a counted miss, never an error."""
+
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from redis import Redis, RedisError
+
+from .entry import Entry, pack, unpack
+from .keys import Key
+
+NAMESPACE = "prefill-pool:"
+_PROBE_INTERVAL_S = 1.0
+
+Command = tuple[str | bytes | int, ...]
+# Sends single-key commands in one round trip. The reply to a refused command is its exception.
+Transport = Callable[[Sequence[Command]], list[Any]]
+
+
+def pipelined(client: Redis, commands: Sequence[Command]) -> list[Any]:
+    """With its client bound, a `Transport`."""
+    pipeline = client.pipeline(transaction=False)
+    for command in commands:
+        pipeline.execute_command(*command)
+    return pipeline.execute(raise_on_error=False)
+
+
+class RedisTier:
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
+        self._probing = threading.Lock()
+        self._next_probe_s = 0.0
+        self.up = True
+        self.errors = 0
+
+    def get(self, keys: Sequence[Key]) -> dict[Key, Entry]:
+        found = {}
+        for key, value in zip(keys, self.send([("GET", NAMESPACE + key) for key in keys]), strict=True):
+            if isinstance(value, bytes) and (entry := unpack(key, value)):
+                found[key] = entry
+            elif isinstance(value, bytes):
+                self.errors += 1
+        return found
+
+    def put(self, entries: Mapping[Key, Entry]) -> None:
+        self.send([("SET", NAMESPACE + key, pack(key, entry)) for key, entry in entries.items()])
+
+    def send(self, commands: Sequence[Command]) -> list[Any]:
+        """One reply a command: an exception where it failed. While Redis is down, this takes no time."""
+        if not commands:
+            return []
+        if not self.up:
+            self._probe_soon()
+            return [RedisError("down")] * len(commands)
+        try:
+            replies = self._transport(commands)
+        except RedisError as error:
+            self.up = False
+            self.errors += 1
+            return [error] * len(commands)
+        self.errors += sum(isinstance(reply, Exception) for reply in replies)
+        return replies
+
+    def _probe_soon(self) -> None:
+        if time.monotonic() >= self._next_probe_s and self._probing.acquire(blocking=False):
+            threading.Thread(target=self._probe, daemon=True).start()
+
+    def _probe(self) -> None:
+        try:
+            self._transport([("EXISTS", NAMESPACE)])
+            self.up = True
+        except RedisError:
+            self._next_probe_s = time.monotonic() + _PROBE_INTERVAL_S
+        finally:
+            self._probing.release()

@@ -1,0 +1,78 @@
+"""What a person sees on stderr."""
+
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+from rich import progress as bars
+from rich.console import Console
+
+if TYPE_CHECKING:
+    from ..api import Progress
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+_LOG_INTERVAL_S = 30
+
+
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(self.format(record))
+
+
+@contextlib.contextmanager
+def user_errors() -> Iterator[None]:
+    """Prints notices, and turns a failure or a request to stop into one line and an exit status."""
+    from ..configs.errors import SetupError
+
+    logging.getLogger("prefill_pool").handlers = [_ConsoleHandler()]
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except SetupError as error:
+        console.print(f"error: {error}")
+        raise typer.Exit(2) from None
+    except KeyboardInterrupt:
+        console.print("Stopped. Answers so far are saved: run the same command to go on.")
+        raise typer.Exit(130) from None
+
+
+@contextlib.contextmanager
+def progress_bar() -> Iterator[Callable[["Progress"], None]]:
+    """A live bar on a terminal, and a line now and then in a log."""
+    columns = bars.BarColumn(bar_width=24), bars.TextColumn("{task.description}")
+    logged_s = time.monotonic()
+    with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("starting workers", total=None)
+
+        def show(progress: "Progress") -> None:
+            nonlocal logged_s
+            done = progress.total - progress.left
+            text = f"{done}/{progress.total}  {progress.answered / progress.seconds:.2f} lines/s"
+            text += f"  {progress.hit_rate:.0%} tile hits  {_duration(progress.seconds_left)} left"
+            bar.update(task, completed=done, total=progress.total, description=text)
+            if not console.is_terminal and time.monotonic() - logged_s > _LOG_INTERVAL_S:
+                logged_s = time.monotonic()
+                console.print(text)
+
+        yield show
+
+
+def print_summary(progress: "Progress", output: Path) -> None:
+    kept = f", {progress.kept} kept from before" if progress.kept else ""
+    console.print(f"{progress.answered} answered{kept}, {progress.failed} failed in {progress.seconds:.1f} s: {output}")
+    if progress.tiles:
+        console.print(f"{progress.tiles} tiles, {progress.tiles_encoded} encoded: {progress.hit_rate:.0%} hits")
+    if progress.left and progress.seconds_left is not None:
+        whole = _duration(progress.seconds + progress.seconds_left)
+        console.print(f"{progress.left} lines are left. At this rate the whole batch takes {whole}.")
+
+
+def _duration(seconds: float | None) -> str:
+    return "-:--:--" if seconds is None else str(timedelta(seconds=round(seconds)))

@@ -1,0 +1,44 @@
+"""Flags that several commands share."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+
+def _pool_flag(kind: Any, metavar: str, text: str) -> Any:
+    return Annotated[kind | None, typer.Option(metavar=metavar, help=text, rich_help_panel="Pool")]
+
+
+# Their defaults stand in the settings, so each is None here.
+_POOL_FLAGS = {
+    "model": _pool_flag(str, "ID_OR_FOLDER", "A hub id or a folder."),
+    "config": _pool_flag(Path, "FILE.toml", "Settings, which flags and PREFILL_POOL_* variables override."),
+    "workers": _pool_flag(int, "N", "How many workers in all. Any number uses all cores."),
+    "device": _pool_flag(str, "CPU|GPU.0|...", "An OpenVINO device."),
+    "precision": _pool_flag(str, "auto|f32|bf16|f16", "auto takes 16 bits where the device has them."),
+    "chunk_tokens": _pool_flag(int, "N", "The most tokens in one forward pass."),
+    "redis": _pool_flag(str, "URL", "A Redis that outlives the run. Without it, a private one."),
+    "detail": _pool_flag(str, "low|high", "For images that give none. low is one tile."),
+    "address": _pool_flag(str, "ADDRESS", "A Ray cluster. Without it, RAY_ADDRESS or a private Ray."),
+}
+
+
+def with_pool_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the pool's flags in place of the command's `**settings`."""
+
+    @functools.wraps(command)
+    def wrapper(**arguments: Any) -> None:
+        command(**arguments)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    flags = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _POOL_FLAGS.items()
+    ]
+    wrapper.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
+    return wrapper

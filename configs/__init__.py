@@ -1,0 +1,1 @@
+"""Settings, errors, and the environment that keeps our libraries quiet."""

@@ -1,0 +1,28 @@
+"""The two errors that users see."""
+
+from pydantic import ValidationError
+
+
+class SetupError(Exception):
+    """Nothing could run: a bad setting, file, model or device."""
+
+
+class RequestError(Exception):
+    """One request failed, with the HTTP status that says whose fault it was."""
+
+    def __init__(self, message: str, status: int = 400, code: str = "invalid_request") -> None:
+        super().__init__(message, status, code)
+        self.message, self.status, self.code = message, status, code
+
+    def __str__(self) -> str:
+        return self.message
+
+
+def describe(error: ValidationError) -> str:
+    """Names the first few faulty fields, and leaves out their values, which may be huge or secret."""
+    faults = []
+    for fault in error.errors()[:3]:
+        cause = "unknown or not supported" if fault["type"] == "extra_forbidden" else fault["msg"]
+        field = ".".join(map(str, fault["loc"]))
+        faults.append(f"{field}: {cause}" if field else cause)
+    return "; ".join(faults).replace("Value error, ", "")

@@ -1,0 +1,57 @@
+"""The SigLIP vision transformer."""
+
+from typing import Literal
+
+import numpy as np
+import openvino.opset13 as op
+from pydantic import BaseModel
+
+from .layers import Layers, Node, floats, integers, matmul, split_heads
+
+
+class SiglipConfig(BaseModel, frozen=True):
+    """Published configs leave out values that equal transformers' defaults, so those stand here."""
+
+    hidden_size: int = 1152
+    num_hidden_layers: int = 12
+    num_attention_heads: int = 16
+    image_size: int = 224
+    patch_size: int = 32
+    layer_norm_eps: float = 1e-6
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+
+
+def siglip(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
+    """Normalised [edge, edge, 3] pixels to [1, patches, hidden]."""
+    x = _embed_patches(layers.under("embeddings"), config, pixels)
+    for index in range(config.num_hidden_layers):
+        layer = layers.under(f"encoder.layers.{index}")
+        normal = layer.layer_norm("layer_norm1", x, config.layer_norm_eps)
+        x = op.add(x, _attention(layer.under("self_attn"), config, normal))
+        normal = layer.layer_norm("layer_norm2", x, config.layer_norm_eps)
+        x = op.add(x, layer.linear("mlp.fc2", op.gelu(layer.linear("mlp.fc1", normal, bias=True), "tanh"), bias=True))
+    return layers.layer_norm("post_layernorm", x, config.layer_norm_eps)
+
+
+def group_squares(x: Node, side: int, square: int, channels: int) -> Node:
+    """A [side, side, channels] grid to one row for each `square` x `square` piece of it: [1, pieces, values]."""
+    count = side // square
+    pieces = op.reshape(x, integers([count, square, count, square * channels]), False)
+    return op.reshape(op.transpose(pieces, integers([0, 2, 1, 3])), integers([1, count * count, -1]), False)
+
+
+def _embed_patches(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
+    """The patches do not overlap, so their convolution is one matmul."""
+    kernel = layers.tensor("patch_embedding.weight").transpose(0, 2, 3, 1).reshape(config.hidden_size, -1)
+    offsets = layers.tensor("position_embedding.weight").astype(np.float32) + layers.tensor("patch_embedding.bias")
+    patches = group_squares(pixels, config.image_size, config.patch_size, channels=3)
+    return op.add(matmul(patches, kernel), floats(offsets[None]))
+
+
+def _attention(layers: Layers, config: SiglipConfig, x: Node) -> Node:
+    heads = config.num_attention_heads
+    query, key, value = (
+        split_heads(layers.linear(f"{name}_proj", x, bias=True), heads, config.hidden_size // heads) for name in "qkv"
+    )
+    mixed = op.transpose(op.scaled_dot_product_attention(query, key, value, causal=False), integers([0, 2, 1, 3]))
+    return layers.linear("out_proj", op.reshape(mixed, integers([0, 0, config.hidden_size]), True), bias=True)

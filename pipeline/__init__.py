@@ -1,0 +1,1 @@
+"""From OpenAI requests to tasks, and from outcomes to OpenAI responses."""

@@ -1,0 +1,128 @@
+"""One request's way: validated and turned into tasks, sent to a pool, and answered in OpenAI's form."""
+
+import contextlib
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..cache.keys import canonical, digest
+from ..configs.errors import RequestError, SetupError
+from ..configs.settings import Precision, Settings
+from ..models.registry import Model
+from .bodies import Body, ChatBody, EmbeddingsBody, parse_body
+from .media import MediaReader
+from .prompts import PromptBuilder
+from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
+from .tasks import Embed, Generate, Goal, Outcome, Pool, Prompt, Score, Task
+from .templates import ChatTemplate
+
+DEFAULT_MAX_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Prepared:
+    body: Body
+    tasks: tuple[Task, ...]  # several only for a list of embedding inputs
+    media: dict[str, bytes]
+    fingerprint: str  # of all that decides the answer
+
+
+def load_template(model: Model, settings: Settings) -> ChatTemplate:
+    if settings.chat_template is None:
+        return ChatTemplate(model.family.checkpoint.chat_template())
+    try:
+        return ChatTemplate(settings.chat_template.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SetupError(f"cannot read the chat template {settings.chat_template}: {error}") from None
+
+
+class Pipeline:
+    def __init__(self, model: Model, template: ChatTemplate, settings: Settings, precision: Precision, pool: Pool) -> None:
+        self._model, self._template, self._precision, self._pool = model, template, precision, pool
+        self._prompts = PromptBuilder(model, template, settings.detail)
+        self.model_name = settings.model
+        self._model_aliases = {None, settings.model, model.id.source, Path(model.id.source).name}
+
+    def prepare(self, url: str, raw_body: object, reader: MediaReader) -> Prepared:
+        body = parse_body(url, raw_body)
+        if body.model not in self._model_aliases:
+            message = f"model {str(body.model)[:200]!r} is not served: this pool has {self.model_name!r}"
+            raise RequestError(message, 404, "model_not_found")
+        if isinstance(body, EmbeddingsBody) and body.input:
+            prompts, media = [self._prompts.from_input(given, body) for given in body.input], dict[str, bytes]()
+        else:
+            prompt, media = self._prompts.from_messages(body.messages or [], body, reader, isinstance(body, ChatBody))
+            prompts = [prompt]
+        tasks = tuple(Task(new_id(), prompt, self._goal(body, prompt)) for prompt in prompts)
+        for task in tasks:
+            if not task.prompt.token_ids:
+                raise RequestError("the chat template wrote an empty prompt", code="template_error")
+            self._prompts.check_fits(len(task.prompt.token_ids), task.extra_tokens)
+        return Prepared(body, tasks, media, self._fingerprint(body, tasks))
+
+    def submit(self, prepared: Prepared) -> Future[Json]:
+        """Fails with a `RequestError`, which the caller passes to `count_failure`. Cancelling it stops the work."""
+        body, tasks = prepared.body, prepared.tasks  # the callbacks must not keep the media alive
+        parts = [self._pool.submit(task, prepared.media) for task in tasks]
+        response: Future[Json] = Future()
+        pending, lock = set(parts), threading.Lock()
+
+        def gather(part: Future[Outcome]) -> None:
+            with lock:
+                pending.discard(part)
+                is_last = not pending
+            if is_last and not response.cancelled():
+                with contextlib.suppress(InvalidStateError):  # cancelled just now
+                    try:
+                        response.set_result(self._respond(body, tasks, [part.result() for part in parts]))
+                    except Exception as error:
+                        response.set_exception(error)
+
+        response.add_done_callback(lambda _: [part.cancel() for part in parts])
+        for part in parts:
+            part.add_done_callback(gather)
+        return response
+
+    def count_failure(self) -> None:
+        self._count(Counter({"requests.failed": 1}))
+
+    def _count(self, counts: Counter[str]) -> None:
+        counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
+        self._pool.count(counts)
+
+    def _respond(self, body: Body, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> Json:
+        if isinstance(body, ChatBody):
+            response = chat_response(body, tasks[0], outcomes[0], self._model.tokenizer)
+        else:
+            response = embeddings_response(body, tasks, outcomes)
+        self._count(outcome_counts(outcomes))
+        return response | {"model": self.model_name}
+
+    def _goal(self, body: Body, prompt: Prompt) -> Goal:
+        if isinstance(body, EmbeddingsBody):
+            return Embed()
+        limit = body.token_limit
+        if body.structured_outputs and limit != 0:
+            return Score(self._prompts.choice_tokens(body.messages, body.structured_outputs.choice))
+        if limit is None:
+            room = self._model.family.text.max_position_embeddings - len(prompt.token_ids)
+            limit = min(DEFAULT_MAX_TOKENS, room) if room > 0 else 1
+        return Generate(limit, body.temperature, body.top_p, body.seed, tuple(body.stop), body.top_logprobs)
+
+    def _fingerprint(self, body: Body, tasks: Sequence[Task]) -> str:
+        """Users' outputs hold these: a field added later must leave them as they are while it has its default."""
+        goal = tasks[0].goal
+        asked: list[object] = [body.cache_salt, body.return_token_ids]
+        if isinstance(body, EmbeddingsBody):
+            asked += ["embed", body.encoding_format]
+        elif isinstance(goal, Generate):
+            asked += ["generate", goal.max_tokens, goal.temperature, goal.top_p, goal.seed, goal.stop]
+            asked += [body.logprobs, goal.top_logprobs]
+        elif body.structured_outputs:
+            asked += ["score", body.structured_outputs.choice]
+        prompts = [[task.prompt.token_ids, [span.digest for span in task.prompt.spans]] for task in tasks]
+        weights = self._model.id.vision_digest, self._model.id.language_digest
+        return digest("fingerprint", canonical(asked), canonical(prompts), *weights, self._precision, self._template.text)

@@ -1,0 +1,133 @@
+"""An input file and its output, with an index on disk that says where each line and its row lie."""
+
+import contextlib
+import logging
+import os
+import shutil
+import sqlite3
+import tempfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, Self
+
+from ..configs.errors import RequestError, SetupError
+from .batch_input import Line, parse_line, raw_lines
+from .batch_output import OutputFile
+from .responses import Json
+
+log = logging.getLogger(__name__)
+
+_SCHEMA = """
+    CREATE TABLE lines (
+        number INTEGER PRIMARY KEY, offset INTEGER, length INTEGER, checksum INTEGER,
+        custom_id TEXT UNIQUE,  -- null if the line has none, or repeats that of line `repeats`
+        repeats INTEGER);
+    CREATE TABLE earlier (custom_id TEXT PRIMARY KEY, offset INTEGER, fingerprint TEXT);  -- answers of earlier runs
+    CREATE TABLE written (number INTEGER PRIMARY KEY, offset INTEGER);  -- rows of this run
+"""
+
+
+class Entry(NamedTuple):
+    number: int
+    offset: int
+    length: int
+    checksum: int
+    repeats: int | None
+    answered_as: str | None  # the fingerprint of its answer from an earlier run
+
+
+class Batch:
+    """Memory stays flat however long the files are. `read` is for any thread, the rest for one."""
+
+    def __init__(self, input_path: Path, output_path: Path) -> None:
+        self.input_path, self.output_path = input_path, output_path
+        with contextlib.ExitStack() as stack, self._naming_files():
+            self._input = stack.enter_context(_open_seekable(input_path))
+            if output_path.exists() and output_path.samefile(input_path):
+                raise SetupError(f"the output {output_path} is the input: name another file")
+            self._index = stack.enter_context(contextlib.closing(sqlite3.connect("")))  # an unnamed temporary file
+            self._index.executescript(_SCHEMA)
+            self.total = self._index_input()
+            self._output = stack.enter_context(contextlib.closing(OutputFile(output_path)))
+            self._index_output()
+            self._resources = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._resources.close()
+
+    def entries(self) -> Iterator[Entry]:
+        query = """SELECT number, lines.offset, length, checksum, repeats, fingerprint
+                   FROM lines LEFT JOIN earlier USING (custom_id) ORDER BY number"""
+        return map(Entry._make, self._index.execute(query))
+
+    def read(self, entry: Entry) -> Line:
+        raw = os.pread(self._input.fileno(), entry.length, entry.offset)
+        if zlib.crc32(raw) != entry.checksum:
+            raise SetupError(f"{self.input_path} changed during the run: run again to go on with its new content")
+        line = parse_line(raw)
+        if entry.repeats:
+            fault = RequestError(f"custom_id repeats that of line {entry.repeats}", code="duplicate_custom_id")
+            return Line(line.custom_id, fault=fault)
+        return line
+
+    def write(self, row: Json) -> None:
+        with self._naming_files():
+            self._index.execute("INSERT INTO written VALUES (?, ?)", (row["line"], self._output.append(row)))
+
+    def finish(self) -> None:
+        """Puts the output in the input's order, with one row a line."""
+        orphans = "FROM earlier WHERE custom_id NOT IN (SELECT custom_id FROM lines WHERE custom_id IS NOT NULL)"
+        rows = """SELECT coalesce(written.offset, earlier.offset) AS place, iif(written.offset IS NULL, number, NULL)
+                  FROM lines LEFT JOIN written USING (number) LEFT JOIN earlier USING (custom_id)
+                  WHERE place IS NOT NULL ORDER BY number"""
+        with self._naming_files():
+            if count := self._index.execute(f"SELECT count(*) {orphans}").fetchone()[0]:
+                aside = self._output.set_aside(offset for (offset,) in self._index.execute(f"SELECT offset {orphans}"))
+                log.warning("%d earlier answers have no line in %s any more; they are now in %s", count, self.input_path, aside)
+            self._output.rewrite(self._index.execute(rows))
+
+    def _index_input(self) -> int:
+        total = 0
+        for number, offset, raw in raw_lines(self._input):
+            custom_id = parse_line(raw).custom_id
+            first = self._index.execute("SELECT number FROM lines WHERE custom_id = ?", (custom_id,)).fetchone()
+            identity = (None, first[0]) if first else (custom_id, None)
+            self._index.execute(
+                "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", (number, offset, len(raw), zlib.crc32(raw), *identity)
+            )
+            total += 1
+        if not total:
+            raise SetupError(f"{self.input_path} holds no requests")
+        return total
+
+    def _index_output(self) -> None:
+        answers = (
+            (row["custom_id"], offset, row["fingerprint"])
+            for offset, row in self._output.earlier_rows()
+            if row["response"]["status_code"] == 200
+        )
+        self._index.executemany("INSERT OR REPLACE INTO earlier VALUES (?, ?, ?)", answers)
+
+    @contextlib.contextmanager
+    def _naming_files(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SetupError(f"{error.filename or self.output_path}: {error.strerror}") from None
+        except sqlite3.OperationalError as error:
+            raise SetupError(f"cannot keep the batch's index in the temporary folder: {error}") from None
+
+
+def _open_seekable(path: Path) -> BinaryIO:
+    file = path.open("rb")
+    if file.seekable():
+        return file
+    with file:  # a pipe
+        copy = tempfile.TemporaryFile()  # noqa: SIM115  (the caller closes it)
+        shutil.copyfileobj(file, copy)
+    copy.seek(0)
+    return copy

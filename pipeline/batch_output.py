@@ -1,0 +1,125 @@
+"""The output file: a journal of rows while a run lasts, and in the input's order once it ends."""
+
+import fcntl
+import json
+import os
+import shutil
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from ..configs.errors import RequestError, SetupError
+from .responses import Json, error_response, new_id
+
+_ROW_START = b'{"id": "batch_req_'
+_SYNC_INTERVAL_S = 1.0
+
+
+def answered_row(line: int, custom_id: str | None, response: Json, fingerprint: str) -> Json:
+    return _row(line, custom_id, 200, response) | {"fingerprint": fingerprint}
+
+
+def failed_row(line: int, custom_id: str | None, error: RequestError) -> Json:
+    error = RequestError(f"line {line}: {error.message}", error.status, error.code)
+    row = _row(line, custom_id, error.status, error_response(error))
+    return row | {"error": {"code": error.code, "message": error.message}}
+
+
+def _row(line: int, custom_id: str | None, status: int, body: Json) -> Json:
+    row_id = new_id()
+    response = {"status_code": status, "request_id": f"req_{row_id}", "body": body}
+    fields = {"id": f"batch_req_{row_id}", "custom_id": custom_id, "response": response}
+    return fields | {"error": None, "line": line, "fingerprint": None}
+
+
+class OutputFile:
+    """Holds a lock on the file from opening to `close`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.resolve()
+        if self.path.exists() and not self.path.is_file():
+            raise SetupError(f"the output {path} is not a regular file")
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self.path.open("a+b", buffering=0)
+        self._synced_s = time.monotonic()
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(self._file.fileno()), self.path.stat()):  # its run has just replaced it
+                raise BlockingIOError
+        except BlockingIOError:
+            self._file.close()
+            raise SetupError(f"another run is writing to {path}") from None
+
+    def earlier_rows(self) -> Iterator[tuple[int, Json]]:
+        """With their offsets. Drops a torn last row, and refuses a file that holds anything but our rows."""
+        offset = 0
+        with self.path.open("rb") as file:
+            for number, raw in enumerate(file, 1):
+                if row := _parse_row(raw):
+                    yield offset, row
+                    if not raw.endswith(b"\n"):
+                        self._write(b"\n")
+                elif not raw.endswith(b"\n") and _ROW_START.startswith(raw.rstrip(b"\0")[: len(_ROW_START)]):
+                    self._file.truncate(offset)
+                    return
+                elif raw.strip():
+                    raise SetupError(f"line {number} of {self.path} is not an output row, so the file is left alone")
+                offset += len(raw)
+
+    def append(self, row: Json) -> int:
+        offset = self._file.seek(0, os.SEEK_END)
+        self._write(_serialise(row))
+        if time.monotonic() - self._synced_s > _SYNC_INTERVAL_S:
+            os.fsync(self._file.fileno())
+            self._synced_s = time.monotonic()
+        return offset
+
+    def set_aside(self, offsets: Iterable[int]) -> Path:
+        """Copies rows to a file beside this one."""
+        aside = self.path.with_name(f"{self.path.name}.removed")
+        with self.path.open("rb") as source, aside.open("ab") as target:
+            target.writelines(_read_at(source, offset) for offset in offsets)
+            target.flush()
+            os.fsync(target.fileno())
+        return aside
+
+    def rewrite(self, rows: Iterable[tuple[int, int | None]]) -> None:
+        """Replaces the file, all at once, with the rows at these offsets, each under its new line number if any."""
+        draft = self.path.with_name(f".{self.path.name}.sorting")
+        try:
+            with self.path.open("rb") as source, draft.open("wb") as target:
+                for offset, line in rows:
+                    raw = _read_at(source, offset)
+                    target.write(raw if line is None else _serialise(json.loads(raw) | {"line": line}))
+                target.flush()
+                os.fsync(target.fileno())
+            shutil.copymode(self.path, draft)
+            draft.replace(self.path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _write(self, data: bytes) -> None:
+        while data:  # a disk that is filling up takes part of it, and refuses the rest
+            data = data[self._file.write(data) :]
+
+
+def _serialise(row: Json) -> bytes:
+    return json.dumps(row).encode() + b"\n"
+
+
+def _read_at(file: BinaryIO, offset: int) -> bytes:
+    file.seek(offset)
+    return file.readline()
+
+
+def _parse_row(raw: bytes) -> Json | None:
+    try:
+        row = json.loads(raw)
+        is_ours = isinstance(row["custom_id"], str | None) and isinstance(row["fingerprint"], str | None)
+        return row if is_ours and isinstance(row["response"]["status_code"], int) else None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return None

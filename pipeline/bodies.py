@@ -1,0 +1,175 @@
+"""OpenAI request bodies. A field that is not listed here is refused, so none can be silently ignored."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from ..configs.errors import RequestError, describe
+
+CHAT_URL = "/v1/chat/completions"
+EMBEDDINGS_URL = "/v1/embeddings"
+MAX_CHOICES = 1000
+MAX_INPUTS = 2048
+
+Text = Annotated[str, Field(min_length=1)]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
+
+    # Fields that cannot change the answer, and fields that cannot as long as they have these values.
+    harmless: ClassVar[frozenset[str]] = frozenset()
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_fields_without_effect(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            raise ValueError("should be a JSON object")
+        return {
+            name: value
+            for name, value in fields.items()
+            if value is not None and name not in cls.harmless and value not in cls.neutral.get(name, ())
+        }
+
+
+class ImageUrl(Record):
+    url: Text
+    detail: Literal["auto", "low", "high"] = "auto"
+
+
+class ImagePart(Record):
+    harmless = frozenset({"uuid"})  # a client's name for a picture proves nothing about its content
+
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+    @field_validator("image_url", mode="before")
+    @classmethod
+    def _wrap_bare_url(cls, value: Any) -> Any:
+        return {"url": value} if isinstance(value, str) else value
+
+
+class TextPart(Record):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Record):
+    neutral: ClassVar = {"tool_calls": ([],), "annotations": ([],)}
+
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = Field(min_length=1)
+    name: str | None = None
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _wrap_plain_text(cls, value: Any) -> Any:
+        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class Size(Record):
+    longest_edge: int = Field(ge=1)
+
+
+class ProcessorOptions(Record):
+    do_image_splitting: bool | None = None
+    size: Size | None = None
+
+
+class StructuredOutputs(Record):
+    choice: list[Text] = Field(min_length=1, max_length=MAX_CHOICES)
+
+
+class CommonBody(Record):
+    harmless = frozenset(
+        {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"}
+        | {"prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"}
+    )
+
+    model: str | None = None
+    mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
+    cache_salt: str = ""
+    return_token_ids: bool = False
+
+
+class ChatBody(CommonBody):
+    neutral: ClassVar = {
+        "n": (1,),
+        "stream": (False,),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+        "frequency_penalty": (0,),
+        "presence_penalty": (0,),
+        "repetition_penalty": (1,),
+        "top_k": (0, -1),
+        "min_p": (0,),
+        "logit_bias": ({},),
+        "response_format": ({"type": "text"},),
+        "modalities": (["text"],),
+        "add_generation_prompt": (True,),
+    }
+
+    messages: list[Message] = Field(min_length=1)
+    max_tokens: int | None = Field(None, ge=0)
+    max_completion_tokens: int | None = Field(None, ge=0)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    stop: list[Text] = Field([], max_length=16)
+    temperature: float = Field(0.0, ge=0, le=2)
+    top_p: float = Field(1.0, ge=0, le=1)
+    seed: int | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _wrap_one_stop(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> "ChatBody":
+        if self.max_tokens not in (None, self.token_limit):
+            raise ValueError("max_tokens and max_completion_tokens differ: give one")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs: true")
+        if self.structured_outputs:
+            for name in ("logprobs", "stop", "temperature"):
+                if getattr(self, name):
+                    raise ValueError(f"{name} is not supported with structured_outputs, which scores every choice")
+        return self
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_tokens if self.max_completion_tokens is None else self.max_completion_tokens
+
+
+class EmbeddingsBody(CommonBody):
+    neutral: ClassVar = {"add_generation_prompt": (False,)}
+
+    messages: list[Message] | None = Field(None, min_length=1)
+    input: list[Text | Annotated[list[int], Field(min_length=1)]] | None = Field(None, min_length=1, max_length=MAX_INPUTS)
+    encoding_format: Literal["float", "base64"] = "float"
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _wrap_one_input(cls, value: Any) -> Any:
+        is_token_list = isinstance(value, list) and value and isinstance(value[0], int)
+        return [value] if isinstance(value, str) or is_token_list else value
+
+    @model_validator(mode="after")
+    def _check_one_source(self) -> "EmbeddingsBody":
+        if (self.messages is None) == (self.input is None):
+            raise ValueError("give either messages or input")
+        return self
+
+
+Body = ChatBody | EmbeddingsBody
+
+
+def parse_body(url: str, body: object) -> Body:
+    if url not in (CHAT_URL, EMBEDDINGS_URL):
+        raise RequestError(f"url {url[:200]!r} is not supported: use {CHAT_URL} or {EMBEDDINGS_URL}", 404, "unknown_url")
+    try:
+        return ChatBody.model_validate(body) if url == CHAT_URL else EmbeddingsBody.model_validate(body)
+    except ValidationError as error:
+        raise RequestError(f"body: {describe(error)[:1000]}") from None

@@ -1,0 +1,127 @@
+"""Reads the bytes behind a media URL, as far as a policy allows."""
+
+import base64
+import stat
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
+
+import requests
+
+from ..configs.errors import RequestError
+
+MAX_MEDIA_BYTES = 256 << 20
+_ATTEMPTS = 3
+_MAX_REDIRECTS = 5
+_SILENCE_TIMEOUT_S = 15
+_DOWNLOAD_TIMEOUT_S = 120
+
+
+@dataclass(frozen=True)
+class MediaPolicy:
+    """Which files and hosts a request may name. None allows all."""
+
+    folders: tuple[Path, ...] | None
+    hosts: tuple[str, ...] | None
+
+
+ALLOW_ALL = MediaPolicy(folders=None, hosts=None)
+
+
+def media_name(url: str) -> str:
+    """Fit for a message: short, and without a URL's password or signature."""
+    if _scheme(url) == "data":
+        return "a data: URL"
+    if _scheme(url) in ("http", "https"):
+        scheme, _, rest = url.partition("?")[0].partition("//")
+        host, slash, path = rest.partition("/")
+        url = f"{scheme}//{host.rpartition('@')[2]}{slash}{path}"
+    return url[:300]
+
+
+def _scheme(url: str) -> str:
+    head, colon, _ = url[:6].partition(":")
+    return head.lower() if colon else ""
+
+
+@dataclass(frozen=True)
+class MediaReader:
+    policy: MediaPolicy
+    base: Path  # of relative paths
+
+    def read(self, url: str) -> bytes:
+        try:
+            match _scheme(url):
+                case "data":
+                    return _read_inline(url)
+                case "http" | "https":
+                    return self._download(url)
+                case "file":
+                    return self._read_file(self.base / unquote(url[5:].removeprefix("//").removeprefix("localhost")))
+                case _:
+                    return self._read_file(self.base / url)
+        except requests.RequestException as error:  # its text would repeat the whole URL
+            raise RequestError(f"cannot download {media_name(url)}: {type(error).__name__}", 502, "media_error") from None
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise RequestError(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
+
+    def _read_file(self, path: Path) -> bytes:
+        if self.policy.folders is not None:
+            path = path.resolve()
+            if not any(path.is_relative_to(folder.resolve()) for folder in self.policy.folders):
+                raise ValueError("the setting media_folders does not allow its folder")
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError("it is not a file")
+        _check_size(status.st_size)
+        return path.read_bytes()
+
+    def _download(self, url: str) -> bytes:
+        for attempt in range(_ATTEMPTS - 1):
+            try:
+                return self._follow_redirects(url)
+            except requests.RequestException:
+                time.sleep(0.5 * 2**attempt)
+        return self._follow_redirects(url)
+
+    def _follow_redirects(self, url: str) -> bytes:
+        for _ in range(_MAX_REDIRECTS + 1):
+            # The host is taken from the URL as the client will send it, since parsers differ on odd ones.
+            url = requests.Request("GET", url).prepare().url or ""
+            if self.policy.hosts is not None and (host := urlsplit(url).hostname) not in self.policy.hosts:
+                raise ValueError(f"the setting media_hosts does not allow {host}")
+            with requests.get(url, stream=True, allow_redirects=False, timeout=_SILENCE_TIMEOUT_S) as response:
+                if not response.is_redirect:
+                    return _read_response(response)
+                url = urljoin(url, response.headers["location"])
+        raise ValueError(f"more than {_MAX_REDIRECTS} redirects")
+
+
+def _read_inline(url: str) -> bytes:
+    header, comma, data = url.partition(",")
+    if not comma:
+        raise ValueError("it has no comma before its data")
+    raw = unquote_to_bytes(data)
+    return base64.urlsafe_b64decode(raw + b"==") if header.lower().endswith(";base64") else raw
+
+
+def _read_response(response: requests.Response) -> bytes:
+    if response.status_code >= 500 or response.status_code == 429:
+        response.raise_for_status()  # worth another attempt
+    if not response.ok:
+        raise ValueError(f"the server answered {response.status_code}")
+    _check_size(int(response.headers.get("content-length", 0)))
+    deadline_s, content = time.monotonic() + _DOWNLOAD_TIMEOUT_S, bytearray()
+    for piece in response.iter_content(1 << 14):
+        content += piece
+        _check_size(len(content))
+        if time.monotonic() > deadline_s:
+            raise requests.Timeout
+    return bytes(content)
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_MEDIA_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_MEDIA_BYTES >> 20} MiB")

@@ -1,0 +1,80 @@
+"""A picture's size from its header, and its pixels as a viewer shows them."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Iterator
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from ..configs.errors import RequestError
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+MAX_PIXELS = 178_000_000  # just under where Pillow itself refuses
+
+warnings.filterwarnings("ignore", module=r"PIL\.")  # what it warns of is either read all the same or refused here
+
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+def upright_size(data: bytes, name: str) -> tuple[int, int]:
+    """Width and height, without decoding."""
+    with _opened(data, name) as picture:
+        return (picture.height, picture.width) if _orientation(picture, data) >= 5 else picture.size
+
+
+def decode(data: bytes, name: str) -> Image.Image:
+    """Upright 8-bit RGB, on white. Of an animation or a document, the first frame."""
+    with _opened(data, name) as picture:
+        turn = _UPRIGHT.get(_orientation(picture, data))
+        rgb = _to_rgb(picture)
+        return rgb if turn is None else rgb.transpose(turn)
+
+
+@contextlib.contextmanager
+def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
+    try:
+        with Image.open(io.BytesIO(data), formats=FORMATS) as picture:
+            if picture.width * picture.height > MAX_PIXELS:
+                raise ValueError(f"its {picture.width} x {picture.height} pixels pass the limit of {MAX_PIXELS:,}")
+            yield picture
+    except UnidentifiedImageError:
+        cause = f"it is not one of {', '.join(FORMATS)}" if data else "it is empty"
+        raise RequestError(f"cannot read {name}: {cause}", code="media_error") from None
+    except Exception as error:  # damaged files make decoders raise nearly anything
+        raise RequestError(f"cannot read {name}: {error}", code="media_error") from None
+
+
+def _orientation(picture: Image.Image, data: bytes) -> int:
+    if picture.format == "TIFF":  # its decoder turns it
+        return 1
+    try:
+        # PNG's own getexif decodes the whole file in search of a late chunk.
+        needless_search = picture.format == "PNG" and b"eXIf" not in data
+        exif = Image.Image.getexif(picture) if needless_search else picture.getexif()
+        orientation = exif.get(ExifTags.Base.Orientation)
+        return int(orientation) if orientation in _UPRIGHT else 1
+    except Exception:  # broken metadata is no reason to refuse good pixels
+        return 1
+
+
+def _to_rgb(picture: Image.Image) -> Image.Image:
+    if picture.mode.startswith(("I", "F")):  # Pillow would clip these
+        white = 1.0 if picture.mode == "F" else 65535
+        values = np.asarray(picture)
+        grey = np.rint(np.clip(np.nan_to_num(values) * np.float32(255 / white), 0, 255)).astype(np.uint8)
+        if "transparency" in picture.info:
+            grey[values == picture.info["transparency"]] = 255
+        picture = Image.fromarray(grey)
+    if picture.has_transparency_data:
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+    return picture.convert("RGB")

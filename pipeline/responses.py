@@ -1,0 +1,114 @@
+"""OpenAI response bodies, and what each adds to the stats."""
+
+import base64
+import time
+import uuid
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..configs.errors import RequestError
+from ..models.tokenizer import Tokenizer
+from .bodies import ChatBody, EmbeddingsBody
+from .tasks import Embedded, Generated, Outcome, Sampled, Score, Scored, Task
+
+Json = dict[str, Any]
+
+
+def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Tokenizer) -> Json:
+    answer = outcome.answer
+    if isinstance(answer, Generated):
+        content, length = answer.text, len(answer.tokens)
+        logprobs = token_logprobs(answer.tokens, tokenizer) if body.logprobs else None
+        details: Json = {"finish_reason": answer.finish_reason, "logprobs": logprobs}
+    else:
+        assert isinstance(answer, Scored) and isinstance(task.goal, Score) and body.structured_outputs
+        shares = choice_probabilities(task.goal.choices, answer.logprobs)
+        best = int(np.argmax(shares))
+        content, length = body.structured_outputs.choice[best], len(task.goal.choices[best])
+        rows = zip(body.structured_outputs.choice, answer.logprobs, shares, strict=True)
+        scores = [{"choice": choice, "logprob": logprob, "prob": share} for choice, logprob, share in rows]
+        details = {"finish_reason": "stop", "logprobs": None, "choice_logprobs": scores}
+    return {
+        "id": f"chatcmpl-{task.id}",
+        "object": "chat.completion",
+        "created": int(time.time()),
+        "choices": [{"index": 0, "message": {"role": "assistant", "content": content}, **details}],
+        **_accounting([task], [outcome], length, body.return_token_ids),
+    }
+
+
+def embeddings_response(body: EmbeddingsBody, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> Json:
+    data = []
+    for index, outcome in enumerate(outcomes):
+        assert isinstance(outcome.answer, Embedded)
+        vector = outcome.answer.vector.astype("<f4")
+        embedding = base64.b64encode(vector.tobytes()).decode() if body.encoding_format == "base64" else vector.tolist()
+        data.append({"object": "embedding", "index": index, "embedding": embedding})
+    return {"object": "list", "data": data, **_accounting(tasks, outcomes, 0, body.return_token_ids)}
+
+
+def error_response(error: RequestError) -> Json:
+    kind = "invalid_request_error" if error.status < 500 else "server_error"
+    return {"error": {"message": error.message, "type": kind, "param": None, "code": error.code}}
+
+
+def new_id() -> str:
+    return uuid.uuid4().hex
+
+
+def token_logprobs(tokens: Sequence[Sampled], tokenizer: Tokenizer) -> Json:
+    def described(token_id: int, logprob: float) -> Json:
+        spelling = tokenizer.token_bytes(token_id)
+        return {"token": spelling.decode(errors="replace"), "logprob": logprob, "bytes": list(spelling)}
+
+    return {
+        "content": [
+            described(token.token_id, token.logprob) | {"top_logprobs": [described(*rival) for rival in token.top]}
+            for token in tokens
+        ]
+    }
+
+
+def choice_probabilities(choices: Sequence[tuple[int, ...]], logprobs: Sequence[float]) -> list[float]:
+    """Normalised. Every "10" begins with "1", so each choice's mass is taken out of the nearest one that begins it."""
+    masses = dict(zip(choices, np.exp(np.array(logprobs) - max(logprobs)), strict=True))
+    own = masses.copy()
+    for choice, mass in masses.items():
+        beginnings = (choice[:length] for length in range(len(choice) - 1, 0, -1))
+        if nearest := next((beginning for beginning in beginnings if beginning in masses), None):
+            own[nearest] -= mass
+    kept = np.maximum(list(own.values()), 0)
+    return [float(share) for share in kept / kept.sum()]
+
+
+def outcome_counts(outcomes: Sequence[Outcome]) -> Counter[str]:
+    counts = Counter({"requests.completed": 1})
+    for outcome in outcomes:
+        counts.update({f"prompt_tokens.{source}": count for source, count in outcome.tokens.items()})
+        for sources in outcome.tiles:
+            counts.update(f"tiles.{source}" for source in sources)
+            counts.update({"items.total": 1, "items.hits": int("encoded" not in sources)})
+    return counts
+
+
+def _accounting(tasks: Sequence[Task], outcomes: Sequence[Outcome], completion_tokens: int, with_ids: bool) -> Json:
+    prompts = [task.prompt.token_ids for task in tasks]
+    prompt_tokens = sum(map(len, prompts))
+    items = [
+        {"hash": span.digest, "tiles": len(sources), "encoded": sources.count("encoded")}
+        for task, outcome in zip(tasks, outcomes, strict=True)
+        for span, sources in zip(task.prompt.spans, outcome.tiles, strict=True)
+    ]
+    return {
+        "usage": {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": prompt_tokens - sum(o.tokens["computed"] for o in outcomes)},
+        },
+        "prefill_pool": {"worker": outcomes[0].worker, "chunks": sum(o.chunks for o in outcomes), "items": items},
+        **({"prompt_token_ids": prompts[0] if len(prompts) == 1 else prompts} if with_ids else {}),
+    }

@@ -1,0 +1,135 @@
+"""Runs a batch: keeps a bounded window of lines in the pool, and writes each row as it arrives."""
+
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from ..configs.errors import RequestError, SetupError
+from .answering import Pipeline
+from .batch import Batch, Entry
+from .batch_output import answered_row, failed_row
+from .media import MediaReader
+from .responses import Json
+
+log = logging.getLogger(__name__)
+
+_READERS = 8  # threads that read, download and hash
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run has come, in lines."""
+
+    total: int
+    answered: int = 0
+    kept: int = 0  # answered by an earlier run
+    failed: int = 0
+    tiles: int = 0
+    tiles_encoded: int = 0
+    seconds: float = 0.0
+
+    @property
+    def left(self) -> int:
+        return self.total - self.answered - self.kept - self.failed
+
+    @property
+    def hit_rate(self) -> float:
+        return 1 - self.tiles_encoded / self.tiles if self.tiles else 0.0
+
+    @property
+    def seconds_left(self) -> float | None:
+        return self.left * self.seconds / self.answered if self.answered else None
+
+    def _after(self, row: Json | None, seconds: float) -> "Progress":
+        if row is None:
+            return replace(self, kept=self.kept + 1, seconds=seconds)
+        if row["error"]:
+            return replace(self, failed=self.failed + 1, seconds=seconds)
+        items = row["response"]["body"]["prefill_pool"]["items"]
+        tiles = self.tiles + sum(item["tiles"] for item in items)
+        encoded = self.tiles_encoded + sum(item["encoded"] for item in items)
+        return replace(self, answered=self.answered + 1, tiles=tiles, tiles_encoded=encoded, seconds=seconds)
+
+
+class Runner:
+    def __init__(self, batch: Batch, pipeline: Pipeline, reader: MediaReader, window: int) -> None:
+        self._batch, self._pipeline, self._reader, self._window = batch, pipeline, reader, window
+        # One message for each line: its row, None if its earlier answer stands, or an error that ends the run.
+        self._finished: queue.SimpleQueue[Json | BaseException | None] = queue.SimpleQueue()
+        self._in_pool: set[Future[Json]] = set()
+        self._stopped = threading.Event()
+
+    def run(self, limit: int | None = None, on_progress: Callable[[Progress], object] | None = None) -> Progress:
+        """Runs until every line has a row, or `limit` lines have got a new one."""
+        progress, started_s = Progress(self._batch.total), time.monotonic()
+        entries, unfinished = self._batch.entries(), 0
+        readers = ThreadPoolExecutor(_READERS, "reader")
+        try:
+            while True:
+                room = self._window if limit is None else min(self._window, limit - progress.answered - progress.failed)
+                while unfinished < room and (entry := next(entries, None)):
+                    readers.submit(self._start, entry)
+                    unfinished += 1
+                if not unfinished:
+                    break
+                row = self._finished.get()
+                if isinstance(row, BaseException):
+                    raise row
+                if row:
+                    self._batch.write(row)
+                unfinished -= 1
+                progress = progress._after(row, time.monotonic() - started_s)
+                if on_progress:
+                    on_progress(progress)
+        finally:
+            self._stopped.set()
+            readers.shutdown(wait=False, cancel_futures=True)
+            for response in self._in_pool.copy():
+                response.cancel()
+        self._batch.finish()
+        return progress
+
+    def _start(self, entry: Entry) -> None:
+        custom_id = None
+        try:
+            line = self._batch.read(entry)
+            custom_id = line.custom_id
+            if line.fault:
+                raise line.fault
+            prepared = self._pipeline.prepare(line.url, line.body, self._reader)
+            fingerprint = prepared.fingerprint
+            if fingerprint == entry.answered_as:
+                self._finished.put(None)
+                return
+            response = self._pipeline.submit(prepared)
+        except Exception as error:
+            self._fail(entry, custom_id, error)
+            return
+
+        def finish(_: object) -> None:
+            self._in_pool.discard(response)
+            if response.cancelled():
+                return
+            if error := response.exception():
+                self._fail(entry, custom_id, error)
+            else:
+                self._finished.put(answered_row(entry.number, custom_id, response.result(), fingerprint))
+
+        self._in_pool.add(response)
+        response.add_done_callback(finish)
+        if self._stopped.is_set():
+            response.cancel()
+
+    def _fail(self, entry: Entry, custom_id: str | None, error: BaseException) -> None:
+        if isinstance(error, SetupError) or self._stopped.is_set():
+            self._finished.put(error)
+            return
+        if not isinstance(error, RequestError):
+            log.error("line %d met a fault in prefill-pool", entry.number, exc_info=error)
+            error = RequestError(f"internal error: {error!r}", 500, "internal_error")
+        self._pipeline.count_failure()
+        self._finished.put(failed_row(entry.number, custom_id, error))

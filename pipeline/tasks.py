@@ -1,0 +1,123 @@
+"""What a pipeline hands to a pool, and what comes back."""
+
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..models.tiling import Grid, Tiling
+
+TileSource = Literal["prefix_hits", "local_hits", "redis_hits", "disk_hits", "encoded"]
+TokenSource = Literal["local_hits", "redis_hits", "computed"]
+
+
+@dataclass(frozen=True)
+class Span:
+    """One picture of a prompt, and the positions that its tiles fill."""
+
+    digest: str  # of the file's bytes and `tiling`
+    name: str  # for error messages only
+    tiling: Tiling
+    grid: Grid
+    tile_starts: tuple[int, ...]
+    tile_tokens: int
+
+    @property
+    def end(self) -> int:
+        return self.tile_starts[-1] + self.tile_tokens
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt carries its own items, and nothing else does: there is no list of a batch's items to key by."""
+
+    token_ids: list[int]
+    spans: tuple[Span, ...] = ()
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True)
+class Generate:
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+    top_logprobs: int = 0
+
+
+@dataclass(frozen=True)
+class Score:
+    choices: tuple[tuple[int, ...], ...]  # token ids
+
+
+@dataclass(frozen=True)
+class Embed:
+    pass
+
+
+Goal = Generate | Score | Embed
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str  # random, never a client's
+    prompt: Prompt
+    goal: Goal
+
+    @property
+    def extra_tokens(self) -> int:
+        """The most tokens that can follow the prompt."""
+        if isinstance(self.goal, Score):
+            return max(map(len, self.goal.choices))
+        return self.goal.max_tokens if isinstance(self.goal, Generate) else 0
+
+
+@dataclass(frozen=True)
+class Sampled:
+    token_id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]
+
+
+@dataclass(frozen=True)
+class Generated:
+    text: str
+    tokens: tuple[Sampled, ...]
+    finish_reason: Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Scored:
+    logprobs: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Embedded:
+    vector: NDArray[np.float32]
+
+
+Answer = Generated | Scored | Embedded
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A task's answer, and where each of its tiles and tokens came from."""
+
+    answer: Answer
+    worker: str
+    chunks: int
+    tiles: tuple[tuple[TileSource, ...], ...]  # for each span, for each tile
+    tokens: Counter[TokenSource] = field(default_factory=Counter)
+
+
+class Pool(Protocol):
+    def submit(self, task: Task, media: Mapping[str, bytes]) -> Future[Outcome]:
+        """`media` holds the bytes behind the task's digests. The future may fail with a `RequestError`."""
+
+    def count(self, counts: Counter[str]) -> None:
+        """Adds to the stats, by dotted name."""

@@ -1,0 +1,105 @@
+"""A worker: the Ray actor around one engine."""
+
+import contextlib
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import ray
+
+from ..cache.redis_tier import RedisTier
+from ..configs.errors import SetupError
+from ..configs.settings import Precision, Settings
+from ..models.registry import ModelId, load_model
+from ..pipeline.tasks import Task
+from .devices import Device, pin_process
+from .engine import Engine
+from .events import Event
+from .placement import Seat
+from .redis_service import RedisAddress, connect
+
+log = logging.getLogger(__name__)
+
+Media = Mapping[str, "ray.ObjectRef[Any]"]  # by item digest
+_IDLE_POLL_S = 0.02
+_HEARTBEAT_S = 1.0
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """What all workers of a pool have in common."""
+
+    settings: Settings
+    model: ModelId
+    precision: Precision
+    redis: RedisAddress
+
+
+@dataclass(frozen=True)
+class Report:
+    events: list[Event]
+    tiles_encoded: int  # this and the next count from the worker's start
+    redis_errors: int
+
+
+class Worker:
+    """Its methods run on Ray's threads, and reach the engine's thread through queues."""
+
+    def start(self, name: str, seat: Seat, blueprint: Blueprint) -> int:
+        """Returns the process id, once warmed up."""
+        pin_process(seat.cpus)
+        model = load_model(blueprint.model.source, blueprint.model.commit)
+        if model.id != blueprint.model:
+            raise SetupError(f"its copy of {blueprint.model.source} has other weights than the pool's")
+        self._redis = RedisTier(connect(blueprint.redis))
+        device = Device(seat.device, blueprint.precision, len(seat.cpus) or None)
+        self._engine = Engine(name, model, device, blueprint.settings, self._redis)
+        self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
+        threading.Thread(target=self._run_or_die, name="engine", daemon=True).start()
+        return os.getpid()
+
+    def add(self, tasks: list[tuple[Task, Media]]) -> None:
+        self._order(*(partial(self._engine.add, task, partial(_fetch, media)) for task, media in tasks))
+
+    def cancel(self, task_id: str) -> None:
+        self._order(partial(self._engine.cancel, task_id))
+
+    def report(self) -> Report:
+        """Waits for news, but no longer than a heartbeat."""
+        events: list[Event] = []
+        with contextlib.suppress(queue.Empty):
+            events += self._events.get(timeout=_HEARTBEAT_S)
+            while True:
+                events += self._events.get_nowait()
+        return Report(events, self._engine.tiles.encoded, self._redis.errors)
+
+    def _order(self, *orders: Callable[[], None]) -> None:
+        for order in orders:
+            self._orders.put(order)
+        self._engine.wake.set()
+
+    def _run_or_die(self) -> None:
+        try:
+            while True:
+                self._engine.wake.clear()
+                while not self._orders.empty():
+                    self._orders.get()()
+                busy = self._engine.step()
+                if events := self._engine.take_events():
+                    self._events.put(events)
+                if not busy:
+                    self._engine.wake.wait(_IDLE_POLL_S)
+        except BaseException:  # the engine's state is now unknown; the pool reruns its tasks on a new worker
+            log.exception("the engine failed")
+            os._exit(1)
+
+
+def _fetch(media: Media, digest: str) -> bytes:
+    data: bytes = ray.get(media[digest])
+    return data

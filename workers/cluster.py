@@ -1,0 +1,76 @@
+"""Connects this process to Ray: the one that it is already in, a named cluster, or a private one."""
+
+import contextlib
+import logging
+import os
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ray
+from ray._private import ray_constants
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+from ..configs.errors import SetupError
+from ..configs.quiet import quiet_head_environment
+
+NAMESPACE = "prefill-pool"
+_OBJECT_STORE_BYTES = 1 << 30
+
+_lock = threading.Lock()
+_users = 0
+_connection = contextlib.ExitStack()
+
+
+@contextlib.contextmanager
+def ray_connection(address: str | None) -> Iterator[None]:
+    """A process has one connection, which its pools share. The last to leave ends what the first started."""
+    global _users
+    try:
+        with _lock:
+            _users += 1
+            if not ray.is_initialized():
+                # Ray's processes die with the thread that started them, so that is one of ours.
+                owner = _connection.enter_context(ThreadPoolExecutor(1, "ray-owner"))
+                home = Path(_connection.enter_context(tempfile.TemporaryDirectory(prefix="prefill-pool-")))
+                _connection.callback(lambda: owner.submit(ray.shutdown).result())
+                owner.submit(_connect, address or os.environ.get("RAY_ADDRESS") or "local", home).result()
+        yield
+    finally:
+        with _lock:
+            _users -= 1
+            if not _users:
+                _connection.close()
+
+
+def _connect(address: str, private_home: Path) -> None:
+    options = {"namespace": NAMESPACE, "logging_level": logging.ERROR, "log_to_driver": False}
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    if address != "local":
+        try:
+            ray.init(address, **options)
+        except Exception as error:
+            raise SetupError(f"cannot join the Ray cluster at {address}: {error}") from None
+        return
+    ensure_token_if_auth_enabled()  # in the user's real home, where Ray's own commands look for it
+    with _environment(quiet_head_environment(private_home)):
+        ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **options)
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    clusters_enabled = ray_constants.ENABLE_RAY_CLUSTER
+    os.environ.update(variables)
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable on import, which may be long past
+    try:
+        yield
+    finally:
+        ray_constants.ENABLE_RAY_CLUSTER = clusters_enabled
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -1,0 +1,70 @@
+"""OpenVINO devices: which there are, what they compute in, and which cores they may use."""
+
+import contextlib
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import openvino as ov
+
+from ..configs.settings import Precision
+
+DTYPES: dict[Precision, np.dtype[np.generic]] = {
+    "f32": np.dtype(np.float32),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f16": np.dtype(np.float16),
+}
+_CAPABILITIES: dict[Precision, str] = {"bf16": "BF16", "f16": "FP16"}  # in the order that `auto` prefers
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    precision: Precision
+    threads: int | None = None  # None leaves it to OpenVINO
+
+    def compile(self, graph: ov.Model, **extra: object) -> ov.CompiledModel:
+        """Left alone, the plugins quantise activations and the KV cache, which no key would know of."""
+        properties = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_PRECISION_HINT": self.precision,
+            "KV_CACHE_PRECISION": self.precision,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+        }
+        if self.name == "CPU":
+            properties |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
+            properties |= {"INFERENCE_NUM_THREADS": self.threads or 0}
+        return ov.Core().compile_model(graph, self.name, properties | extra)
+
+
+def native_precisions() -> dict[str, tuple[Precision, ...]]:
+    """For each device of this machine, the best first."""
+    core = ov.Core()
+    found: dict[str, tuple[Precision, ...]] = {}
+    for name in core.available_devices:
+        capabilities = core.get_property(name, "OPTIMIZATION_CAPABILITIES")
+        found[name] = (*(precision for precision, word in _CAPABILITIES.items() if word in capabilities), "f32")
+    return found
+
+
+def usable_cpus() -> list[int]:
+    """With the threads of one physical core side by side, so that they go to the same worker."""
+    if not hasattr(os, "sched_getaffinity"):
+        return list(range(os.cpu_count() or 1))
+
+    def siblings(cpu: int) -> tuple[int, int]:
+        path = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        listed = path.read_text() if path.exists() else str(cpu)
+        return int(listed.replace("-", ",").split(",")[0]), cpu
+
+    return sorted(os.sched_getaffinity(0), key=siblings)
+
+
+def pin_process(cpus: tuple[int, ...]) -> None:
+    """Pins every thread, and so those they start. Must come before OpenVINO's first use. Only Linux can."""
+    if cpus and hasattr(os, "sched_setaffinity"):
+        for thread in Path("/proc/self/task").iterdir():
+            with contextlib.suppress(ProcessLookupError):  # it has just ended
+                os.sched_setaffinity(int(thread.name), cpus)

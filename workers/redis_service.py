@@ -1,0 +1,163 @@
+"""Which Redis a pool uses: the user's, a private server, or a stand-in inside one actor."""
+
+import contextlib
+import ipaddress
+import secrets
+import shutil
+import socket
+import subprocess
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+import ray
+import redis
+from pydantic import SecretStr
+from ray.actor import ActorHandle
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from ..cache.redis_tier import Command, Transport, pipelined
+from ..configs.errors import SetupError
+from ..configs.settings import Settings
+
+RedisAddress = SecretStr | ActorHandle  # a URL, or a `StandIn`
+
+_TIMEOUT_S = 2.0
+_START_TIMEOUT_S = 20.0
+# Runs a server on the config in the first line of standard input, and ends it when that pipe closes: it cannot
+# outlive its parent, and its password is in no file and on no command line.
+_TETHER = 'read -r config; printf "%b" "$config" | "$0" - & read -r _; kill -9 $!; wait'
+
+
+class StandIn:
+    """fakeredis, with the byte cap that it lacks."""
+
+    def __init__(self, max_bytes: int) -> None:
+        import fakeredis
+
+        self._client, self._max_bytes = fakeredis.FakeRedis(), max_bytes
+        self._sizes: OrderedDict[Any, int] = OrderedDict()  # least recently used first
+        self._used_bytes = 0
+
+    def send(self, commands: Sequence[Command]) -> list[Any]:
+        replies = pipelined(self._client, commands)
+        for name, key, *arguments in commands:
+            if name in ("SET", "DEL"):
+                self._used_bytes -= self._sizes.pop(key, 0)
+            if name == "SET":
+                self._sizes[key] = len(str(key)) + len(arguments[0])  # type: ignore[arg-type]
+                self._used_bytes += self._sizes[key]
+            elif key in self._sizes:
+                self._sizes.move_to_end(key)
+        while self._used_bytes > self._max_bytes:
+            key, size = self._sizes.popitem(last=False)
+            self._client.delete(key)
+            self._used_bytes -= size
+        return replies
+
+    def memory(self) -> dict[str, int]:
+        return {"used_memory": self._used_bytes, "maxmemory": self._max_bytes}
+
+
+def connect(address: RedisAddress) -> Transport:
+    if isinstance(address, SecretStr):
+        return partial(pipelined, _client(address))
+
+    def send(commands: Sequence[Command]) -> list[Any]:
+        try:
+            replies: list[Any] = ray.get(address.send.remote(commands))
+        except ray.exceptions.RayActorError as error:
+            raise redis.ConnectionError(str(error)) from None
+        return replies
+
+    return send
+
+
+class RedisService:
+    """Whatever it starts ends with its process."""
+
+    def __init__(self, settings: Settings, node_address: str) -> None:
+        self.notice: str | None = None
+        self._server: subprocess.Popen[bytes] | None = None
+        self.address: RedisAddress
+        if settings.redis:
+            self.address = settings.redis
+        elif program := shutil.which("redis-server") or shutil.which("valkey-server"):
+            self.address = self._start_server(program, node_address, settings.private_redis_bytes)
+        else:
+            self.address = ray.remote(num_cpus=0, max_restarts=-1)(StandIn).remote(settings.private_redis_bytes)
+            self.notice = "No redis-server on PATH: workers share embeddings through a slower in-process stand-in."
+        self._client = _client(self.address) if isinstance(self.address, SecretStr) else None
+
+    def memory(self) -> dict[str, Any] | None:
+        """Redis's own figures, or None while it is down."""
+        try:
+            if self._client:
+                return dict(self._client.info())
+            assert isinstance(self.address, ActorHandle)
+            return dict(ray.get(self.address.memory.remote()))
+        except redis.ResponseError:  # it is up, but does not let us ask
+            return {}
+        except (redis.RedisError, ray.exceptions.RayActorError):
+            return None
+
+    def close(self) -> None:
+        if self._server:
+            self._server.communicate()
+
+    def _start_server(self, program: str, host: str, max_bytes: int) -> SecretStr:
+        with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            port = probe.getsockname()[1]
+        password = secrets.token_hex(32)
+        config = [f"bind {host}", f"port {port}", f"requirepass {password}", f"maxmemory {int(max_bytes)}"]
+        config += ["maxmemory-policy allkeys-lru", 'save ""', f"dbfilename absent-{port}.rdb"]
+        self._server = subprocess.Popen(["sh", "-c", _TETHER, program], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
+        assert self._server.stdin
+        self._server.stdin.write("\\n".join(config).encode() + b"\n")
+        url = SecretStr(f"redis://:{password}@{f'[{host}]' if ':' in host else host}:{port}")
+        deadline_s = time.monotonic() + _START_TIMEOUT_S
+        while time.monotonic() < deadline_s:
+            with contextlib.suppress(redis.ConnectionError), _client(url) as client:
+                client.ping()
+                return url
+            time.sleep(0.02)
+        raise SetupError(f"{program} did not start on {host}:{port}: name a running one with --redis")
+
+
+def check_url(url: SecretStr) -> None:
+    """Refuses what waiting cannot mend. A server that is merely down is no error."""
+    try:
+        with _client(url) as client:
+            client.ping()
+    except (ValueError, TypeError):  # their text may quote the password
+        raise SetupError("the Redis URL is malformed: write redis://[:PASSWORD@]HOST:PORT, or rediss:// for TLS") from None
+    except (redis.AuthenticationError, redis.ResponseError, redis.InvalidResponse) as error:
+        raise SetupError(f"Redis refused the connection; check the URL and its password: {error}") from None
+    except redis.RedisError as error:
+        if isinstance(error.__context__, socket.gaierror) or "certificate" in str(error).lower():
+            raise SetupError(f"cannot use the Redis URL: {error}") from None
+
+
+def is_loopback(host: str | None) -> bool:
+    try:
+        return host in (None, "localhost") or ipaddress.ip_address(host or "").is_loopback
+    except ValueError:
+        return False
+
+
+def is_local_only(url: SecretStr) -> bool:
+    return is_loopback(urlsplit(url.get_secret_value()).hostname)
+
+
+def _client(url: SecretStr) -> redis.Redis:
+    """One retry, for a connection that has gone stale; more would stall every lookup on a dead server."""
+    return redis.Redis.from_url(
+        url.get_secret_value(),
+        socket_timeout=_TIMEOUT_S,
+        socket_connect_timeout=_TIMEOUT_S,
+        retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+    )

@@ -1,0 +1,102 @@
+"""A task's state inside an engine."""
+
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..cache.keys import Key
+from ..pipeline.tasks import Outcome, Span, Task, TileSource, TokenSource
+from .readers import Reader
+from .sequence import Sequence
+
+ReadMedia = Callable[[str], bytes]  # from an item's digest; may block
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A decoded picture, tile by tile."""
+
+    keys: list[Key]
+    pixels: list[NDArray[np.uint8]]
+
+
+@dataclass(eq=False)
+class Picture:
+    """One distinct item of a request."""
+
+    span: Span
+    tile_keys: list[Key] | None = None  # from the cache, or else from decoding
+    cut: Future[Cut] | None = None  # only after a miss
+
+
+@dataclass(eq=False)
+class Slot:
+    """The positions that one tile fills."""
+
+    start: int
+    end: int
+    picture: Picture
+    tile: int
+    embedding: NDArray[Any] | None = None  # held here, so that no eviction can come between lookup and use
+    source: TileSource = "prefix_hits"
+
+
+@dataclass(eq=False)
+class Request:
+    task: Task
+    read_media: ReadMedia
+    reader: Reader
+    chunks: int = 0
+    tokens: Counter[TokenSource] = field(default_factory=Counter)
+    tiles: dict[Key, NDArray[Any]] = field(default_factory=dict)  # those it has met, for repeats
+
+    def __post_init__(self) -> None:
+        prompt = self.task.prompt
+        self.prompt_length = len(prompt.token_ids)
+        self.trunk = Sequence(list(prompt.token_ids), first_read=self.prompt_length - 1)
+        self.sequences = [self.trunk]  # more only for choices
+        self.pictures = {span.digest: Picture(span) for span in prompt.spans}
+        self.slots = [
+            Slot(start, start + span.tile_tokens, self.pictures[span.digest], tile)
+            for span in prompt.spans
+            for tile, start in enumerate(span.tile_starts)
+        ]
+
+    @property
+    def kv_tokens(self) -> int:
+        """The most that it can need. An answer's last token is never fed back."""
+        return self.prompt_length + max(self.task.extra_tokens - 1, 0)
+
+    @property
+    def prefilled(self) -> bool:
+        return self.trunk.computed >= self.prompt_length
+
+    @property
+    def done(self) -> bool:
+        return all(sequence.caught_up for sequence in self.sequences)
+
+    def slots_between(self, start: int, end: int) -> list[Slot]:
+        return [slot for slot in self.slots if slot.start < end and slot.end > start]
+
+    def missing_slots(self, end: int) -> list[Slot]:
+        return [slot for slot in self.slots_between(self.trunk.computed, end) if slot.embedding is None]
+
+    def ready_tokens(self, sequence: Sequence) -> int:
+        """How far a sequence could run with the tiles at hand."""
+        missing = [] if self.prefilled else self.missing_slots(self.prompt_length)
+        return missing[0].start if missing else len(sequence.token_ids)
+
+    def drop_tiles(self) -> None:
+        self.tiles.clear()
+        for slot in self.slots:
+            slot.embedding = slot.picture.cut = None
+
+    def outcome(self, worker: str) -> Outcome:
+        sources = (slot.source for slot in self.slots)
+        tiles = tuple(tuple(next(sources) for _ in span.tile_starts) for span in self.task.prompt.spans)
+        return Outcome(self.reader.answer(), worker, self.chunks, tiles, self.tokens)

@@ -1,0 +1,56 @@
+"""The stats document."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, get_args
+
+from ..pipeline.tasks import TileSource, TokenSource
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    counts: Counter[str]  # by dotted name
+    running: int
+    queued: int
+    redis: dict[str, Any] | None  # its INFO, or None while it is down
+    startup_s: float
+    serving_s: float
+    workers: list[dict[str, Any]]
+
+    def since(self, start: "Snapshot", own_counts: Counter[str], serving_s: float) -> "Snapshot":
+        """One run's share, from the counts of its own requests and a snapshot at its start."""
+        encoded_before = {worker["id"]: worker["tiles_encoded"] for worker in start.workers}
+        workers = [w | {"tiles_encoded": w["tiles_encoded"] - encoded_before.get(w["id"], 0)} for w in self.workers]
+        errors = Counter({"redis.errors": self.counts["redis.errors"] - start.counts["redis.errors"]})
+        return replace(self, counts=own_counts + errors, running=0, queued=0, serving_s=serving_s, workers=workers)
+
+    def document(self) -> dict[str, Any]:
+        items = self._group("items", "total", "hits")
+        return {
+            "requests": self._group("requests", "completed", "failed") | {"running": self.running, "queued": self.queued},
+            "items": items | {"hit_rate": _share(items["hits"], items["total"])},
+            "tiles": self._sources("tiles", get_args(TileSource), miss="encoded"),
+            "prompt_tokens": self._sources("prompt_tokens", get_args(TokenSource), miss="computed"),
+            "templates": self._group("templates", "hits", "misses"),
+            "redis": {
+                "up": self.redis is not None,
+                "errors": self.counts["redis.errors"],
+                "bytes": (self.redis or {}).get("used_memory", 0),
+                "max_bytes": (self.redis or {}).get("maxmemory", 0),
+                "evictions": (self.redis or {}).get("evicted_keys", 0),
+            },
+            "seconds": {"startup": round(self.startup_s, 3), "serving": round(self.serving_s, 3)},
+            "workers": self.workers,
+        }
+
+    def _group(self, group: str, *names: str) -> dict[str, int]:
+        return {name: self.counts[f"{group}.{name}"] for name in names}
+
+    def _sources(self, group: str, sources: tuple[str, ...], miss: str) -> dict[str, float]:
+        parts = self._group(group, *sources)
+        total = sum(parts.values())
+        return {"total": total, **parts, "hit_rate": _share(total - parts[miss], total)}
+
+
+def _share(part: int, total: int) -> float:
+    return part / total if total else 0.0
