@@ -41,6 +41,8 @@ def unpack(key: Key, value: bytes) -> Entry | None:
     header_end = 4 + int.from_bytes(body[:4], "little")
     try:
         header = json.loads(bytes(body[4:header_end]))
-        return Entry(np.frombuffer(body[header_end:], _DTYPES[header["dtype"]]).reshape(header["shape"]), header["cause"])
-    except (ValueError, LookupError, TypeError):
+        return Entry(
+            np.frombuffer(body[header_end:], _DTYPES[header["dtype"]]).reshape(header["shape"]), header["cause"]
+        )
+    except (ValueError, LookupError, TypeError, RecursionError):
         return None

@@ -30,7 +30,9 @@ def run(
     with user_errors():
         from .. import api
 
-        if stats and (stats.is_dir() or not stats.parent.is_dir() or stats.resolve() in (input.resolve(), output.resolve())):
+        if stats and (
+            stats.is_dir() or not stats.parent.is_dir() or stats.resolve() in (input.resolve(), output.resolve())
+        ):
             raise api.SetupError(f"--stats {stats} must be a file of its own, in a folder that exists")
         with progress_bar() as show:
             result = api.run(input, output, limit=limit, on_progress=show, **settings)

@@ -65,9 +65,7 @@ class Checkpoint:
         """A copy, in its stored type."""
         if name not in self._shard_of:
             raise SetupError(f"the weights in {self.folder} lack {name}")
-        # Opened anew each time, so that the file's pages do not stay mapped beside their copies.
-        with safe_open(self._shard_of[name], "numpy") as shard:
-            tensor: NDArray[Any] = shard.get_tensor(name)
+        tensor: NDArray[Any] = self._shard_of[name].get_tensor(name)
         return tensor
 
     def digest(self, prefixes: tuple[str, ...], config: object) -> str:
@@ -80,17 +78,17 @@ class Checkpoint:
         return hasher.hexdigest()
 
     @cached_property
-    def _shard_of(self) -> dict[str, Path]:
+    def _shard_of(self) -> dict[str, Any]:
         return dict(self._list_tensors())
 
-    def _list_tensors(self) -> Iterator[tuple[str, Path]]:
+    def _list_tensors(self) -> Iterator[tuple[str, Any]]:
         index = "model.safetensors.index.json"
         file_names = ["model.safetensors"]
         if self.has(index) and not self.has("model.safetensors"):
             file_names = sorted(set(self.json(index)["weight_map"].values()))
         for path in (self.folder / file_name for file_name in file_names):
             try:
-                with safe_open(path, "numpy") as shard:
-                    yield from ((name, path) for name in shard.keys())  # noqa: SIM118  (not a dict)
+                shard = safe_open(path, "numpy", backend="pread")  # mapped pages would stay beside their copies
+                yield from ((name, shard) for name in shard.keys())  # noqa: SIM118  (not a dict)
             except (OSError, SafetensorError) as error:
                 raise SetupError(f"cannot read the weights in {path}: {error}") from None

@@ -31,7 +31,9 @@ def matmul(x: Node, matrix: NDArray[Any]) -> Node:
     element_type = {"bfloat16": ov.Type.bf16, "float16": ov.Type.f16, "float32": ov.Type.f32}[matrix.dtype.name]
     weights = ov.Tensor(element_type, ov.Shape(matrix.shape))
     weights.data.view(np.uint8)[...] = np.ascontiguousarray(matrix).view(np.uint8)
-    return op.matmul(x, op.convert(ov.op.Constant(weights, shared_memory=True), np.float32), False, True)
+    widened = op.convert(ov.op.Constant(weights, shared_memory=True), np.float32)
+    widened.get_rt_info()["decompression_0"] = ""  # or else the plugin would keep a widened copy
+    return op.matmul(x, widened, False, True)
 
 
 class Layers:

@@ -49,7 +49,9 @@ def load_model(name: str, commit: str | None = None) -> Model:
     try:
         family = _FAMILIES[model_type](checkpoint)
     except ValidationError as error:
-        raise SetupError(f"model {name!r} has an unsupported config ({describe(error)}). Supported: {_SUPPORTED}") from None
+        raise SetupError(
+            f"model {name!r} has an unsupported config ({describe(error)}). Supported: {_SUPPORTED}"
+        ) from None
     source = name if checkpoint.commit else str(checkpoint.folder)
     tokenizer = Tokenizer(checkpoint)
     return Model(ModelId(source, checkpoint.commit, *family.digests()), family, tokenizer, _end_tokens(checkpoint))

@@ -72,7 +72,9 @@ class SmolVLM:
     def tiling(self, split: bool | None, longest_edge: int | None) -> Tiling:
         most = _MAX_GRID_SIDE * self.tile_edge
         if longest_edge and longest_edge > most:
-            raise RequestError(f"mm_processor_kwargs.size.longest_edge is {longest_edge}; this model takes {most} at most")
+            raise RequestError(
+                f"mm_processor_kwargs.size.longest_edge is {longest_edge}; this model takes {most} at most"
+            )
         return Tiling(
             split=self._preprocessing.do_image_splitting if split is None else split,
             longest_edge=longest_edge or self._preprocessing.size.longest_edge,

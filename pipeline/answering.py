@@ -40,7 +40,9 @@ def load_template(model: Model, settings: Settings) -> ChatTemplate:
 
 
 class Pipeline:
-    def __init__(self, model: Model, template: ChatTemplate, settings: Settings, precision: Precision, pool: Pool) -> None:
+    def __init__(
+        self, model: Model, template: ChatTemplate, settings: Settings, precision: Precision, pool: Pool
+    ) -> None:
         self._model, self._template, self._precision, self._pool = model, template, precision, pool
         self._prompts = PromptBuilder(model, template, settings.detail)
         self.model_name = settings.model
@@ -125,4 +127,6 @@ class Pipeline:
             asked += ["score", body.structured_outputs.choice]
         prompts = [[task.prompt.token_ids, [span.digest for span in task.prompt.spans]] for task in tasks]
         weights = self._model.id.vision_digest, self._model.id.language_digest
-        return digest("fingerprint", canonical(asked), canonical(prompts), *weights, self._precision, self._template.text)
+        return digest(
+            "fingerprint", canonical(asked), canonical(prompts), *weights, self._precision, self._template.text
+        )

@@ -87,7 +87,9 @@ class Batch:
         with self._naming_files():
             if count := self._index.execute(f"SELECT count(*) {orphans}").fetchone()[0]:
                 aside = self._output.set_aside(offset for (offset,) in self._index.execute(f"SELECT offset {orphans}"))
-                log.warning("%d earlier answers have no line in %s any more; they are now in %s", count, self.input_path, aside)
+                log.warning(
+                    "%d earlier answers have no line in %s any more; they are now in %s", count, self.input_path, aside
+                )
             self._output.rewrite(self._index.execute(rows))
 
     def _index_input(self) -> int:

@@ -147,7 +147,9 @@ class EmbeddingsBody(CommonBody):
     neutral: ClassVar = {"add_generation_prompt": (False,)}
 
     messages: list[Message] | None = Field(None, min_length=1)
-    input: list[Text | Annotated[list[int], Field(min_length=1)]] | None = Field(None, min_length=1, max_length=MAX_INPUTS)
+    input: list[Text | Annotated[list[int], Field(min_length=1)]] | None = Field(
+        None, min_length=1, max_length=MAX_INPUTS
+    )
     encoding_format: Literal["float", "base64"] = "float"
 
     @field_validator("input", mode="before")
@@ -168,7 +170,9 @@ Body = ChatBody | EmbeddingsBody
 
 def parse_body(url: str, body: object) -> Body:
     if url not in (CHAT_URL, EMBEDDINGS_URL):
-        raise RequestError(f"url {url[:200]!r} is not supported: use {CHAT_URL} or {EMBEDDINGS_URL}", 404, "unknown_url")
+        raise RequestError(
+            f"url {url[:200]!r} is not supported: use {CHAT_URL} or {EMBEDDINGS_URL}", 404, "unknown_url"
+        )
     try:
         return ChatBody.model_validate(body) if url == CHAT_URL else EmbeddingsBody.model_validate(body)
     except ValidationError as error:

@@ -62,7 +62,9 @@ class MediaReader:
                 case _:
                     return self._read_file(self.base / url)
         except requests.RequestException as error:  # its text would repeat the whole URL
-            raise RequestError(f"cannot download {media_name(url)}: {type(error).__name__}", 502, "media_error") from None
+            raise RequestError(
+                f"cannot download {media_name(url)}: {type(error).__name__}", 502, "media_error"
+            ) from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
             raise RequestError(f"cannot read {media_name(url)}: {cause}", code="media_error") from None

@@ -41,7 +41,9 @@ class PromptBuilder:
         urls = [part.image_url for message in messages for part in message.content if isinstance(part, ImagePart)]
         pieces = self._render(self._plain(messages), ask_for_reply).split(self._family.image_token)
         if len(pieces) != len(urls) + 1:
-            raise RequestError(f"the chat template placed {len(pieces) - 1} of {len(urls)} images", code="template_error")
+            raise RequestError(
+                f"the chat template placed {len(pieces) - 1} of {len(urls)} images", code="template_error"
+            )
         media: dict[str, bytes] = {}
         items: list[_Item] = []
         for url in urls:
@@ -51,7 +53,9 @@ class PromptBuilder:
         layouts = [*(self._family.layout(item.grid) for item in items), ""]
         token_ids, tile_starts = self._tokenize("".join(map("".join, zip(pieces, layouts, strict=True))))
         starts = iter(tile_starts)
-        spans = (Span(*item, tuple(next(starts) for _ in range(item.grid.tiles)), self._family.tile_tokens) for item in items)
+        spans = (
+            Span(*item, tuple(next(starts) for _ in range(item.grid.tiles)), self._family.tile_tokens) for item in items
+        )
         return Prompt(token_ids, tuple(spans), body.cache_salt), media
 
     def from_input(self, given: str | list[int], body: CommonBody) -> Prompt:
@@ -70,7 +74,9 @@ class PromptBuilder:
             reply = {"role": "assistant", "content": [{"type": "text", "text": choice.translate(self._guards)}]}
             whole = self._render([*history, reply], ask_for_reply=False)
             if not whole.startswith(lead):
-                raise RequestError("the chat template does not write a reply after its own prompt", code="template_error")
+                raise RequestError(
+                    "the chat template does not write a reply after its own prompt", code="template_error"
+                )
             tokens = tuple(self._encode(self._tokenizer.special_pattern.split(whole[len(lead) :])[0]))
             if not tokens or tokens in found:
                 fault = "is there twice" if tokens else "has no tokens"
@@ -106,13 +112,18 @@ class PromptBuilder:
             return {"type": "text", "text": given.text.translate(self._guards)}
 
         return [
-            {"role": "system" if message.role == "developer" else message.role, "content": [*map(part, message.content)]}
+            {
+                "role": "system" if message.role == "developer" else message.role,
+                "content": [*map(part, message.content)],
+            }
             | ({"name": message.name.translate(self._guards)} if message.name else {})
             for message in messages
         ]
 
     def _render(self, messages: list[dict[str, Any]], ask_for_reply: bool) -> str:
-        return self._template.render(messages=messages, add_generation_prompt=ask_for_reply, **self._tokenizer.named_tokens)
+        return self._template.render(
+            messages=messages, add_generation_prompt=ask_for_reply, **self._tokenizer.named_tokens
+        )
 
     def _tokenize(self, text: str) -> tuple[list[int], list[int]]:
         """Token ids, and where each tile starts among them."""

@@ -49,7 +49,9 @@ class PoolClient:
         self._media_users: Counter[str] = Counter()
         self._media_bytes = 0
         self._failure: SetupError | None = None
-        self._threads = [threading.Thread(target=self._repeat, args=[job], daemon=True) for job in (self._send, self._receive)]
+        self._threads = [
+            threading.Thread(target=self._repeat, args=[job], daemon=True) for job in (self._send, self._receive)
+        ]
         for thread in self._threads:
             thread.start()
 

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import ray
 from ray._private import ray_constants
@@ -46,7 +47,7 @@ def ray_connection(address: str | None) -> Iterator[None]:
 
 
 def _connect(address: str, private_home: Path) -> None:
-    options = {"namespace": NAMESPACE, "logging_level": logging.ERROR, "log_to_driver": False}
+    options: dict[str, Any] = {"namespace": NAMESPACE, "logging_level": logging.ERROR, "log_to_driver": False}
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     if address != "local":
         try:

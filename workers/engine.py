@@ -4,6 +4,7 @@ import logging
 import math
 import threading
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -52,8 +53,10 @@ class Engine:
         self.wake = threading.Event()
         producer = Producer.of(model.id.vision_digest, model.id.language_digest, device.precision)
         store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis)
-        self.tiles = TileSupply(model.family, Encoder(model.family, device), store, producer, self.wake.set)
-        self._language_model = LanguageModel(model.family, device, settings.kv_cache_bytes)
+        with ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
+            encoder = beside.submit(Encoder, model.family, device)
+            self._language_model = LanguageModel(model.family, device, settings.kv_cache_bytes)
+        self.tiles = TileSupply(model.family, encoder.result(), store, producer, self.wake.set)
         self._block_size = self._language_model.block_size
         self._blocks = BlockPool(self._language_model.block_count)
         self._waiting: deque[Request] = deque()
@@ -80,11 +83,10 @@ class Engine:
     def step(self) -> bool:
         """Returns whether it did anything."""
         self._admit()
-        encoding = self._gather()
-        plan = self._plan(held_back=encoding)
-        if plan:
+        encoded = self._gather()
+        if plan := self._plan():
             self._record(plan, self._run(plan))
-        return bool(plan or encoding or self._events)
+        return bool(encoded or plan or self._events)
 
     def _admit(self) -> None:
         """A request gets all the blocks that it can need at once, or waits: none runs out halfway."""
@@ -95,28 +97,23 @@ class Engine:
             self._running.append(self._waiting.popleft())
             self._running[-1].trunk.blocks = self._blocks.allocate(needed)
 
-    def _gather(self) -> Request | None:
-        """Fetches the tiles of each request's next chunk, and encodes one at most.
-
-        Returns the request that it encoded for if that has more to encode, since few large chunks beat many small.
-        """
-        encoding, may_encode = None, True
+    def _gather(self) -> bool:
+        """Fetches the tiles of each request's next chunk. Encodes one at most, and returns whether it did."""
+        encoded = False
         for request in self._running.copy():
-            end = request.trunk.computed + self._settings.chunk_tokens
             try:
-                if (slots := request.missing_slots(end)) and self.tiles.gather(request, slots, may_encode):
-                    encoding, may_encode = request if request.missing_slots(end) else None, False
+                if slots := request.missing_slots(self._settings.chunk_tokens):
+                    encoded |= self.tiles.gather(request, slots, may_encode=not encoded)
             except Exception as error:
                 self._finish(request, _as_request_error(error))
-        return encoding
+        return encoded
 
-    def _plan(self, held_back: Request | None) -> list[Work]:
-        candidates = [
-            (request, sequence) for request in self._running if request is not held_back for sequence in request.sequences
-        ]
-        demands = [Demand(sequence.computed, request.ready_tokens(sequence)) for request, sequence in candidates]
-        chunks = plan_step(demands, self._settings.chunk_tokens)
-        return [Work(*candidates[chunk.demand], chunk.start, chunk.end) for chunk in chunks]
+    def _plan(self) -> list[Work]:
+        """A request runs once it has all tiles of its next chunk, since few large chunks beat many small ones."""
+        budget = self._settings.chunk_tokens
+        ready = [(r, sequence) for r in self._running if not r.missing_slots(budget) for sequence in r.sequences]
+        chunks = plan_step([Demand(sequence.computed, len(sequence.token_ids)) for _, sequence in ready], budget)
+        return [Work(*ready[chunk.demand], chunk.start, chunk.end) for chunk in chunks]
 
     def _run(self, plan: list[Work]) -> list[Floats]:
         """One packed forward pass. Returns the rows that each piece of work reads."""
@@ -147,7 +144,9 @@ class Engine:
             if start < request.prompt_length:
                 self._record_prefill(request, start, end)
             if not np.isfinite(rows).all():
-                failures[request] = RequestError("the language model returned values that are not finite", 500, "device_error")
+                failures[request] = RequestError(
+                    "the language model returned values that are not finite", 500, "device_error"
+                )
             elif len(rows):
                 request.reader.read(sequence, rows, partial(self._fork, request))
         for request in dict.fromkeys(work.request for work in plan):

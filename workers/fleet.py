@@ -48,7 +48,15 @@ async def survey() -> list[Node]:
     # A process that has used OpenVINO cannot be pinned any more, so it must not live on to become a worker.
     look_around = ray.remote(max_calls=1)(_look_around)
     offers = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
-    findings = await asyncio.gather(*(look_around.options(**on_node(node["NodeID"])).remote() for node in offers))
+    here = ray.get_runtime_context().get_node_id()
+    findings = await asyncio.gather(
+        *(
+            asyncio.to_thread(_look_around)
+            if node["NodeID"] == here
+            else look_around.options(**on_node(node["NodeID"])).remote()
+            for node in offers
+        )
+    )
     return [
         Node(node["NodeID"], node["NodeManagerAddress"], tuple(cpus[: int(node["Resources"]["CPU"])]), devices)
         for node, (cpus, devices) in zip(offers, findings, strict=True)
@@ -84,7 +92,9 @@ class Fleet:
             member.pid = await member.actor.start.remote(member.id, member.seat, self.blueprint)
         except ray.exceptions.RayError as error:
             ray.kill(member.actor)
-            raise SetupError(f"no worker could start on node {member.seat.node}: {getattr(error, 'cause', error)}") from None
+            raise SetupError(
+                f"no worker could start on node {member.seat.node}: {getattr(error, 'cause', error)}"
+            ) from None
 
     async def _tend(self, member: Member) -> None:
         while member.id in self.members:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import ray
 
@@ -20,7 +21,7 @@ def launch_pool(settings: Settings, model: ModelId, began_at_s: float) -> Iterat
     if settings.redis:
         check_url(settings.redis)
     with ray_connection(settings.address):
-        actor = ray.remote(PoolActor).options(**on_node(ray.get_runtime_context().get_node_id())).remote()
+        actor: Any = ray.remote(PoolActor).options(**on_node(ray.get_runtime_context().get_node_id())).remote()
         try:
             call(actor.start.remote(settings, model, began_at_s))
             with contextlib.closing(PoolClient(actor)) as client:

@@ -105,7 +105,9 @@ class PoolActor:
         ]
         counts = self._counts + Counter({"redis.errors": sum(member.redis_errors for member in members)})
         queued = self._router.queued
-        return Snapshot(counts, len(self._jobs) - queued, queued, redis, self._startup_s, time.time() - self._ready_at_s, workers)
+        return Snapshot(
+            counts, len(self._jobs) - queued, queued, redis, self._startup_s, time.time() - self._ready_at_s, workers
+        )
 
     async def restart_workers(self) -> None:
         await self._fleet.stop()

@@ -10,7 +10,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 from urllib.parse import urlsplit
 
 import ray
@@ -24,13 +24,20 @@ from ..cache.redis_tier import Command, Transport, pipelined
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
 
-RedisAddress = SecretStr | ActorHandle  # a URL, or a `StandIn`
+RedisAddress: TypeAlias = "SecretStr | ActorHandle[Any]"  # a URL, or a `StandIn`
 
 _TIMEOUT_S = 2.0
 _START_TIMEOUT_S = 20.0
 # Runs a server on the config in the first line of standard input, and ends it when that pipe closes: it cannot
 # outlive its parent, and its password is in no file and on no command line.
-_TETHER = 'read -r config; printf "%b" "$config" | "$0" - & read -r _; kill -9 $!; wait'
+_TETHER = """
+read -r config
+exec 3<&0
+(read -r _ <&3; kill -9 $$) &
+exec "$0" - <<END
+$(printf %b "$config")
+END
+"""
 
 
 class StandIn:
@@ -89,7 +96,8 @@ class RedisService:
         elif program := shutil.which("redis-server") or shutil.which("valkey-server"):
             self.address = self._start_server(program, node_address, settings.private_redis_bytes)
         else:
-            self.address = ray.remote(num_cpus=0, max_restarts=-1)(StandIn).remote(settings.private_redis_bytes)
+            stand_in: Any = ray.remote(StandIn).options(num_cpus=0, max_restarts=-1)
+            self.address = stand_in.remote(settings.private_redis_bytes)
             self.notice = "No redis-server on PATH: workers share embeddings through a slower in-process stand-in."
         self._client = _client(self.address) if isinstance(self.address, SecretStr) else None
 
@@ -115,7 +123,9 @@ class RedisService:
         password = secrets.token_hex(32)
         config = [f"bind {host}", f"port {port}", f"requirepass {password}", f"maxmemory {int(max_bytes)}"]
         config += ["maxmemory-policy allkeys-lru", 'save ""', f"dbfilename absent-{port}.rdb"]
-        self._server = subprocess.Popen(["sh", "-c", _TETHER, program], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0)
+        self._server = subprocess.Popen(
+            ["sh", "-c", _TETHER, program], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0
+        )
         assert self._server.stdin
         self._server.stdin.write("\\n".join(config).encode() + b"\n")
         url = SecretStr(f"redis://:{password}@{f'[{host}]' if ':' in host else host}:{port}")
@@ -134,7 +144,9 @@ def check_url(url: SecretStr) -> None:
         with _client(url) as client:
             client.ping()
     except (ValueError, TypeError):  # their text may quote the password
-        raise SetupError("the Redis URL is malformed: write redis://[:PASSWORD@]HOST:PORT, or rediss:// for TLS") from None
+        raise SetupError(
+            "the Redis URL is malformed: write redis://[:PASSWORD@]HOST:PORT, or rediss:// for TLS"
+        ) from None
     except (redis.AuthenticationError, redis.ResponseError, redis.InvalidResponse) as error:
         raise SetupError(f"Redis refused the connection; check the URL and its password: {error}") from None
     except redis.RedisError as error:

@@ -83,13 +83,9 @@ class Request:
     def slots_between(self, start: int, end: int) -> list[Slot]:
         return [slot for slot in self.slots if slot.start < end and slot.end > start]
 
-    def missing_slots(self, end: int) -> list[Slot]:
-        return [slot for slot in self.slots_between(self.trunk.computed, end) if slot.embedding is None]
-
-    def ready_tokens(self, sequence: Sequence) -> int:
-        """How far a sequence could run with the tiles at hand."""
-        missing = [] if self.prefilled else self.missing_slots(self.prompt_length)
-        return missing[0].start if missing else len(sequence.token_ids)
+    def missing_slots(self, next_tokens: int) -> list[Slot]:
+        start = self.trunk.computed
+        return [slot for slot in self.slots_between(start, start + next_tokens) if slot.embedding is None]
 
     def drop_tiles(self) -> None:
         self.tiles.clear()

@@ -27,7 +27,8 @@ class Snapshot:
     def document(self) -> dict[str, Any]:
         items = self._group("items", "total", "hits")
         return {
-            "requests": self._group("requests", "completed", "failed") | {"running": self.running, "queued": self.queued},
+            "requests": self._group("requests", "completed", "failed")
+            | {"running": self.running, "queued": self.queued},
             "items": items | {"hit_rate": _share(items["hits"], items["total"])},
             "tiles": self._sources("tiles", get_args(TileSource), miss="encoded"),
             "prompt_tokens": self._sources("prompt_tokens", get_args(TokenSource), miss="computed"),

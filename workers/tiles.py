@@ -34,7 +34,11 @@ class TileSupply:
         for slot, _ in missing:
             self._start_decoding(request, slot.picture)
         for slot, key in missing if may_encode else []:
-            if slot.picture.cut and slot.picture.cut.done() and (cut := slot.picture.cut.result()).keys[slot.tile] == key:
+            if (
+                slot.picture.cut
+                and slot.picture.cut.done()
+                and (cut := slot.picture.cut.result()).keys[slot.tile] == key
+            ):
                 entry = Entry(self._encoder.encode(cut.pixels[slot.tile]), cause=request.task.id)
                 self.encoded += 1
                 self._store.put(key, entry)
@@ -66,7 +70,9 @@ class TileSupply:
 
     def _start_decoding(self, request: Request, picture: Picture) -> None:
         if picture.cut is None:
-            picture.cut = self._decoding.submit(self._cut, picture.span, request.task.prompt.cache_salt, request.read_media)
+            picture.cut = self._decoding.submit(
+                self._cut, picture.span, request.task.prompt.cache_salt, request.read_media
+            )
             picture.cut.add_done_callback(lambda _: self._wake())
 
     def _cut(self, span: Span, salt: str, read_media: ReadMedia) -> Cut:
@@ -75,6 +81,8 @@ class TileSupply:
             raise RequestError(f"the bytes of {span.name} are not those that were hashed", 500, "internal_error")
         picture = decode(data, span.name)
         if (grid := self._family.grid(picture.size, span.tiling)) != span.grid:
-            raise RequestError(f"the header of {span.name} gives {span.grid}, but its pixels {grid}", code="media_error")
+            raise RequestError(
+                f"the header of {span.name} gives {span.grid}, but its pixels {grid}", code="media_error"
+            )
         pixels = self._family.cut(picture, span.tiling)
         return Cut([self._producer.tile_key(salt, tile) for tile in pixels], pixels)

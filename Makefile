@@ -1,0 +1,48 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
+
+.PHONY: demo test test-quick lint bench bench-templates parity-answers
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed
+	$(BIN)/pytest $(PYTEST_ARGS)
+
+test-quick: .venv/installed
+	$(BIN)/pytest -m "not real_model and not ray" $(PYTEST_ARGS)
+
+# mypy must see the root folders as the package that they are installed as.
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p build/typed/prefill_pool
+	for package in $(PACKAGES); do ln -sfn ../../../$$package build/typed/prefill_pool/$$package; done
+	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml $(PACKAGES:%=-p prefill_pool.%)
+
+bench: .venv/installed build/peer/installed
+	$(BIN)/python -m benchmarks.speed $(BENCH_ARGS)
+
+bench-templates: .venv/installed build/reference/installed
+	$(BIN)/python -m benchmarks.templates
+
+parity-answers: build/reference/installed
+	build/reference/bin/python -m tests.parity.regenerate
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# optimum-intel pins an older OpenVINO, and exports SmolVLM only with an older transformers than it installs.
+build/peer/installed:
+	$(PYTHON) -m venv build/peer
+	build/peer/bin/pip install --quiet "optimum-intel[openvino]==2.2.*" pillow
+	build/peer/bin/pip install --quiet transformers==4.57.6
+	touch $@
+
+build/reference/installed:
+	$(PYTHON) -m venv build/reference
+	build/reference/bin/pip install --quiet torch==2.13.0 transformers==5.5.4 pillow
+	touch $@

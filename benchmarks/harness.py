@@ -1,0 +1,72 @@
+"""What the benchmarks share: programs in other environments, photos, batch files and tables."""
+
+import json
+import platform
+import subprocess
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from prefill_pool.workers.devices import native_precisions, ov, usable_cpus
+from tests.support.samples import image, messages, write_batch
+
+ROOT = Path(__file__).parent.parent
+
+
+class Rival:
+    """A program in an environment of its own, which answers each JSON line with one."""
+
+    def __init__(self, environment: str, *arguments: object) -> None:
+        started = time.perf_counter()
+        self._log = ROOT / "build" / f"{environment}.log"
+        command = [str(ROOT / "build" / environment / "bin" / "python"), *map(str, arguments)]
+        with self._log.open("a") as log:
+            self._process = subprocess.Popen(command, stdin=-1, stdout=-1, stderr=log, text=True, cwd=ROOT)
+        self._reply()
+        self.startup_s = time.perf_counter() - started
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.communicate()
+
+    def ask(self, **question: object) -> Any:
+        print(json.dumps(question), file=self._process.stdin, flush=True)
+        return self._reply()
+
+    def _reply(self) -> Any:
+        if not (line := self._process.stdout.readline()):
+            raise SystemExit(f"the other side failed: see {self._log}")
+        return json.loads(line)
+
+
+def write_photo(folder: Path, seed: int) -> Path:
+    """A 3-megapixel JPEG of 1 MB with detail at every scale, like a photo's: 13 tiles, no two alike."""
+    random, size = np.random.default_rng(seed), (2016, 1512)
+    octaves = [Image.fromarray(random.integers(0, 256, (3 * n, 4 * n, 3), np.uint8)) for n in (1, 6, 40, 400)]
+    layers = [np.asarray(octave.resize(size, Image.Resampling.BICUBIC), np.float32) for octave in octaves]
+    path = folder / f"photo-{seed}.jpg"
+    Image.fromarray(np.average(layers, 0, [8, 4, 2, 1.5]).astype(np.uint8)).save(path, quality=92)
+    return path
+
+
+def write_questions(path: Path, requests: Iterable[tuple[Path, str]]) -> Path:
+    bodies = ({"messages": messages(image(photo), question), "max_tokens": 1} for photo, question in requests)
+    return write_batch(path, bodies)
+
+
+def machine() -> str:
+    name = ov.Core().get_property("CPU", "FULL_DEVICE_NAME").strip()
+    precision, version = native_precisions()["CPU"][0], ov.__version__.partition("-")[0]
+    return f"{name} ({platform.machine()}), {len(usable_cpus())} cores, auto = {precision}, OpenVINO {version}"
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print("|", " | ".join(map(str, row)), "|")
+    print()

@@ -1,0 +1,29 @@
+from importlib.resources import files
+
+import pytest
+
+from prefill_pool.configs.errors import SetupError
+from prefill_pool.configs.settings import load_settings
+
+
+def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch):
+    config = tmp_path / "pool.toml"
+    config.write_text('\ufeffworkers = 1\r\nchunk_tokens = 1\r\nmax_running = 1\r\nchat_template = "t.jinja"')
+    monkeypatch.setenv("PREFILL_POOL_WORKERS", "2")
+    monkeypatch.setenv("PREFILL_POOL_CHUNK_TOKENS", "2")
+    settings = load_settings(config, workers=3, chunk_tokens=None)
+    assert (settings.workers, settings.chunk_tokens, settings.max_running) == (3, 2, 1)
+    assert settings.chat_template == tmp_path / "t.jinja"
+
+
+@pytest.mark.parametrize(
+    "text, cause", [("wrokers = 2", "wrokers: unknown"), ("workers = 0", "workers"), ("\nworkers 2", "line 2")]
+)
+def test_a_bad_config_is_refused_by_name(tmp_path, text, cause):
+    (tmp_path / "pool.toml").write_text(text)
+    with pytest.raises(SetupError, match=rf"pool\.toml.*{cause}"):
+        load_settings(tmp_path / "pool.toml")
+
+
+def test_the_local_config_spells_out_the_defaults():
+    assert load_settings(files("prefill_pool.configs") / "local.toml") == load_settings()

@@ -1,0 +1,79 @@
+import os
+import shutil
+import subprocess
+from collections import Counter
+from functools import cache, partial
+
+import pytest
+from hypothesis import settings
+
+from tests.support.processes import RedisServer
+from tests.support.rig import Rig
+from tests.support.tiny_model import write_tiny_model
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith("PREFILL_POOL_") or name == "RAY_ADDRESS"]:
+    del os.environ[name]
+
+LEFT_OUT = pytest.StashKey[list]()
+
+
+@cache
+def machine_has(need):
+    if need == "namespaces":
+        tools = all(map(shutil.which, ["ip", "unshare", "strace"]))
+        return tools and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
+    return bool(shutil.which(need.replace("_", "-")))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--leave-none-out", action="store_true", help="fail where this machine lacks what a test needs")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    config.stash[LEFT_OUT] = []
+    for item in items:
+        if "redis_server" in item.fixturenames:
+            item.add_marker("redis_server")
+        for need in ("redis_server", "namespaces"):
+            if item.get_closest_marker(need) and not machine_has(need):
+                if config.getoption("--leave-none-out"):
+                    raise pytest.UsageError(f"{item.nodeid} needs {need}, which this machine lacks")
+                item.add_marker(pytest.mark.skip(reason=f"needs {need}"))
+                config.stash[LEFT_OUT].append(f"{item.nodeid.partition('[')[0]} (needs {need.replace('_', '-')})")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    for test in Counter(config.stash.get(LEFT_OUT, [])):
+        terminalreporter.line(f"left out: {test}")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def new_rig(tiny_model):
+    return partial(Rig, tiny_model)
+
+
+@pytest.fixture
+def rig(new_rig):
+    return new_rig()
+
+
+@pytest.fixture(scope="session")
+def alone(new_rig):
+    """Answers each request by itself, in one chunk, with nothing from any cache."""
+    rig = new_rig()
+    return lambda *bodies: [rig.answer(body | {"cache_salt": os.urandom(8).hex()}) for body in bodies]
+
+
+@pytest.fixture
+def redis_server():
+    with RedisServer() as server:
+        yield server

@@ -1,0 +1,79 @@
+import base64
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from prefill_pool.configs.errors import RequestError
+from prefill_pool.pipeline import media
+from prefill_pool.pipeline.media import ALLOW_ALL, MediaPolicy, MediaReader
+
+DATA = bytes(range(256)) + b"\xff"
+
+
+@pytest.fixture
+def site():
+    visits = Counter()
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            visits[path] += 1
+            statuses = {"/gone": 404, "/down": 503, "/moved": 302, "/flaky": 503 if visits[path] < 2 else 200}
+            self.send_response(statuses.get(path, 200))
+            self.send_header("Location", f"http://localhost:{server.server_port}/photo")
+            self.end_headers()
+            self.wfile.write(DATA)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", visits
+        server.shutdown()
+
+
+def test_every_spelling_of_a_file_or_inline_data_is_read(tmp_path):
+    path = tmp_path / "my photo #1 100%20.png"
+    path.write_bytes(DATA)
+    inline = [base64.encodebytes(DATA), base64.urlsafe_b64encode(DATA), base64.b64encode(DATA).rstrip(b"=")]
+    for url in [path.name, str(path), path.as_uri(), *(f"data:text/plain;base64,{text.decode()}" for text in inline)]:
+        assert MediaReader(ALLOW_ALL, tmp_path).read(url) == DATA, url
+
+
+@pytest.mark.parametrize("url", ["absent.png", ".", "/dev/zero", "nul\0.png"])
+def test_what_is_no_file_is_refused_by_name(tmp_path, url):
+    with pytest.raises(RequestError) as refusal:
+        MediaReader(ALLOW_ALL, tmp_path).read(url)
+    assert url in refusal.value.message and refusal.value.status == 400
+
+
+def test_downloads_follow_redirects_and_retry_a_bounded_number_of_times(site, tmp_path):
+    (url, visits), reader = site, MediaReader(ALLOW_ALL, tmp_path)
+    assert reader.read(f"{url}/moved") == reader.read(f"{url}/flaky") == DATA
+    for path, attempts in [("/gone", 1), ("/down", 3)]:
+        with pytest.raises(RequestError, match=path) as refusal:
+            reader.read(f"{url}{path}?signature=secret")
+        assert visits[path] == attempts and "secret" not in refusal.value.message
+
+
+def test_a_download_past_the_cap_is_refused(site, tmp_path, monkeypatch):
+    monkeypatch.setattr(media, "MAX_MEDIA_BYTES", 100)
+    with pytest.raises(RequestError, match="limit"):
+        MediaReader(ALLOW_ALL, tmp_path).read(f"{site[0]}/photo")
+
+
+def test_a_policy_holds_through_links_and_redirects(site, tmp_path):
+    (url, visits), allowed = site, tmp_path / "allowed"
+    allowed.mkdir()
+    for path in (allowed / "photo", tmp_path / "secret"):
+        path.write_bytes(DATA)
+    (allowed / "link").symlink_to(tmp_path / "secret")
+    reader = MediaReader(MediaPolicy(folders=(allowed,), hosts=("127.0.0.1",)), allowed)
+    assert reader.read("photo") == reader.read(f"{url}/other") == DATA
+    for refused in ["../secret", "link", (tmp_path / "secret").as_uri(), f"{url}/moved"]:
+        with pytest.raises(RequestError, match="does not allow"):
+            reader.read(refused)
+    assert not visits["/photo"]

@@ -1,0 +1,102 @@
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFile
+
+from prefill_pool.configs.errors import RequestError
+from prefill_pool.pipeline.pictures import FORMATS, decode, upright_size
+from tests.support.samples import drawing, file_bytes
+
+UPRIGHT = drawing(1, (160, 48))
+# How a camera stores the picture under each EXIF orientation.
+STORED = {
+    1: lambda a: a,
+    2: lambda a: a[:, ::-1],
+    3: lambda a: a[::-1, ::-1],
+    4: lambda a: a[::-1],
+    5: lambda a: a.swapaxes(0, 1),
+    6: lambda a: np.rot90(a),
+    7: lambda a: a[::-1, ::-1].swapaxes(0, 1),
+    8: lambda a: np.rot90(a, -1),
+}
+
+
+def assert_shows(data, wanted):
+    assert upright_size(data, "x") == wanted.size
+    assert np.abs(np.asarray(decode(data, "x"), float) - np.asarray(wanted.convert("RGB"))).mean() < 12
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_each_format_is_read(format):
+    assert_shows(file_bytes(UPRIGHT, format), UPRIGHT)
+
+
+@pytest.mark.parametrize("orientation", STORED)
+@pytest.mark.parametrize(
+    "format, options", [("JPEG", {}), ("PNG", {}), ("WEBP", {}), ("TIFF", {}), ("TIFF", {"compression": "tiff_lzw"})]
+)
+def test_a_turned_picture_comes_out_upright(format, options, orientation):
+    exif = Image.Exif()
+    exif[0x112] = orientation
+    stored = Image.fromarray(STORED[orientation](np.asarray(UPRIGHT)))
+    assert_shows(file_bytes(stored, format, exif=exif.tobytes(), **options), UPRIGHT)
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_broken_exif_is_passed_over(format):
+    assert_shows(file_bytes(UPRIGHT, format, exif=b"Exif\0\0not a TIFF header"), UPRIGHT)
+
+
+@pytest.mark.parametrize("mode, format", [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGBA", "TIFF")])
+def test_transparency_lies_on_white(mode, format):
+    half_black = Image.new("RGBA", (8, 8), (0, 0, 0, 128)).convert(mode)
+    assert_shows(file_bytes(half_black, format), Image.new("L", (8, 8), 127))
+
+
+@pytest.mark.parametrize("format", ["PNG", "GIF"])
+def test_a_transparent_palette_entry_is_white(format):
+    picture = Image.new("P", (8, 8), 0)
+    picture.putpalette([0, 0, 0, 9, 9, 9])
+    assert_shows(file_bytes(picture, format, transparency=0), Image.new("L", (8, 8), 255))
+
+
+GREY = UPRIGHT.convert("L")
+
+
+@pytest.mark.parametrize(
+    "stored, format, wanted",
+    [
+        (Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "PNG", GREY),
+        (Image.fromarray((np.asarray(GREY).astype(np.uint16) * 257).astype(">u2")), "TIFF", GREY),
+        (Image.fromarray(np.asarray(GREY).astype(np.float32) / 255), "TIFF", GREY),
+        (UPRIGHT.convert("CMYK"), "JPEG", UPRIGHT),
+        (UPRIGHT.convert("CMYK"), "TIFF", UPRIGHT),
+        (UPRIGHT.convert("1"), "BMP", UPRIGHT.convert("1")),
+    ],
+)
+def test_unusual_modes_look_as_in_a_viewer(stored, format, wanted):
+    assert_shows(file_bytes(stored, format), wanted)
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"<html>404</html>", file_bytes(UPRIGHT)[:-80], file_bytes(UPRIGHT, "JPEG")[:-400]]
+)
+def test_what_is_no_whole_picture_is_refused_by_name(data):
+    with pytest.raises(RequestError, match=r"photo\.png") as refusal:
+        decode(data, "photo.png")
+    assert refusal.value.status == 400
+
+
+def test_the_size_is_known_without_decoding(monkeypatch):
+    files = [file_bytes(UPRIGHT, format) for format in FORMATS]
+    monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
+    assert {upright_size(data, "x") for data in files} == {UPRIGHT.size}
+
+
+def test_a_small_file_that_declares_a_huge_picture_is_refused():
+    data = file_bytes(UPRIGHT)
+    header = b"IHDR" + struct.pack(">II", 60000, 60000) + data[24:29]
+    with pytest.raises(RequestError, match="limit"):
+        upright_size(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:], "x")

@@ -1,0 +1,115 @@
+import base64
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefill_pool.configs.errors import RequestError
+from prefill_pool.pipeline.responses import choice_probabilities
+from tests.support.samples import chat, choose, image, messages
+from tests.support.tiny_model import SPECIAL_TOKENS, TEMPLATE
+
+
+@pytest.fixture(scope="module")
+def rig(new_rig):
+    return new_rig()
+
+
+def tokens(rig, body):
+    return rig.prepare(body).tasks[0].prompt.token_ids
+
+
+def test_a_string_equals_one_text_part(rig):
+    assert tokens(rig, chat(messages=[{"role": "user", "content": "Hi"}])) == tokens(rig, chat("Hi"))
+
+
+def test_text_and_pictures_keep_their_order(rig):
+    found = tokens(rig, chat("1", image(1, detail="low"), "2", image(2, detail="low"), "3"))
+    assert [token for token in found if token in (49, 50, 51, 260)] == [49, 260, 50, 260, 51]
+
+
+@given(
+    st.lists(st.sampled_from([*SPECIAL_TOKENS[:6], "<ima", "ge>", "<", "{{ 1 }}"]) | st.text(), min_size=1, max_size=4)
+)
+def test_users_text_stays_text(rig, parts):
+    assert tokens(rig, chat(*parts)) == [256, *f"User: {''.join(parts)}".encode(), 257, *b"\nAssistant:"]
+
+
+@pytest.mark.parametrize(
+    "fields, name",
+    [
+        ({"tools": [{"type": "function"}]}, "tools"),
+        ({"n": 2}, "n"),
+        ({"stream": True}, "stream"),
+        ({"frequency_penalty": 0.5}, "frequency_penalty"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"max_tokenz": 3}, "max_tokenz"),
+        ({"max_tokens": "3"}, "max_tokens"),
+        ({"max_completion_tokens": 4}, "max_completion_tokens"),
+        ({"logprobs": False}, "top_logprobs"),
+        ({"structured_outputs": {"regex": "a"}}, "regex"),
+        ({"mm_processor_kwargs": {"do_resize": False}}, "do_resize"),
+        ({"messages": messages({"type": "input_audio"})}, "input_audio"),
+        ({"messages": messages(image(1)), "mm_processor_kwargs": {"size": {"longest_edge": 9999}}}, "longest_edge"),
+    ],
+)
+def test_a_field_that_cannot_be_honoured_is_refused_by_name(rig, fields, name):
+    with pytest.raises(RequestError, match=rf"\b{name}\b") as refusal:
+        rig.prepare(chat("Hi") | fields)
+    assert refusal.value.status == 400
+
+
+def test_fields_without_effect_leave_the_fingerprint_alone(rig):
+    extras = dict(n=1, stream=False, presence_penalty=0.0, user="u", stop=None, temperature=0, model=rig.settings.model)
+    assert rig.prepare(chat("Hi", **extras)).fingerprint == rig.prepare(chat("Hi")).fingerprint
+
+
+def test_the_fingerprint_follows_all_that_decides_the_answer(rig, new_rig, tmp_path):
+    body = chat(image(1), "Hi")
+    changes = [dict(max_tokens=4), dict(temperature=1), dict(seed=1), dict(stop="x"), dict(top_logprobs=1), {}]
+    bodies = [body | change for change in changes] + [chat(image(2), "Hi"), chat(image(1), "Ho")]
+    (tmp_path / "t.jinja").write_text("!" + TEMPLATE)
+    found = [rig.prepare(body).fingerprint for body in bodies]
+    found += [
+        new_rig(**setting).prepare(body).fingerprint
+        for setting in ({"detail": "low"}, {"chat_template": tmp_path / "t.jinja"})
+    ]
+    assert len(set(found)) == len(found)
+    assert new_rig(chunk_tokens=3).prepare(body).fingerprint in found
+
+
+def test_another_model_is_a_404(rig):
+    with pytest.raises(RequestError, match="gpt-4o") as refusal:
+        rig.prepare(chat("Hi", model="gpt-4o"))
+    assert refusal.value.status == 404
+
+
+def test_an_images_own_detail_beats_the_default(new_rig):
+    prepared = new_rig(detail="low").prepare(chat(image(1), image(1, detail="high"), image(1, detail="auto")))
+    assert [span.grid.tiles for span in prepared.tasks[0].prompt.spans] == [1, 5, 1]
+
+
+def test_a_longer_choice_can_beat_the_one_that_begins_it():
+    choices, masses = [(1,), (1, 0), (1, 0, 0), (2,)], [0.6, 0.5, 0.1, 0.2]
+    assert choice_probabilities(choices, np.log(masses)) == pytest.approx(np.array([0.1, 0.4, 0.1, 0.2]) / 0.8)
+
+
+def test_choices_come_back_in_order_with_the_likeliest_as_content(rig):
+    choice = rig.answer(choose("Which?", choices=["zebra", "a", "mouse"]))["choices"][0]
+    rows = choice["choice_logprobs"]
+    assert [row["choice"] for row in rows] == ["zebra", "a", "mouse"] and choice["message"]["content"] == "a"
+    assert math.fsum(row["prob"] for row in rows) == pytest.approx(1)
+
+
+def test_equal_choices_are_refused(rig):
+    with pytest.raises(RequestError, match="'a' is there twice"):
+        rig.prepare(choose("Which?", choices=["a", "b", "a"]))
+
+
+def test_an_embedding_is_the_same_in_base64(rig):
+    plain, packed = rig.together({"input": "Hi"}, {"input": "Hi", "encoding_format": "base64"})
+    vector = np.frombuffer(base64.b64decode(packed["data"][0]["embedding"]), "<f4")
+    np.testing.assert_allclose(vector, plain["data"][0]["embedding"], atol=1e-6)
+    assert np.linalg.norm(vector) == pytest.approx(1, abs=1e-5)
