@@ -10,6 +10,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..configs.errors import RequestError, SetupError
 
+_plain_json = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
+
 
 def _raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)
@@ -17,7 +19,7 @@ def _raise_exception(message: str) -> NoReturn:
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter escapes for HTML and sorts keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options) if ensure_ascii or options else _plain_json(value)
 
 
 _SANDBOX = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
@@ -66,6 +68,7 @@ class ChatTemplate:
                 return self._compiled[text]
             self._misses += 1
             template = self._compiled[text] = _SANDBOX.from_string(text)
+            template.globals = dict(template.globals)  # each render copies them, which is slow from Jinja's ChainMap
             if len(self._compiled) > self._max_compiled:
                 self._compiled.popitem(last=False)
             return template

@@ -26,7 +26,6 @@ from .redis_service import RedisAddress, connect
 log = logging.getLogger(__name__)
 
 Media = Mapping[str, "ray.ObjectRef[Any]"]  # by item digest
-_IDLE_POLL_S = 0.02
 _HEARTBEAT_S = 1.0
 
 
@@ -94,7 +93,7 @@ class Worker:
                 if events := self._engine.take_events():
                     self._events.put(events)
                 if not busy:
-                    self._engine.wake.wait(_IDLE_POLL_S)
+                    self._engine.wake.wait()
         except BaseException:  # the engine's state is now unknown; the pool reruns its tasks on a new worker
             log.exception("the engine failed")
             os._exit(1)

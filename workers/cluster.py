@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray._private import ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
@@ -58,6 +60,25 @@ def _connect(address: str, private_home: Path) -> None:
     ensure_token_if_auth_enabled()  # in the user's real home, where Ray's own commands look for it
     with _environment(quiet_head_environment(private_home)):
         ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **options)
+    _connection.enter_context(_tether_agents(private_home))
+
+
+@contextlib.contextmanager
+def _tether_agents(private_home: Path) -> Iterator[None]:
+    """Cleans up if this process is killed. Ray's agents would linger for a minute, reporting the death to the dead."""
+    agents = []
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if child.name().startswith("ray::") and child.name().endswith("Agent"):
+                agents.append(str(child.pid))
+    script = 'read -r _; kill -9 "$@"; rm -r "$0"'  # the read ends when this process does
+    with subprocess.Popen(
+        ["sh", "-c", script, private_home, *agents], stdin=subprocess.PIPE, start_new_session=True
+    ) as watcher:
+        try:
+            yield
+        finally:
+            watcher.kill()
 
 
 @contextlib.contextmanager

@@ -58,7 +58,13 @@ async def survey() -> list[Node]:
         )
     )
     return [
-        Node(node["NodeID"], node["NodeManagerAddress"], tuple(cpus[: int(node["Resources"]["CPU"])]), devices)
+        Node(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            tuple(cpus[: int(node["Resources"]["CPU"])]),
+            devices,
+            node["Resources"].get("memory", 0),
+        )
         for node, (cpus, devices) in zip(offers, findings, strict=True)
     ]
 

@@ -8,6 +8,7 @@ from ..configs.errors import SetupError
 from ..configs.settings import Precision, Settings
 
 _DEFAULT_CORES_A_WORKER = 4
+_BYTES_A_WORKER = 4 << 30
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,13 @@ class Node:
     address: str
     cpus: tuple[int, ...]
     devices: Mapping[str, tuple[Precision, ...]]  # the native precisions of each, the best first
+    memory_bytes: float = math.inf
+
+    @property
+    def default_workers(self) -> int:
+        """Workers beat threads, which wait for each other after every operation, but each holds its own weights."""
+        wanted = max(2, math.ceil(len(self.cpus) / _DEFAULT_CORES_A_WORKER))
+        return max(1, int(min(wanted, len(self.cpus), self.memory_bytes / _BYTES_A_WORKER)))
 
     def matching(self, device: str) -> list[str]:
         """`GPU` matches `GPU.0` and `GPU.1`, and `GPU.0` a node's only `GPU`."""
@@ -52,7 +60,7 @@ def place(nodes: Sequence[Node], device: str, workers: int | None) -> list[Seat]
             raise SetupError(f"{workers} workers need a {device} each, but there are {len(seats)}")
         return seats[:workers]
     if workers is None:
-        counts = [math.ceil(len(node.cpus) / _DEFAULT_CORES_A_WORKER) for node in nodes]
+        counts = [node.default_workers for node in nodes]
     elif workers > (cores := sum(len(node.cpus) for node in nodes)):
         raise SetupError(f"{workers} workers need a core each, but there are {cores}")
     else:
