@@ -82,6 +82,7 @@ class Pool:
         start, counts_before = self._client.snapshot(), self._client.own_counts.copy()
         reader = MediaReader(ALLOW_ALL, batch.input_path.absolute().parent)
         progress = Runner(batch, self._pipeline, reader, _LINES_A_WORKER * len(start.workers)).run(limit, on_progress)
+        call(self._client.actor.flush.remote())
         share = self._client.snapshot().since(start, self._client.own_counts - counts_before, progress.seconds)
         return Result(progress, share.document())
 

@@ -4,7 +4,7 @@ import json
 import platform
 import subprocess
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,7 +12,8 @@ import numpy as np
 from PIL import Image
 
 from prefill_pool.workers.devices import native_precisions, ov, usable_cpus
-from tests.support.samples import image, messages, write_batch
+from tests.support.processes import COMMAND
+from tests.support.samples import REAL_MODEL, image, messages, write_batch
 
 ROOT = Path(__file__).parent.parent
 
@@ -58,6 +59,20 @@ def write_photo(folder: Path, seed: int) -> Path:
 def write_questions(path: Path, requests: Iterable[tuple[Path, str]]) -> Path:
     bodies = ({"messages": messages(image(photo), question), "max_tokens": 1} for photo, question in requests)
     return write_batch(path, bodies)
+
+
+def run_alone(batch: Path, output: Path, cpu: int) -> Callable[[], dict[str, Any]]:
+    """Starts a run of its own on one core. Returns a function that waits for its stats."""
+    stats = output.with_suffix(".stats")
+    command = ["taskset", "-c", cpu, COMMAND, "run", batch, "-o", output, "--stats", stats, "--model", REAL_MODEL]
+    process = subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE)
+
+    def wait() -> dict[str, Any]:
+        errors = process.communicate()[1]
+        assert process.returncode == 0, errors
+        return json.loads(stats.read_text())
+
+    return wait
 
 
 def machine() -> str:

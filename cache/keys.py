@@ -5,7 +5,7 @@ Changing what a function hashes orphans users' entries: do that only to correct 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,7 +44,7 @@ class Producer:
 
     @classmethod
     def of(cls, vision_digest: str, language_digest: str, precision: str) -> "Producer":
-        """The KV cache and stored tensors have the precision of the computation, and nothing is quantised."""
+        """`precision` settles that of the computation, the KV cache and stored tensors, and any quantisation."""
         return cls(
             encoder=digest("encoder", FORMAT_VERSION, PREPROCESSING_VERSION, vision_digest, precision),
             language_model=digest("language model", FORMAT_VERSION, language_digest, precision),
@@ -55,6 +55,21 @@ class Producer:
 
     def tile_key(self, salt: str, pixels: NDArray[np.uint8]) -> Key:
         return _key("tile", self.encoder, salt, canonical(pixels.shape), pixels.tobytes())
+
+    def block_keys(
+        self, salt: str, token_ids: Sequence[int], items: Sequence[tuple[str, int, int]], block_size: int
+    ) -> list[Key]:
+        """For each full block of one prompt. `items` are its own: each one's digest, start and end."""
+        tokens = np.array(token_ids, "<u4")
+        spans = [(self.item_key(salt, item_digest), start, end) for item_digest, start, end in items]
+        keys = [""]
+        for first in range(0, len(tokens) - block_size + 1, block_size):
+            overlapped = [
+                (key, start - first) for key, start, end in spans if start < first + block_size and end > first
+            ]
+            block = tokens[first : first + block_size].tobytes()
+            keys.append(_key("kv", self.language_model, keys[-1], salt, block, canonical(overlapped)))
+        return keys[1:]
 
 
 def _key(kind: str, producer: str, *fields: str | bytes) -> Key:

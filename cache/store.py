@@ -1,16 +1,19 @@
 """Embeddings, looked up tier by tier."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
 import numpy as np
 
+from .claims import claim
+from .disk import DiskTier
 from .entry import Entry
 from .keys import Key
 from .memory import MemoryTier
 from .redis_tier import RedisTier
 
-Tier = Literal["local", "redis"]
+Tier = Literal["local", "redis", "disk"]
 
 
 class Hit(NamedTuple):
@@ -19,8 +22,14 @@ class Hit(NamedTuple):
 
 
 class EmbeddingStore:
-    def __init__(self, memory: MemoryTier, redis: RedisTier) -> None:
-        self._memory, self._redis = memory, redis
+    """An entry found in one tier is copied to the others."""
+
+    def __init__(self, memory: MemoryTier, redis: RedisTier, disk: DiskTier | None) -> None:
+        self._memory, self._redis, self._disk = memory, redis, disk
+
+    @property
+    def disk_errors(self) -> int:
+        return self._disk.errors if self._disk else 0
 
     def get(self, keys: Iterable[Key]) -> dict[Key, Hit]:
         wanted = dict.fromkeys(keys)
@@ -28,15 +37,28 @@ class EmbeddingStore:
         for key, entry in self._redis.get([key for key in wanted if key not in hits]).items():
             hits[key] = Hit(entry, "redis")
             self._memory.put(key, entry)
+            if self._disk:
+                self._disk.put(key, entry, replace=False)
+        for key in wanted.keys() - hits.keys():
+            if self._disk and (stored := self._disk.get(key)):
+                hits[key] = Hit(stored, "disk")
+                self._memory.put(key, stored)
+                self._redis.put({key: stored})
         return hits
 
     def put(self, key: Key, entry: Entry) -> None:
         self._memory.put(key, entry)
         self._redis.put({key: entry})
+        if self._disk:
+            self._disk.put(key, entry)
 
-    def get_tile_keys(self, item_key: Key) -> list[Key] | None:
+    def claim(self, key: Key) -> AbstractContextManager[bool]:
+        return claim(self._redis, key)
+
+    def get_tile_keys(self, item_key: Key) -> list[Key]:
+        """Empty for an item that is not known."""
         hit = self.get([item_key]).get(item_key)
-        return hit.entry.tensor.tobytes().decode().split() if hit else None
+        return hit.entry.tensor.tobytes().decode().split() if hit else []
 
     def put_tile_keys(self, item_key: Key, tile_keys: list[Key]) -> None:
         self.put(item_key, Entry(np.frombuffer(" ".join(tile_keys).encode(), np.uint8)))

@@ -9,7 +9,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from .errors import SetupError, describe
 
-Precision = Literal["f32", "bf16", "f16"]
+Precision = Literal["f32", "bf16", "f16", "int8"]
 Detail = Literal["low", "high"]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -35,8 +35,12 @@ class Settings(BaseSettings):
     kv_cache_bytes: ByteSize = ByteSize(768 * MIB)
 
     memory_cache_bytes: ByteSize = ByteSize(128 * MIB)
+    prefix_cache: bool = True
     redis: SecretStr | None = None
+    redis_kv_bytes: ByteSize | None = None
     private_redis_bytes: ByteSize = Field(ByteSize(2048 * MIB), gt=0)
+    cache_dir: UserPath | None = None
+    disk_cache_bytes: ByteSize = Field(ByteSize(50 * 10**9), gt=0)
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
@@ -54,7 +58,7 @@ def _read_config(path: Path) -> dict[str, Any]:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {path} as TOML in UTF-8: {error}") from None
-    for name in ("chat_template",):  # paths in a file are relative to that file
+    for name in ("chat_template", "cache_dir"):  # paths in a file are relative to that file
         if isinstance(values.get(name), str):
             values[name] = path.parent / Path(values[name]).expanduser()
     return values

@@ -14,6 +14,7 @@ from typing import BinaryIO, NamedTuple, Self
 from ..configs.errors import RequestError, SetupError
 from .batch_input import Line, parse_line, raw_lines
 from .batch_output import OutputFile
+from .planner import kinship
 from .responses import Json
 
 log = logging.getLogger(__name__)
@@ -22,7 +23,7 @@ _SCHEMA = """
     CREATE TABLE lines (
         number INTEGER PRIMARY KEY, offset INTEGER, length INTEGER, checksum INTEGER,
         custom_id TEXT UNIQUE,  -- null if the line has none, or repeats that of line `repeats`
-        repeats INTEGER);
+        repeats INTEGER, family INTEGER, branch INTEGER);
     CREATE TABLE earlier (custom_id TEXT PRIMARY KEY, offset INTEGER, fingerprint TEXT);  -- answers of earlier runs
     CREATE TABLE written (number INTEGER PRIMARY KEY, offset INTEGER);  -- rows of this run
 """
@@ -60,8 +61,11 @@ class Batch:
         self._resources.close()
 
     def entries(self) -> Iterator[Entry]:
+        """In the file's order, except that each line is followed by its kin, however far apart they stand."""
         query = """SELECT number, lines.offset, length, checksum, repeats, fingerprint
-                   FROM lines LEFT JOIN earlier USING (custom_id) ORDER BY number"""
+                   FROM lines LEFT JOIN earlier USING (custom_id)
+                   ORDER BY min(number) OVER (PARTITION BY family),
+                            min(number) OVER (PARTITION BY family, branch), number"""
         return map(Entry._make, self._index.execute(query))
 
     def read(self, entry: Entry) -> Line:
@@ -95,12 +99,11 @@ class Batch:
     def _index_input(self) -> int:
         total = 0
         for number, offset, raw in raw_lines(self._input):
-            custom_id = parse_line(raw).custom_id
-            first = self._index.execute("SELECT number FROM lines WHERE custom_id = ?", (custom_id,)).fetchone()
-            identity = (None, first[0]) if first else (custom_id, None)
-            self._index.execute(
-                "INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?)", (number, offset, len(raw), zlib.crc32(raw), *identity)
-            )
+            line = parse_line(raw)
+            first = self._index.execute("SELECT number FROM lines WHERE custom_id = ?", (line.custom_id,)).fetchone()
+            identity = (None, first[0]) if first else (line.custom_id, None)
+            row = (number, offset, len(raw), zlib.crc32(raw), *identity, *kinship(line.body))
+            self._index.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
             total += 1
         if not total:
             raise SetupError(f"{self.input_path} holds no requests")

@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -42,8 +43,7 @@ class Blueprint:
 @dataclass(frozen=True)
 class Report:
     events: list[Event]
-    tiles_encoded: int  # this and the next count from the worker's start
-    redis_errors: int
+    counts: Counter[str]  # since the worker's start
 
 
 class Worker:
@@ -66,6 +66,13 @@ class Worker:
     def add(self, tasks: list[tuple[Task, Media]]) -> None:
         self._order(*(partial(self._engine.add, task, partial(_fetch, media)) for task, media in tasks))
 
+    def help_with(self, task: Task, media: Media, first_token: int) -> None:
+        self._order(partial(self._engine.help_with, task, partial(_fetch, media), first_token))
+
+    def flush(self) -> Counter[str]:
+        self._engine.kv.flush()
+        return self._counts()
+
     def cancel(self, task_id: str) -> None:
         self._order(partial(self._engine.cancel, task_id))
 
@@ -76,7 +83,11 @@ class Worker:
             events += self._events.get(timeout=_HEARTBEAT_S)
             while True:
                 events += self._events.get_nowait()
-        return Report(events, self._engine.tiles.encoded, self._redis.errors)
+        return Report(events, self._counts())
+
+    def _counts(self) -> Counter[str]:
+        errors = {"redis.errors": self._redis.errors, "disk.errors": self._engine.store.disk_errors}
+        return Counter(errors | {"tiles_encoded": self._engine.tiles.encoded})
 
     def _order(self, *orders: Callable[[], None]) -> None:
         for order in orders:
@@ -86,14 +97,13 @@ class Worker:
     def _run_or_die(self) -> None:
         try:
             while True:
-                self._engine.wake.clear()
                 while not self._orders.empty():
                     self._orders.get()()
                 busy = self._engine.step()
                 if events := self._engine.take_events():
                     self._events.put(events)
                 if not busy:
-                    self._engine.wake.wait()
+                    self._engine.rest()
         except BaseException:  # the engine's state is now unknown; the pool reruns its tasks on a new worker
             log.exception("the engine failed")
             os._exit(1)

@@ -88,6 +88,7 @@ class PoolClient:
         self._fail(SetupError("the pool is closed"))
         with contextlib.suppress(SetupError):
             self._post()
+            call(self.actor.flush.remote())
             call(self.actor.leave.remote(self._id))
         for thread in self._threads:
             thread.join()

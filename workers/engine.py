@@ -1,16 +1,15 @@
 """Runs tasks on one device, a short step at a time. Knows nothing of Ray."""
 
 import logging
-import math
 import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from ..cache.disk import DiskTier
 from ..cache.keys import Producer
 from ..cache.memory import MemoryTier
 from ..cache.redis_tier import RedisTier
@@ -20,10 +19,10 @@ from ..configs.settings import Settings
 from ..models.paged_attention import Window
 from ..models.registry import Model
 from ..pipeline.tasks import Outcome, Task
-from .blocks import BlockPool
 from .devices import Device
 from .encoder import Encoder
-from .events import Event, Finished, Prefilled
+from .events import Cold, Event, Finished, Prefilled
+from .kv_cache import KvCache
 from .language_model import Floats, LanguageModel
 from .readers import reader_for
 from .request import ReadMedia, Request
@@ -32,6 +31,8 @@ from .sequence import Sequence
 from .tiles import TileSupply
 
 log = logging.getLogger(__name__)
+
+_CLAIM_POLL_S = 0.01
 
 
 class Work(NamedTuple):
@@ -46,32 +47,52 @@ class Work(NamedTuple):
 
 
 class Engine:
-    """For one thread. When a step finds nothing to do, `wake` is set as soon as the next one might."""
+    """For one thread, though any may set `wake`."""
 
     def __init__(self, name: str, model: Model, device: Device, settings: Settings, redis: RedisTier) -> None:
-        self._name, self._model, self._settings = name, model, settings
+        self._name, self._model, self._settings, self._redis = name, model, settings, redis
         self.wake = threading.Event()
         producer = Producer.of(model.id.vision_digest, model.id.language_digest, device.precision)
-        store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis)
+        disk = DiskTier(settings.cache_dir, settings.disk_cache_bytes) if settings.cache_dir else None
+        self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk)
         with ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
             encoder = beside.submit(Encoder, model.family, device)
             self._language_model = LanguageModel(model.family, device, settings.kv_cache_bytes)
-        self.tiles = TileSupply(model.family, encoder.result(), store, producer, self.wake.set)
-        self._block_size = self._language_model.block_size
-        self._blocks = BlockPool(self._language_model.block_count)
+        self.tiles = TileSupply(model.family, encoder.result(), self.store, producer, self.wake.set)
+        self.kv = KvCache(self._language_model, producer, settings, redis, self.wake.set)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
+        self._helping: dict[str, Request] = {}  # other workers' tasks, by id
         self._events: list[Event] = []
+
+    def step(self) -> bool:
+        """Returns whether it did anything."""
+        self._admit()
+        encoded = self._gather() or self._help()
+        if plan := self._plan():
+            self._record(plan, self._run(plan))
+        return bool(encoded or plan or self._events)
+
+    def rest(self) -> None:
+        """Waits until a step may have something to do. Nobody tells us when another worker publishes a tile."""
+        self.wake.wait(_CLAIM_POLL_S if self._running else None)
+        self.wake.clear()
 
     def add(self, task: Task, read_media: ReadMedia) -> None:
         request = Request(task, read_media, reader_for(task.goal, self._model))
-        if request.kv_tokens > (capacity := self._language_model.block_count * self._block_size):
+        if request.kv_tokens > (capacity := self.kv.capacity_tokens):
             message = f"it needs KV for {request.kv_tokens} tokens, but kv_cache_bytes leaves room for {capacity}"
             self._events.append(Finished(task.id, RequestError(message, code="context_length_exceeded")))
         else:
             self._waiting.append(request)
 
+    def help_with(self, task: Task, read_media: ReadMedia, first_token: int) -> None:
+        """In spare time, encodes tiles of a task that runs elsewhere."""
+        request = self._helping[task.id] = Request(task, read_media, reader_for(task.goal, self._model))
+        request.slots = request.slots_between(first_token, request.prompt_length)[::-1]  # its worker starts in front
+
     def cancel(self, task_id: str) -> None:
+        self._helping.pop(task_id, None)
         for request in [*self._waiting, *self._running]:
             if request.task.id == task_id:
                 self._finish(request, RequestError("cancelled", 499, "cancelled"))
@@ -80,44 +101,56 @@ class Engine:
         events, self._events = self._events, []
         return events
 
-    def step(self) -> bool:
-        """Returns whether it did anything."""
-        self._admit()
-        encoded = self._gather()
-        if plan := self._plan():
-            self._record(plan, self._run(plan))
-        return bool(encoded or plan or self._events)
-
     def _admit(self) -> None:
-        """A request gets all the blocks that it can need at once, or waits: none runs out halfway."""
-        while self._waiting and len(self._running) < self._settings.max_running:
-            needed = self._blocks_for(self._waiting[0].kv_tokens)
-            if needed > self._blocks.available:
-                return
+        while self._waiting and len(self._running) < self._settings.max_running and self.kv.admit(self._waiting[0]):
             self._running.append(self._waiting.popleft())
-            self._running[-1].trunk.blocks = self._blocks.allocate(needed)
 
     def _gather(self) -> bool:
-        """Fetches the tiles of each request's next chunk. Encodes one at most, and returns whether it did."""
+        """Fetches each request's prefix, then the tiles of its next chunk. Returns whether it encoded one."""
         encoded = False
         for request in self._running.copy():
             try:
-                if slots := request.missing_slots(self._settings.chunk_tokens):
-                    encoded |= self.tiles.gather(request, slots, may_encode=not encoded)
+                self.kv.restore(request)
+                if request.restoring or not (slots := request.missing_slots(self._settings.chunk_tokens)):
+                    continue
+                gathered = self.tiles.gather(request, slots, may_encode=not encoded)
             except Exception as error:
                 self._finish(request, _as_request_error(error))
+                return True  # that may have sent others back to wait
+            encoded |= gathered == "encoded"
+            if gathered != "complete" and not request.called_for_help:
+                request.called_for_help = True
+                self._events.append(Cold(request.task.id, request.trunk.computed))
         return encoded
+
+    def _help(self) -> bool:
+        """The newest task first, since its own worker will come to it last. Returns whether it got further."""
+        if not self._helping:
+            return False
+        request = next(reversed(self._helping.values()))
+        slots = [slot for slot in request.slots if slot.embedding is None and slot.picture is request.slots[0].picture]
+        try:
+            gathered = self.tiles.gather(request, slots, may_encode=True) if self._redis.up else "complete"
+        except Exception:  # its own worker will meet the same fault, and report it
+            gathered = "complete"
+        if gathered in ("complete", "claimed"):
+            request.slots = [slot for slot in request.slots if slot.picture is not request.slots[0].picture]
+        if not request.slots:
+            del self._helping[request.task.id]
+        return gathered != "pending"
 
     def _plan(self) -> list[Work]:
         """A request runs once it has all tiles of its next chunk, since few large chunks beat many small ones."""
         budget = self._settings.chunk_tokens
-        ready = [(r, sequence) for r in self._running if not r.missing_slots(budget) for sequence in r.sequences]
-        chunks = plan_step([Demand(sequence.computed, len(sequence.token_ids)) for _, sequence in ready], budget)
-        return [Work(*ready[chunk.demand], chunk.start, chunk.end) for chunk in chunks]
+        ready = [request for request in self._running if not request.restoring and not request.missing_slots(budget)]
+        pairs = [(request, sequence) for request in ready for sequence in request.sequences]
+        demands = [Demand(s.computed, len(s.token_ids), s.blocks, self.kv.awaited(request)) for request, s in pairs]
+        chunks = plan_step(demands, budget, self.kv.block_size)
+        return [Work(*pairs[chunk.demand], chunk.start, chunk.end) for chunk in chunks]
 
     def _run(self, plan: list[Work]) -> list[Floats]:
         """One packed forward pass. Returns the rows that each piece of work reads."""
-        windows = [Window(work.start, work.end, work.sequence.blocks[: self._blocks_for(work.end)]) for work in plan]
+        windows = [Window(work.start, work.end, work.sequence.blocks[: self.kv.blocks_for(work.end)]) for work in plan]
         ends = np.cumsum([work.end - work.start for work in plan])
         rows = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.rows_read, end)]
         hidden = self._language_model.forward(np.concatenate([self._embed(work) for work in plan]), windows, rows)
@@ -138,46 +171,36 @@ class Engine:
         return embeddings
 
     def _record(self, plan: list[Work], outputs: list[Floats]) -> None:
-        failures = {}
         for (request, sequence, start, end), rows in zip(plan, outputs, strict=True):
             sequence.computed = end
             if start < request.prompt_length:
                 self._record_prefill(request, start, end)
-            if not np.isfinite(rows).all():
-                failures[request] = RequestError(
-                    "the language model returned values that are not finite", 500, "device_error"
-                )
-            elif len(rows):
-                request.reader.read(sequence, rows, partial(self._fork, request))
+            if len(rows):
+                request.reader.read(sequence, rows, partial(self.kv.fork, request))
         for request in dict.fromkeys(work.request for work in plan):
-            if request in failures or request.done:
-                self._finish(request, failures.get(request) or request.outcome(self._name))
+            if request.done:
+                self._finish(request, request.outcome(self._name))
 
     def _record_prefill(self, request: Request, start: int, end: int) -> None:
+        self.kv.record(request, start, end)
         request.chunks += 1
         request.tokens["computed"] += end - start
         if request.prefilled:
             request.drop_tiles()
-            self._events.append(Prefilled(request.task.id))
-
-    def _fork(self, request: Request, sequence: Sequence) -> Sequence | None:
-        full, kv = sequence.computed // self._block_size, self._language_model.kv
-        needed = len(sequence.blocks) - full
-        if kv is None or needed > self._blocks.available:
-            return None
-        blocks = self._blocks.retain(sequence.blocks[:full]) + self._blocks.allocate(needed)
-        kv[:, blocks[full]] = kv[:, sequence.blocks[full]]  # the block that the prompt ends in
-        request.sequences.append(replace(sequence, token_ids=sequence.token_ids.copy(), blocks=blocks))
-        return request.sequences[-1]
+            tiles_encoded = sum(slot.source == "encoded" for slot in request.slots)
+            self._events.append(Prefilled(request.task.id, tiles_encoded, request.tokens["computed"]))
 
     def _finish(self, request: Request, result: Outcome | RequestError) -> None:
         (self._running if request in self._running else self._waiting).remove(request)
-        for sequence in request.sequences:
-            self._blocks.release(sequence.blocks)
         self._events.append(Finished(request.task.id, result))
-
-    def _blocks_for(self, tokens: int) -> int:
-        return math.ceil(tokens / self._block_size)
+        if abandoned := self.kv.release(request):
+            stranded = []  # they waited for those blocks, or for the blocks of one that did
+            for other in self._running:
+                if other.borrowed & abandoned:
+                    abandoned |= self.kv.release(other)
+                    stranded.append(other)
+            self._running = [other for other in self._running if other not in stranded]
+            self._waiting.extendleft(reversed(stranded))
 
 
 def _as_request_error(error: Exception) -> RequestError:

@@ -7,10 +7,20 @@ from ..pipeline.tasks import Outcome
 
 
 @dataclass(frozen=True)
+class Cold:
+    """A task has tiles to encode, which idle workers could help with."""
+
+    task_id: str
+    first_token: int  # tiles before it are not needed
+
+
+@dataclass(frozen=True)
 class Prefilled:
     """The dear part of a task is over, so its worker has room for another."""
 
     task_id: str
+    tiles_encoded: int
+    tokens_computed: int
 
 
 @dataclass(frozen=True)
@@ -19,4 +29,4 @@ class Finished:
     result: Outcome | RequestError
 
 
-Event = Prefilled | Finished
+Event = Cold | Prefilled | Finished

@@ -2,7 +2,8 @@
 
 import asyncio
 import itertools
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import ray
@@ -21,8 +22,11 @@ class Member:
     actor: Any = None
     state: Literal["starting", "ready", "stopped"] = "starting"
     pid: int = 0
-    tiles_encoded: int = 0  # this and the next add up over its restarts
-    redis_errors: int = 0
+    counts: Counter[str] = field(default_factory=Counter)  # they add up over its restarts
+    counts_at_launch: Counter[str] = field(default_factory=Counter)
+
+    def take_counts(self, since_launch: Counter[str]) -> None:
+        self.counts |= self.counts_at_launch + since_launch  # the larger, since replies can overtake each other
 
 
 class Listener(Protocol):
@@ -92,7 +96,16 @@ class Fleet:
         await asyncio.gather(*self._tending)
         self._tending.clear()
 
+    async def flush(self) -> None:
+        """Returns once workers have written all their KV to Redis, and their counts are up to date."""
+        ready = [member for member in self.members.values() if member.state == "ready"]
+        replies = await asyncio.gather(*(member.actor.flush.remote() for member in ready), return_exceptions=True)
+        for member, counts in zip(ready, replies, strict=True):
+            if isinstance(counts, Counter):
+                member.take_counts(counts)
+
     async def _launch(self, member: Member) -> None:
+        member.counts_at_launch = member.counts.copy()
         member.actor = ray.remote(Worker).options(max_concurrency=4, **on_node(member.seat.node_id)).remote()
         try:
             member.pid = await member.actor.start.remote(member.id, member.seat, self.blueprint)
@@ -119,13 +132,11 @@ class Fleet:
 
     async def _relay_reports(self, member: Member) -> None:
         """Until the worker dies."""
-        tiles_before, errors_before = member.tiles_encoded, member.redis_errors
         while True:
             try:
                 report: Report = await member.actor.report.remote()
             except ray.exceptions.RayError:
                 ray.kill(member.actor)
                 return
-            member.tiles_encoded = tiles_before + report.tiles_encoded
-            member.redis_errors = errors_before + report.redis_errors
+            member.take_counts(report.counts)
             self._listener.worker_reported(member, report)

@@ -48,11 +48,15 @@ class LanguageModel:
     def forward(self, embeddings: Floats, windows: Sequence[Window], rows: Sequence[int]) -> Floats:
         """Runs the windows' packed [tokens, hidden] embeddings, and returns the final hidden states of `rows`."""
         positions = np.concatenate([np.arange(window.start, window.end) for window in windows])
-        inputs = {"embeddings": embeddings[:, None], "rows": np.array(rows or [0], np.int32)}
+        # A window's last token attends to all its KV, so a fault anywhere shows there.
+        last_rows = np.cumsum([window.end - window.start for window in windows]) - 1
+        inputs = {"embeddings": embeddings[:, None], "rows": np.array([*rows, *last_rows], np.int32)}
         for name, array in (inputs | window_inputs(windows) | self._config.rotary_inputs(positions)).items():
             self._decoder.set_tensor(name, ov.Tensor(array))
-        hidden: Floats = self._decoder.infer()[0][: len(rows), 0]
-        return hidden
+        hidden: Floats = self._decoder.infer()[0][:, 0]
+        if not np.isfinite(hidden).all():  # before any of this step's KV can be shared
+            raise FloatingPointError("the language model returned values that are not finite")
+        return hidden[: len(rows)]
 
     def logits(self, hidden: Floats) -> Floats:
         logits: Floats = self._head.infer([hidden])[0]

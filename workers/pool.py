@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import ray
@@ -13,7 +14,7 @@ from ..configs.settings import Settings
 from ..models.registry import ModelId
 from ..pipeline.tasks import Task
 from .actor import Blueprint, Media, Report
-from .events import Finished, Prefilled
+from .events import Cold, Finished, Prefilled
 from .fleet import Fleet, Member, survey
 from .placement import place, resolve_precision
 from .redis_service import RedisService, is_local_only
@@ -57,6 +58,8 @@ class PoolActor:
         if settings.redis and is_local_only(settings.redis) and (far := {s.node for s in self._seats} - {here}):
             raise SetupError(f"workers on {', '.join(sorted(far))} cannot reach a Redis on this machine's loopback")
         self._redis = await asyncio.to_thread(RedisService, settings, here)
+        kv_bytes = await asyncio.to_thread(self._redis.kv_budget_bytes, settings)
+        settings = settings.model_copy(update={"redis_kv_bytes": kv_bytes})
         self._router = Router(settings.max_running)
         self._fleet = Fleet(Blueprint(settings, model, precision, self._redis.address), listener=self)
         await self._fleet.start(self._seats)
@@ -79,8 +82,7 @@ class PoolActor:
             self._jobs[task.id] = Job(task, media, client)
             self._router.enqueue(self._jobs[task.id])
         for job in filter(None, map(self._jobs.get, letter.cancelled)):
-            if job.worker:
-                self._fleet.members[job.worker].actor.cancel.remote(job.task.id)
+            self._call_off(job, [job.worker])
             self._forget(job)
         self._dispatch()
 
@@ -100,16 +102,20 @@ class PoolActor:
         workers = [
             {"id": member.id, "node": member.seat.node, "pid": member.pid, "device": member.seat.device}
             | {"cpus": list(member.seat.cpus), "precision": self._fleet.blueprint.precision, "state": member.state}
-            | {"tiles_encoded": member.tiles_encoded}
+            | {"tiles_encoded": member.counts["tiles_encoded"]}
             for member in members
         ]
-        counts = self._counts + Counter({"redis.errors": sum(member.redis_errors for member in members)})
+        counts = sum((member.counts for member in members), self._counts)
         queued = self._router.queued
         return Snapshot(
             counts, len(self._jobs) - queued, queued, redis, self._startup_s, time.time() - self._ready_at_s, workers
         )
 
+    async def flush(self) -> None:
+        await self._fleet.flush()
+
     async def restart_workers(self) -> None:
+        await self.flush()
         await self._fleet.stop()
         await self._fleet.start(self._seats)
 
@@ -124,9 +130,13 @@ class PoolActor:
     def worker_reported(self, member: Member, report: Report) -> None:
         for event in report.events:
             job = self._jobs.get(event.task_id)
-            if job and isinstance(event, Prefilled):
-                self._router.prefilled(job)
-            elif job and isinstance(event, Finished):
+            if job is None:  # cancelled
+                continue
+            if isinstance(event, Cold):
+                self._router.found_cold(job, event.first_token)
+            elif isinstance(event, Prefilled):
+                self._router.prefilled(job, event.tiles_encoded, event.tokens_computed)
+            else:
                 self._forget(job)
                 self._mailboxes[job.client].put_nowait(event)
         self._dispatch()
@@ -147,8 +157,17 @@ class PoolActor:
 
     def _forget(self, job: Job) -> None:
         self._router.remove(self._jobs.pop(job.task.id))
+        self._call_off(job, job.helpers)
+
+    def _call_off(self, job: Job, workers: Iterable[str | None]) -> None:
+        for member in (self._fleet.members.get(worker or "") for worker in workers):
+            if member and member.state == "ready":
+                member.actor.cancel.remote(job.task.id)
 
     def _dispatch(self) -> None:
         for worker, jobs in self._router.assign().items():
             if member := self._fleet.members.get(worker):  # else it is being stopped, and its jobs will come back
                 member.actor.add.remote([(job.task, job.media) for job in jobs])
+        for worker, job, first_token in self._router.assign_help():
+            if member := self._fleet.members.get(worker):
+                member.actor.help_with.remote(job.task, job.media, first_token)

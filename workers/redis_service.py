@@ -20,6 +20,7 @@ from ray.actor import ActorHandle
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from ..cache.kv_store import DEFAULT_BUDGET_BYTES
 from ..cache.redis_tier import Command, Transport, pipelined
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
@@ -112,6 +113,13 @@ class RedisService:
             return {}
         except (redis.RedisError, ray.exceptions.RayActorError):
             return None
+
+    def kv_budget_bytes(self, settings: Settings) -> int:
+        if self._client is None:  # the stand-in is too slow for KV
+            return 0
+        if settings.redis_kv_bytes is not None:
+            return settings.redis_kv_bytes
+        return int((self.memory() or {}).get("maxmemory", 0)) // 4 or DEFAULT_BUDGET_BYTES
 
     def close(self) -> None:
         if self._server:

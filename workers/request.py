@@ -30,8 +30,9 @@ class Picture:
     """One distinct item of a request."""
 
     span: Span
-    tile_keys: list[Key] | None = None  # from the cache, or else from decoding
+    tile_keys: list[Key] = field(default_factory=list)  # from the cache, or else from decoding
     cut: Future[Cut] | None = None  # only after a miss
+    pixels: list[NDArray[np.uint8]] = field(default_factory=list)  # once `tile_keys` are those of `cut`
 
 
 @dataclass(eq=False)
@@ -45,6 +46,10 @@ class Slot:
     embedding: NDArray[Any] | None = None  # held here, so that no eviction can come between lookup and use
     source: TileSource = "prefix_hits"
 
+    @property
+    def key(self) -> Key | None:
+        return self.picture.tile_keys[self.tile] if self.picture.tile_keys else None
+
 
 @dataclass(eq=False)
 class Request:
@@ -54,6 +59,10 @@ class Request:
     chunks: int = 0
     tokens: Counter[TokenSource] = field(default_factory=Counter)
     tiles: dict[Key, NDArray[Any]] = field(default_factory=dict)  # those it has met, for repeats
+    block_keys: list[Key] = field(default_factory=list)
+    borrowed: frozenset[int] = frozenset()  # blocks of its prefix that other requests filled, or are to
+    restoring: Future[list[NDArray[Any]]] | None = None  # more of its prefix, on the way from Redis
+    called_for_help: bool = False
 
     def __post_init__(self) -> None:
         prompt = self.task.prompt
@@ -91,6 +100,7 @@ class Request:
         self.tiles.clear()
         for slot in self.slots:
             slot.embedding = slot.picture.cut = None
+            slot.picture.pixels = []
 
     def outcome(self, worker: str) -> Outcome:
         sources = (slot.source for slot in self.slots)

@@ -7,8 +7,10 @@ from typing import NamedTuple
 class Demand(NamedTuple):
     """One sequence. Prefill, a chunk of it and a decode are all the same case."""
 
-    computed: int  # tokens whose KV exists
-    ready: int  # tokens whose input embeddings exist
+    computed: int  # tokens whose KV exists, or will once `awaited` are filled
+    length: int
+    blocks: Sequence[int] = ()
+    awaited: frozenset[int] = frozenset()  # blocks of its prefix that another sequence is to fill
 
 
 class Chunk(NamedTuple):
@@ -17,12 +19,21 @@ class Chunk(NamedTuple):
     end: int
 
 
-def plan_step(demands: Sequence[Demand], token_budget: int) -> list[Chunk]:
-    """Single tokens go first, so that a long prompt never stalls decodes; then first come, first served."""
-    chunks = []
-    for index, demand in sorted(enumerate(demands), key=lambda pair: pair[1].ready - pair[1].computed > 1):
-        tokens = min(demand.ready - demand.computed, token_budget)
-        if tokens > 0:
-            chunks.append(Chunk(index, demand.computed, demand.computed + tokens))
-            token_budget -= tokens
+def plan_step(demands: Sequence[Demand], token_budget: int, block_size: int) -> list[Chunk]:
+    """Decodes go first, so that a long prompt never stalls them; then first come, first served.
+
+    Each layer writes all of a step's KV before it attends, so a sequence may rest on blocks filled in the same step.
+    """
+    chunks: list[Chunk] = []
+    filled: set[int] = set()
+    for index, demand in sorted(enumerate(demands), key=lambda pair: not _is_decode(pair[1])):
+        end = min(demand.length, demand.computed + token_budget)
+        if end > demand.computed and demand.awaited <= filled:
+            chunks.append(Chunk(index, demand.computed, end))
+            filled.update(demand.blocks[demand.computed // block_size : end // block_size])
+            token_budget -= end - demand.computed
     return chunks
+
+
+def _is_decode(demand: Demand) -> bool:
+    return demand.length - demand.computed == 1 and not demand.awaited

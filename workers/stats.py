@@ -21,7 +21,7 @@ class Snapshot:
         """One run's share, from the counts of its own requests and a snapshot at its start."""
         encoded_before = {worker["id"]: worker["tiles_encoded"] for worker in start.workers}
         workers = [w | {"tiles_encoded": w["tiles_encoded"] - encoded_before.get(w["id"], 0)} for w in self.workers]
-        errors = Counter({"redis.errors": self.counts["redis.errors"] - start.counts["redis.errors"]})
+        errors = Counter({name: self.counts[name] - start.counts[name] for name in ("redis.errors", "disk.errors")})
         return replace(self, counts=own_counts + errors, running=0, queued=0, serving_s=serving_s, workers=workers)
 
     def document(self) -> dict[str, Any]:
@@ -40,6 +40,7 @@ class Snapshot:
                 "max_bytes": (self.redis or {}).get("maxmemory", 0),
                 "evictions": (self.redis or {}).get("evicted_keys", 0),
             },
+            "disk": self._group("disk", "errors"),
             "seconds": {"startup": round(self.startup_s, 3), "serving": round(self.serving_s, 3)},
             "workers": self.workers,
         }

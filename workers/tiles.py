@@ -1,8 +1,10 @@
 """Finds each tile's embedding the cheapest way: from the request itself, a cache tier, or the encoder."""
 
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
+from typing import Literal
+from weakref import WeakValueDictionary
 
 from ..cache.entry import Entry
 from ..cache.keys import Key, Producer, item_digest
@@ -14,7 +16,10 @@ from ..pipeline.tasks import Span, TileSource
 from .encoder import Encoder
 from .request import Cut, Picture, ReadMedia, Request, Slot
 
-_SOURCES: dict[Tier, TileSource] = {"local": "local_hits", "redis": "redis_hits"}
+# "claimed": other workers are encoding all that is missing. "pending": it waits for pixels, or for its turn.
+Gathered = Literal["complete", "encoded", "claimed", "pending"]
+
+_SOURCES: dict[Tier, TileSource] = {"local": "local_hits", "redis": "redis_hits", "disk": "disk_hits"}
 
 
 class TileSupply:
@@ -23,57 +28,68 @@ class TileSupply:
     ) -> None:
         self._family, self._encoder, self._store, self._producer, self._wake = family, encoder, store, producer, wake
         self._decoding = ThreadPoolExecutor(1, "decode")  # beside inference, and one huge picture at a time
+        self._cuts: WeakValueDictionary[tuple[Key, str], Future[Cut]] = WeakValueDictionary()  # shared while in use
         self.encoded = 0
 
-    def gather(self, request: Request, slots: list[Slot], may_encode: bool) -> bool:
-        """Fills what it can of `slots` without waiting, and encodes one tile at most. Returns whether it did."""
+    def gather(self, request: Request, slots: list[Slot], may_encode: bool) -> Gathered:
+        """Fills what it can of `slots` without waiting, and encodes one tile at most."""
         for picture in dict.fromkeys(slot.picture for slot in slots):
             self._learn_keys(request, picture)
-        keyed = [(slot, slot.picture.tile_keys[slot.tile]) for slot in slots if slot.picture.tile_keys]
-        missing = self._fill(request, keyed, self._store.get(key for _, key in keyed if key not in request.tiles))
-        for slot, _ in missing:
+        self._fill(
+            request, slots, self._store.get(slot.key for slot in slots if slot.key and slot.key not in request.tiles)
+        )
+        missing = [slot for slot in slots if slot.embedding is None]
+        for slot in missing:
             self._start_decoding(request, slot.picture)
-        for slot, key in missing if may_encode else []:
-            if (
-                slot.picture.cut
-                and slot.picture.cut.done()
-                and (cut := slot.picture.cut.result()).keys[slot.tile] == key
-            ):
-                entry = Entry(self._encoder.encode(cut.pixels[slot.tile]), cause=request.task.id)
-                self.encoded += 1
-                self._store.put(key, entry)
-                self._fill(request, missing, {key: Hit(entry, "local")})
-                return True
-        return False
+        for slot in missing if may_encode else []:
+            if slot.picture.pixels and (hits := self._encode(request, slot)):
+                self._fill(request, missing, hits)
+                return "encoded"
+        if not missing:
+            return "complete"
+        return "claimed" if may_encode and all(slot.picture.pixels for slot in missing) else "pending"
 
-    def _fill(self, request: Request, keyed: list[tuple[Slot, Key]], hits: dict[Key, Hit]) -> list[tuple[Slot, Key]]:
-        """Returns those still missing."""
-        for slot, key in keyed:
-            if key in request.tiles:
-                slot.embedding, slot.source = request.tiles[key], "local_hits"
-            elif hit := hits.get(key):
-                slot.embedding = request.tiles[key] = hit.entry.tensor
+    def _encode(self, request: Request, slot: Slot) -> dict[Key, Hit]:
+        """Nothing, if another worker is at it."""
+        assert slot.key
+        with self._store.claim(slot.key) as won:
+            if not won:
+                return {}
+            if hits := self._store.get([slot.key]):  # the last holder finished between our lookup and our claim
+                return hits
+            entry = Entry(self._encoder.encode(slot.picture.pixels[slot.tile]), cause=request.task.id)
+            self.encoded += 1
+            self._store.put(slot.key, entry)
+            return {slot.key: Hit(entry, "local")}
+
+    def _fill(self, request: Request, slots: list[Slot], hits: dict[Key, Hit]) -> None:
+        for slot in slots:
+            if slot.key in request.tiles:
+                slot.embedding, slot.source = request.tiles[slot.key], "local_hits"
+            elif slot.key and (hit := hits.get(slot.key)):
+                slot.embedding = request.tiles[slot.key] = hit.entry.tensor
                 slot.source = "encoded" if hit.entry.cause == request.task.id else _SOURCES[hit.tier]
-        return [(slot, key) for slot, key in keyed if slot.embedding is None]
 
     def _learn_keys(self, request: Request, picture: Picture) -> None:
-        item_key = self._producer.item_key(request.task.prompt.cache_salt, picture.span.digest)
-        if picture.cut and picture.cut.done():
+        if picture.cut is None and not picture.tile_keys:
+            picture.tile_keys = self._store.get_tile_keys(self._item_key(request, picture))
+        elif picture.cut and picture.cut.done() and not picture.pixels:
+            cut = picture.cut.result()
             # The pixels have the last word: another build of a decoder may have listed other tiles.
-            if picture.tile_keys != (keys := picture.cut.result().keys):
-                picture.tile_keys = keys
-                self._store.put_tile_keys(item_key, keys)
-        elif picture.tile_keys is None and picture.cut is None:
-            picture.tile_keys = self._store.get_tile_keys(item_key)
-            if picture.tile_keys is None:
-                self._start_decoding(request, picture)
+            picture.tile_keys, picture.pixels = cut.keys, cut.pixels
+            self._store.put_tile_keys(self._item_key(request, picture), cut.keys)
 
     def _start_decoding(self, request: Request, picture: Picture) -> None:
         if picture.cut is None:
-            picture.cut = self._decoding.submit(
+            identity = self._item_key(request, picture), picture.span.name  # an error would name the file
+            picture.cut = self._cuts.get(identity) or self._decoding.submit(
                 self._cut, picture.span, request.task.prompt.cache_salt, request.read_media
             )
+            self._cuts[identity] = picture.cut
             picture.cut.add_done_callback(lambda _: self._wake())
+
+    def _item_key(self, request: Request, picture: Picture) -> Key:
+        return self._producer.item_key(request.task.prompt.cache_salt, picture.span.digest)
 
     def _cut(self, span: Span, salt: str, read_media: ReadMedia) -> Cut:
         data = read_media(span.digest)

@@ -6,10 +6,21 @@ import signal
 
 import pytest
 
-from prefill_pool.api import Pool, RequestError, SetupError
+from prefill_pool.api import Pool, RequestError, SetupError, run
 from prefill_pool.pipeline.batch import Batch
 from tests.support.processes import wait_for
-from tests.support.samples import assert_same, batch_line, chat, drawing, image, read_bodies, read_rows, write_batch
+from tests.support.samples import (
+    REAL_MODEL,
+    assert_same,
+    batch_line,
+    chat,
+    drawing,
+    encoded,
+    image,
+    read_bodies,
+    read_rows,
+    write_batch,
+)
 
 pytestmark = pytest.mark.ray
 BODIES = [chat(image(seed % 3), f"Question\u2028{seed}") for seed in range(9)]
@@ -130,3 +141,31 @@ def test_one_request_is_answered_or_raises(pool, alone):
     assert_same([pool.answer(BODIES[0])], alone(BODIES[0]))
     with pytest.raises(RequestError, match="messages"):
         pool.answer({})
+
+
+def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_once(tiny_model, tmp_path, redis_server):
+    photos, tile_bytes = 1200, 16 * 64 * 4
+    cache_bytes = photos * 5 * tile_bytes // 10
+    for seed in range(photos):
+        drawing(seed).save(tmp_path / f"{seed}.png")
+    # The text comes first, so that nothing but embeddings can be reused.
+    bodies = [
+        chat(f"{question}?", image(f"{seed}.png"), max_tokens=1) for question in range(3) for seed in range(photos)
+    ]
+    files = write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"
+    empty_bytes = redis_server.client.info()["used_memory"]
+    redis_server.client.config_set("maxmemory", empty_bytes + cache_bytes * 2 // 3, "maxmemory-policy", "allkeys-lru")
+    sizes = {"memory_cache_bytes": cache_bytes // 6, "prefix_cache": False}
+    stats = run(*files, model=str(tiny_model), precision="f32", workers=2, redis=redis_server.url, **sizes).stats
+    assert stats["redis"]["evictions"] > photos * 4
+    assert (stats["tiles"]["total"], stats["tiles"]["encoded"]) == (photos * 15, photos * 5)
+    assert sum(worker["tiles_encoded"] for worker in stats["workers"]) == photos * 5
+    assert [row["line"] for row in read_rows(files[1])] == list(range(1, len(bodies) + 1))
+
+
+@pytest.mark.real_model
+def test_two_workers_share_one_cold_picture():
+    with Pool(model=REAL_MODEL, workers=2) as pool:
+        response = pool.answer(chat(image(drawing(1, (800, 600))), "What?"))
+        wait_for(lambda: sum(worker["tiles_encoded"] for worker in pool.stats()["workers"]) == 13)
+        assert encoded(response) == 13 and all(worker["tiles_encoded"] for worker in pool.stats()["workers"])

@@ -31,3 +31,6 @@ def test_keys_are_those_that_users_caches_hold():
     assert producer.tile_key("salt", np.zeros((2, 2, 3), np.uint8)) == (
         "tile:fc563658:2d8e254cc602e4ab13f2f8dcd0f9898df0caea0240e55deb95749d0c0c30d24f"
     )
+    assert producer.block_keys("salt", range(9), [(item, 3, 6)], 4)[1] == (
+        "kv:42bb35d4:0077cd779413918ce9420f977583725a247d9da708e1f6bb56ef9cfe87ae53ee"
+    )

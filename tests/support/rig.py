@@ -52,7 +52,6 @@ class Rig:
         return [self.pipeline.submit(self.prepare(body)) for body in bodies]
 
     def step(self):
-        self.engine.wake.clear()
         busy = self.engine.step()
         for event in self.engine.take_events():
             if not isinstance(event, Finished):
@@ -61,6 +60,7 @@ class Rig:
                 (future.set_exception if isinstance(event.result, Exception) else future.set_result)(event.result)
         if not busy:
             self.engine.wake.wait(0.005)
+            self.engine.wake.clear()
 
     def step_until(self, condition):
         deadline = time.monotonic() + 200
@@ -70,6 +70,7 @@ class Rig:
 
     def finish(self, futures):
         self.step_until(lambda: all(future.done() for future in futures))
+        self.engine.kv.flush()
         return [future.result() for future in futures]
 
     def together(self, *bodies):

@@ -134,7 +134,7 @@ def test_other_weights_under_the_same_name_are_no_hit(tmp_path):
 
 def test_the_same_weights_elsewhere_hit_with_the_same_bits_and_decode_nothing(rig, tiny_model, tmp_path):
     cold = rig.answer(GROUPINGS[0])
-    other = Rig(shutil.copytree(tiny_model, tmp_path / "copy"), rig.redis)
+    other = Rig(shutil.copytree(tiny_model, tmp_path / "copy"), rig.redis, prefix_cache=False)
     assert_same([other.answer(GROUPINGS[0])], [cold], tolerance=0)
     assert (other.engine.tiles.encoded, other.media_reads, other.counts["tiles.redis_hits"]) == (0, 0, TILES)
 

@@ -1,0 +1,38 @@
+"""Which lines of a batch belong together. It goes by the lines' text alone, and so reads no media.
+
+It only decides the order of work: a wrong guess costs time, never a right answer.
+"""
+
+from collections.abc import Iterator
+from os.path import normpath
+from typing import Any, NamedTuple
+
+_TEXT_PREFIX_CHARACTERS = 256
+
+
+class Kinship(NamedTuple):
+    family: int  # lines that share a picture, or else the start of their text
+    branch: int  # within a family, lines that agree up to their last picture, and so share KV
+
+
+def kinship(body: Any) -> Kinship:
+    try:
+        parts = list(_parts(body))
+    except (LookupError, TypeError, AttributeError):  # it has no messages, or will be refused
+        return Kinship(0, 0)
+    pictures = [index for index, (is_picture, _) in enumerate(parts) if is_picture]
+    if not pictures:
+        return Kinship(hash("".join(text for _, text in parts)[:_TEXT_PREFIX_CHARACTERS]), 0)
+    # The least hash, so that the order of a line's pictures does not matter.
+    return Kinship(min(hash(parts[index]) for index in pictures), hash(tuple(parts[: pictures[-1] + 1])))
+
+
+def _parts(body: Any) -> Iterator[tuple[bool, str]]:
+    for message in body["messages"]:
+        content = message["content"]
+        for part in [{"text": content}] if isinstance(content, str) else content:
+            if source := part.get("image_url"):
+                url = source if isinstance(source, str) else source["url"]
+                yield True, url if url.startswith("data:") else normpath(url)
+            else:
+                yield False, str(part["text"])

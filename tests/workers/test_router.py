@@ -1,0 +1,71 @@
+from itertools import count
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from prefill_pool.models.tiling import Grid, Tiling
+from prefill_pool.pipeline.tasks import Generate, Prompt, Span, Task
+from prefill_pool.workers.router import Job, Router
+
+_ids = count()
+
+
+def job(*photos, max_tokens=1, client="client"):
+    spans = tuple(Span(str(photo), "", Tiling(True, 2048), Grid(3, 4), tuple(range(13)), 64) for photo in photos)
+    return Job(Task(str(next(_ids)), Prompt([0] * (832 * len(photos) + 48), spans), Generate(max_tokens)), {}, client)
+
+
+def routed(jobs, workers="ab", max_running=64):
+    router = Router(max_running)
+    for name in workers:
+        router.add_worker(name)
+    for each in jobs:
+        router.enqueue(each)
+        router.assign()
+    return router
+
+
+def test_questions_about_a_photo_stay_together_and_other_photos_wait_for_whoever_is_free():
+    photos = [[job(photo) for _ in range(8)] for photo in range(6)]
+    router = routed(each for photo in photos for each in photo)
+    assert [{each.worker for each in photo} for photo in photos] == [{"a"}, {"b"}, {"a"}, {"b"}, {None}, {None}]
+    router.prefilled(photos[1][0], tiles_encoded=13, tokens_computed=880)
+    assert router.assign() == {"b": photos[4]}
+
+
+def test_long_answers_about_one_photo_spread_to_idle_workers():
+    jobs = [job(1, max_tokens=256) for _ in range(6)]
+    routed(jobs)
+    assert sorted(each.worker for each in jobs) == list("aaabbb")
+
+
+def test_a_worker_takes_more_at_once_while_redis_has_the_work_done():
+    jobs = [job(photo) for photo in range(100)]
+    router = routed(jobs, workers="a")
+    for each in jobs[:10]:
+        router.prefilled(each, tiles_encoded=0, tokens_computed=16)
+        router.assign()
+    assert router.queued < 50
+    router.prefilled(jobs[10], tiles_encoded=13, tokens_computed=880)
+    assert not router.assign()
+
+
+def test_only_workers_without_prefill_are_asked_to_help_and_only_once():
+    jobs = [job(1), job(2)]
+    router = routed(jobs, workers="abc")
+    router.found_cold(jobs[0], 64)
+    assert router.assign_help() == [("c", jobs[0], 64)] and not router.assign_help()
+
+
+@given(st.lists(st.lists(st.integers(0, 4), max_size=2), max_size=30), st.integers(1, 4), st.randoms())
+def test_no_worker_idles_while_work_waits_and_every_job_runs_once(batch, max_running, random):
+    jobs = [job(*photos) for photos in batch]
+    router = routed(jobs, "abc", max_running)
+    while jobs:
+        router.assign()
+        running = [each for each in jobs if each.worker]
+        assert len(jobs) - len(running) == router.queued
+        assert not router.queued or {each.worker for each in running} == set("abc")
+        assert all(sum(each.worker == name for each in running) <= max_running for name in "abc")
+        jobs.remove(done := random.choice(running))
+        router.remove(done)
