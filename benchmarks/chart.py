@@ -3,7 +3,7 @@
 import math
 from pathlib import Path
 
-_LEFT, _DECADE, _ROW = 270, 170, 30
+_LEFT, _DECADE, _ROW = 290, 160, 30
 
 
 def write_chart(path: Path, speed_ups: dict[str, float]) -> None:
@@ -18,12 +18,9 @@ def write_chart(path: Path, speed_ups: dict[str, float]) -> None:
         shapes.append(f'<path d="M{_LEFT} {y}H{_x(speed_up)}" stroke="#2563eb" stroke-width="2"/>')
         shapes.append(f'<circle cx="{_x(speed_up)}" cy="{y}" r="5" fill="#2563eb"/>')
         shapes.append(f'<text x="{_x(speed_up) + 10}" y="{y + 4}">{speed_up:.3g}x</text>')
-    frame = (
-        f'xmlns="http://www.w3.org/2000/svg" width="730" height="{bottom + 28}" font-family="sans-serif" font-size="13"'
-    )
-    path.write_text(
-        "\n".join([f"<svg {frame}>", '<rect width="100%" height="100%" fill="#fff"/>', *shapes, "</svg>\n"])
-    )
+    size, font = f'width="730" height="{bottom + 28}"', 'font-family="sans-serif" font-size="13"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}><rect {size} fill="#fff"/>'
+    path.write_text("\n".join([opening, *shapes, "</svg>\n"]))
 
 
 def _x(speed_up: float) -> int:

@@ -47,12 +47,10 @@ def prefill(model: LanguageModel, chunk_tokens: int, read_all: bool = False) -> 
 
 
 def main() -> None:
-    family, offered = load_model(REAL_MODEL).family, native_precisions()["CPU"]
-    device, tile = Profiled("CPU", offered[0], threads=1), np.array(drawing(0, (512, 512)))
+    family, precision = load_model(REAL_MODEL).family, native_precisions()["CPU"][0]
+    device, tile = Profiled("CPU", precision, threads=1), np.array(drawing(0, (512, 512)))
     encoder, language_model = Encoder(family, device), LanguageModel(family, device, 200 << 20)
     work = {"bare matmul": bare_matmuls(device), "tile": partial(encoder.encode, tile)}
-    if "int8" in offered:
-        work["tile in int8"] = partial(Encoder(family, Device("CPU", "int8", threads=1)).encode, tile)
     work |= {f"prefill in chunks of {size}": partial(prefill, language_model, size) for size in (1024, 512, 256, 64)}
     work["prefill, last layer on every row"] = partial(prefill, language_model, 1024, read_all=True)
     times = defaultdict(list)

@@ -14,7 +14,6 @@ from typing import Any
 from benchmarks.chart import write_chart
 from benchmarks.harness import ROOT, Rival, machine, print_table, write_photo, write_questions
 from prefill_pool.api import Pool
-from prefill_pool.workers.devices import native_precisions
 from tests.support.processes import RedisServer
 from tests.support.samples import REAL_MODEL
 
@@ -22,9 +21,9 @@ COLD = "cold, distinct photos"
 SHUFFLED = "8 questions a photo, shuffled"
 WARM = "fresh workers, Redis has embeddings"
 WARM_KV = "fresh workers, Redis has KV too"
-COLD_INT8 = "cold, both sides in int8"
+COLD_INT8 = "cold, the peer alone in int8"
 TOPICS = ["colour", "shape", "mood", "season", "place", "subject", "texture", "light"]
-# The peer's fastest settings at each precision; docs/performance.md lists what was tried.
+# At our precision the peer is fastest with its defaults. These make it faster still, and its answers less exact.
 PEER_INT8 = ["--int8-weights", "--ov-config", json.dumps({"DYNAMIC_QUANTIZATION_GROUP_SIZE": "256"})]
 
 Requests = list[tuple[Path, str]]
@@ -92,11 +91,8 @@ def main() -> None:
                 redis.client.delete(*redis.client.keys("prefill-pool:kv*"))
                 race.warm(WARM, peer, pool, seen)
                 race.warm(WARM_KV, peer, pool, seen)
-        if "int8" in native_precisions()["CPU"]:
-            peer = stack.enter_context(start_peer(race, "peer-model-int8", *PEER_INT8))
-            pool = stack.enter_context(Pool(model=REAL_MODEL, precision="int8", workers=2))
-            for _ in range(args.rounds):
-                race.cold(COLD_INT8, peer, pool, race.photos(args.photos))
+            with start_peer(race, "peer-model-int8", *PEER_INT8) as quantised_peer:
+                race.cold(COLD_INT8, quantised_peer, pool, race.photos(args.photos))
 
     rows, speed_ups = [], {}
     for workload, rounds in race.seconds.items():

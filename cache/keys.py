@@ -44,7 +44,7 @@ class Producer:
 
     @classmethod
     def of(cls, vision_digest: str, language_digest: str, precision: str) -> "Producer":
-        """`precision` settles that of the computation, the KV cache and stored tensors, and any quantisation."""
+        """The KV cache and stored tensors have the precision of the computation, and nothing is quantised."""
         return cls(
             encoder=digest("encoder", FORMAT_VERSION, PREPROCESSING_VERSION, vision_digest, precision),
             language_model=digest("language model", FORMAT_VERSION, language_digest, precision),

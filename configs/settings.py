@@ -9,7 +9,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from .errors import SetupError, describe
 
-Precision = Literal["f32", "bf16", "f16", "int8"]
+Precision = Literal["f32", "bf16", "f16"]
 Detail = Literal["low", "high"]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 

@@ -7,7 +7,6 @@ import openvino.opset13 as op
 from pydantic import BaseModel
 
 from .layers import Layers, Node, floats, integers, matmul, split_heads
-from .residual import FloatStream, Int8Stream, Stream
 
 
 class SiglipConfig(BaseModel, frozen=True):
@@ -22,18 +21,16 @@ class SiglipConfig(BaseModel, frozen=True):
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
 
 
-def siglip(layers: Layers, config: SiglipConfig, pixels: Node, int8: bool) -> Node:
+def siglip(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
     """Normalised [edge, edge, 3] pixels to [1, patches, hidden]."""
-    epsilon = config.layer_norm_eps
-    stream: Stream = Int8Stream(epsilon, config.hidden_size) if int8 else FloatStream(epsilon)
-    x = _embed_patches(layers.under("embeddings"), config, stream, pixels)
+    x = _embed_patches(layers.under("embeddings"), config, pixels)
     for index in range(config.num_hidden_layers):
         layer = layers.under(f"encoder.layers.{index}")
-        projections = stream.read(layer, "layer_norm1", [f"self_attn.{name}_proj" for name in "qkv"], x)
-        x = op.add(x, stream.write(layer, "self_attn.out_proj", _attention(config, projections)))
-        [widened] = stream.read(layer, "layer_norm2", ["mlp.fc1"], x)
-        x = op.add(x, stream.write(layer, "mlp.fc2", op.gelu(widened, "tanh")))
-    return layers.layer_norm("post_layernorm", stream.leave(x), epsilon)
+        normal = layer.layer_norm("layer_norm1", x, config.layer_norm_eps)
+        x = op.add(x, _attention(layer.under("self_attn"), config, normal))
+        normal = layer.layer_norm("layer_norm2", x, config.layer_norm_eps)
+        x = op.add(x, layer.linear("mlp.fc2", op.gelu(layer.linear("mlp.fc1", normal, bias=True), "tanh"), bias=True))
+    return layers.layer_norm("post_layernorm", x, config.layer_norm_eps)
 
 
 def group_squares(x: Node, side: int, square: int, channels: int) -> Node:
@@ -43,16 +40,18 @@ def group_squares(x: Node, side: int, square: int, channels: int) -> Node:
     return op.reshape(op.transpose(pieces, integers([0, 2, 1, 3])), integers([1, count * count, -1]), False)
 
 
-def _embed_patches(layers: Layers, config: SiglipConfig, stream: Stream, pixels: Node) -> Node:
+def _embed_patches(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
     """The patches do not overlap, so their convolution is one matmul."""
     kernel = layers.tensor("patch_embedding.weight").transpose(0, 2, 3, 1).reshape(config.hidden_size, -1)
     offsets = layers.tensor("position_embedding.weight").astype(np.float32) + layers.tensor("patch_embedding.bias")
     patches = group_squares(pixels, config.image_size, config.patch_size, channels=3)
-    return op.add(matmul(patches, stream.enter(kernel.T).T), floats(stream.enter(offsets)[None]))
+    return op.add(matmul(patches, kernel), floats(offsets[None]))
 
 
-def _attention(config: SiglipConfig, projections: list[Node]) -> Node:
+def _attention(layers: Layers, config: SiglipConfig, x: Node) -> Node:
     heads = config.num_attention_heads
-    query, key, value = (split_heads(x, heads, config.hidden_size // heads) for x in projections)
+    query, key, value = (
+        split_heads(layers.linear(f"{name}_proj", x, bias=True), heads, config.hidden_size // heads) for name in "qkv"
+    )
     mixed = op.transpose(op.scaled_dot_product_attention(query, key, value, causal=False), integers([0, 2, 1, 3]))
-    return op.reshape(mixed, integers([0, 0, config.hidden_size]), True)
+    return layers.linear("out_proj", op.reshape(mixed, integers([0, 0, config.hidden_size]), True), bias=True)

@@ -111,7 +111,7 @@ class SmolVLM:
         whole = f"{mark}<global-img><image>{mark}"
         return "\n".join([*lines, "", whole]) if lines else whole
 
-    def encoder_graph(self, int8: bool) -> ov.Model:
+    def encoder_graph(self) -> ov.Model:
         """One tile's pixels to its [1, tile_tokens, hidden] embedding."""
         layers, vision = Layers(self.checkpoint, "model."), self._config.vision_config
         pixels = parameter("pixels", [self.tile_edge, self.tile_edge, 3], np.uint8)
@@ -119,7 +119,7 @@ class SmolVLM:
         # Centring comes first, since pixels less 127.5 are exact in 16 bits.
         centred = op.subtract(op.convert(pixels, np.float32), floats(mean / self._preprocessing.rescale_factor))
         normal = op.multiply(centred, floats(self._preprocessing.rescale_factor / deviation))
-        patches = siglip(layers.under("vision_model"), vision, normal, int8)
+        patches = siglip(layers.under("vision_model"), vision, normal)
         shuffled = group_squares(patches, self._patches_a_side, self._config.scale_factor, vision.hidden_size)
         return ov.Model([layers.linear("connector.modality_projection.proj", shuffled)], [pixels])
 

@@ -15,9 +15,8 @@ DTYPES: dict[Precision, np.dtype[np.generic]] = {
     "f32": np.dtype(np.float32),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f16": np.dtype(np.float16),
-    "int8": np.dtype(ml_dtypes.bfloat16),  # only the encoder's matmuls are quantised
 }
-_CAPABILITIES: dict[Precision, str] = {"bf16": "BF16", "f16": "FP16"}
+_CAPABILITIES: dict[Precision, str] = {"bf16": "BF16", "f16": "FP16"}  # in the order that `auto` prefers
 
 
 @dataclass(frozen=True)
@@ -28,11 +27,10 @@ class Device:
 
     def compile(self, graph: ov.Model, **extra: object) -> ov.CompiledModel:
         """Left alone, the plugins quantise activations and the KV cache, which no key would know of."""
-        floats = "bf16" if self.precision == "int8" else self.precision
         properties = {
             "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": floats,
-            "KV_CACHE_PRECISION": floats,
+            "INFERENCE_PRECISION_HINT": self.precision,
+            "KV_CACHE_PRECISION": self.precision,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
         }
         if self.name == "CPU":
@@ -42,14 +40,12 @@ class Device:
 
 
 def native_precisions() -> dict[str, tuple[Precision, ...]]:
-    """For each device of this machine, in the order that `auto` prefers."""
+    """For each device of this machine, the best first."""
     core = ov.Core()
     found: dict[str, tuple[Precision, ...]] = {}
     for name in core.available_devices:
         capabilities = core.get_property(name, "OPTIMIZATION_CAPABILITIES")
         found[name] = (*(precision for precision, word in _CAPABILITIES.items() if word in capabilities), "f32")
-        if name == "CPU" and "bf16" in found[name]:  # such a CPU has VNNI; without it, int8 gains nothing
-            found[name] += ("int8",)
     return found
 
 

@@ -9,14 +9,10 @@ from ..configs.errors import RequestError
 from ..models.registry import Family
 from .devices import DTYPES, Device
 
-_INT8_GROUP = 128  # channels of a token that share a scale
-
 
 class Encoder:
     def __init__(self, family: Family, device: Device) -> None:
-        int8 = device.precision == "int8"
-        compiled = device.compile(family.encoder_graph(int8), DYNAMIC_QUANTIZATION_GROUP_SIZE=_INT8_GROUP * int8)
-        self._request = compiled.create_infer_request()
+        self._request = device.compile(family.encoder_graph()).create_infer_request()
         self._dtype = DTYPES[device.precision]
         self._infer(np.zeros((family.tile_edge, family.tile_edge, 3), np.uint8))  # the first call allocates
 

@@ -13,8 +13,6 @@ from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cache.entry import Entry
 from prefill_pool.cache.keys import Producer
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.models.tiling import Tiling
-from prefill_pool.workers.devices import Device
 from prefill_pool.workers.encoder import Encoder
 from tests.support.samples import assert_same, cached_tokens, chat, choose, drawing, encoded, file_bytes, image
 
@@ -174,11 +172,3 @@ def test_a_damaged_or_pickled_file_is_a_counted_miss(tmp_path):
     next(tmp_path.rglob("*.val")).write_bytes(b"PPT1")
     disk._cache.set("pickled", Entry(np.zeros(1)))
     assert (disk.get("cut"), disk.get("pickled"), disk.errors) == (None, None, 2)
-
-
-def test_the_int8_encoder_is_close_to_the_exact_one_but_shares_no_key(rig):
-    tile = rig.model.family.cut(drawing(1), Tiling(False, 64))[0]
-    graphs = [rig.model.family.encoder_graph(int8) for int8 in (False, True)]
-    exact, quantised = (Device("CPU", "f32").compile(graph)([tile])[0] for graph in graphs)
-    assert 0.001 < np.linalg.norm(quantised - exact) / np.linalg.norm(exact) < 0.05
-    assert Producer.of("v", "l", "int8").encoder != Producer.of("v", "l", "bf16").encoder
