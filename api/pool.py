@@ -1,47 +1,28 @@
-"""Joins a pipeline to a pool of workers."""
+"""A pool of workers, for Python programs."""
 
 import contextlib
 import os
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import load_settings
-from ..models.registry import load_model
-from ..pipeline.answering import Pipeline, load_template
 from ..pipeline.batch import Batch
 from ..pipeline.bodies import CHAT_URL
 from ..pipeline.media import ALLOW_ALL, MediaReader
-from ..pipeline.runner import Progress, Runner
-from ..workers.client import call
-from ..workers.launch import launch_pool
+from .session import OnProgress, Result, Session
 
 PathLike = str | os.PathLike[str]
-OnProgress = Callable[[Progress], object]
-
-_LINES_A_WORKER = 256  # in the pool at once
-
-
-@dataclass(frozen=True)
-class Result:
-    progress: Progress
-    stats: dict[str, Any]  # of this run alone
 
 
 class Pool:
     """Warm workers, until `close` or the end of a `with` block. Takes any setting as a keyword."""
 
     def __init__(self, config: PathLike | None = None, **settings: Any) -> None:
-        began_at_s = time.time()
-        self._settings = load_settings(Path(config) if config else None, **settings)
-        model = load_model(self._settings.model)
-        template = load_template(model, self._settings)
+        loaded = load_settings(Path(config) if config else None, **settings)
         with contextlib.ExitStack() as stack:
-            self._client = stack.enter_context(launch_pool(self._settings, model.id, began_at_s))
-            self._pipeline = Pipeline(model, template, self._settings, self._client.blueprint.precision, self._client)
+            self._session = Session.join(loaded, stack) if loaded.pool else Session.launch(loaded, stack)
+            self._pipeline, self._client = self._session.pipeline, self._session.client
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -71,20 +52,19 @@ class Pool:
 
     def restart_workers(self) -> None:
         """Replaces every worker with a fresh one. Redis stays as it is."""
-        call(self._client.actor.restart_workers.remote())
+        self._client.ask("restart_workers")
+
+    def scale(self, workers: int) -> None:
+        """Adds or drains workers, during a run too, and returns once that is done."""
+        if workers < 1:
+            raise SetupError(f"workers is {workers}, but must be at least 1")
+        self._client.ask("scale", workers, True)
 
     def close(self) -> None:
         self._resources.close()
 
     def _run(self, batch: Batch, limit: int | None, on_progress: OnProgress | None) -> Result:
-        if limit is not None and limit < 1:
-            raise SetupError(f"limit is {limit}, but must be at least 1")
-        start, counts_before = self._client.snapshot(), self._client.own_counts.copy()
-        reader = MediaReader(ALLOW_ALL, batch.input_path.absolute().parent)
-        progress = Runner(batch, self._pipeline, reader, _LINES_A_WORKER * len(start.workers)).run(limit, on_progress)
-        call(self._client.actor.flush.remote())
-        share = self._client.snapshot().since(start, self._client.own_counts - counts_before, progress.seconds)
-        return Result(progress, share.document())
+        return self._session.run(batch, MediaReader(ALLOW_ALL, batch.input_path.absolute().parent), limit, on_progress)
 
 
 def run(

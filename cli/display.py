@@ -7,11 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import typer
 from rich import progress as bars
 from rich.console import Console
+from rich.table import Table
 
 if TYPE_CHECKING:
     from ..api import Progress
@@ -44,12 +45,12 @@ def user_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_bar() -> Iterator[Callable[["Progress"], None]]:
+def progress_bar(first_step: str) -> Iterator[Callable[["Progress"], None]]:
     """A live bar on a terminal, and a line now and then in a log."""
     columns = bars.BarColumn(bar_width=24), bars.TextColumn("{task.description}")
     logged_s = time.monotonic()
     with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task("starting workers", total=None)
+        task = bar.add_task(first_step, total=None)
 
         def show(progress: "Progress") -> None:
             nonlocal logged_s
@@ -72,6 +73,26 @@ def print_summary(progress: "Progress", output: Path) -> None:
     if progress.left and progress.seconds_left is not None:
         whole = _duration(progress.seconds + progress.seconds_left)
         console.print(f"{progress.left} lines are left. At this rate the whole batch takes {whole}.")
+
+
+def print_stats(stats: dict[str, Any]) -> None:
+    """On stdout, since it is the command's result."""
+    out = Console(markup=False, highlight=False, emoji=False)
+    columns = ["total", "prefix_hits", "local_hits", "redis_hits", "disk_hits"]
+    reuse = Table("", "total", "prefix", "memory", "Redis", "disk", "computed", "hit rate", box=None)
+    for name, group, miss in [("tiles", stats["tiles"], "encoded"), ("tokens", stats["prompt_tokens"], "computed")]:
+        reuse.add_row(name, *(str(group.get(column, "")) for column in [*columns, miss]), f"{group['hit_rate']:.1%}")
+    workers = Table("worker", "node", "device", "precision", "state", "tiles encoded", "cores", box=None)
+    for worker in stats["workers"]:
+        cells = (str(worker[name]) for name in ("id", "node", "device", "precision", "state", "tiles_encoded"))
+        workers.add_row(*cells, ",".join(map(str, worker["cpus"])) or "unpinned")
+    redis = stats["redis"]
+    state = f"{redis['bytes'] / 1e6:.0f} MB, {redis['evictions']} evictions" if redis["up"] else "down"
+    requests = ", ".join(f"{count} {name}" for name, count in stats["requests"].items())
+    for part in [f"requests: {requests}", f"Redis: {state}, {redis['errors']} errors", "", reuse, "", workers]:
+        out.print(part)
+    for notice in stats["notices"]:
+        out.print(notice)
 
 
 def _duration(seconds: float | None) -> str:

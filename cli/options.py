@@ -26,7 +26,13 @@ _POOL_FLAGS = {
     "prefix_cache": _pool_flag(bool, "", "Reuse the KV of prompts' common beginnings."),
     "detail": _pool_flag(str, "low|high", "For images that give none. low is one tile."),
     "address": _pool_flag(str, "ADDRESS", "A Ray cluster. Without it, RAY_ADDRESS or a private Ray."),
+    "pool": _pool_flag(str, "NAME", "The pool that `serve` keeps, or that a run joins."),
 }
+
+Server = Annotated[str, typer.Option(metavar="URL", envvar="PREFILL_POOL_SERVER", help="Where `serve` listens.")]
+ApiKey = Annotated[str | None, typer.Option(metavar="K", help="Or PREFILL_POOL_API_KEY, which `ps` does not show.")]
+Input = Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")]
+Output = Annotated[Path, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun goes on with it.")]
 
 
 def with_pool_flags(command: Callable[..., None]) -> Callable[..., None]:

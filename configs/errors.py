@@ -1,6 +1,7 @@
 """The two errors that users see."""
 
-from pydantic import ValidationError
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 
 class SetupError(Exception):
@@ -18,7 +19,13 @@ class RequestError(Exception):
         return self.message
 
 
-def describe(error: ValidationError) -> str:
+class Invalid(Protocol):
+    """A validation error of pydantic's or FastAPI's."""
+
+    def errors(self) -> Sequence[Any]: ...
+
+
+def describe(error: Invalid) -> str:
     """Names the first few faulty fields, and leaves out their values, which may be huge or secret."""
     faults = []
     for fault in error.errors()[:3]:

@@ -2,10 +2,19 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ByteSize, Field, PositiveInt, SecretStr, ValidationError
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
+from pydantic import (
+    AfterValidator,
+    ByteSize,
+    Field,
+    PositiveFloat,
+    PositiveInt,
+    SecretStr,
+    ValidationError,
+    model_validator,
+)
+from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from .errors import SetupError, describe
 
@@ -26,9 +35,15 @@ class Settings(BaseSettings):
     detail: Detail = "high"
 
     address: str | None = None
+    pool: str | None = None
     workers: PositiveInt | None = None
+    min_workers: PositiveInt = 1
+    max_workers: PositiveInt | None = None
+    scale_down_after_s: PositiveFloat = 60
+    step_timeout_s: PositiveFloat = 300
     device: Annotated[str, AfterValidator(str.upper)] = "CPU"
     precision: Precision | Literal["auto"] = "auto"
+    mixed_precision: bool = False
 
     chunk_tokens: PositiveInt = 1024
     max_running: PositiveInt = 64
@@ -42,6 +57,25 @@ class Settings(BaseSettings):
     cache_dir: UserPath | None = None
     disk_cache_bytes: ByteSize = Field(ByteSize(50 * 10**9), gt=0)
 
+    host: str = Field("127.0.0.1", min_length=1)
+    port: int = Field(8000, ge=0, le=65535)
+    api_key: SecretStr | None = None
+    state_dir: UserPath = Field(Path("~/.local/state/prefill-pool"), validate_default=True)
+    media_folders: tuple[UserPath, ...] = ()
+    media_hosts: tuple[Annotated[str, AfterValidator(str.lower)], ...] = ()
+    max_request_bytes: ByteSize = ByteSize(64 * MIB)
+    max_upload_bytes: ByteSize = ByteSize(8192 * MIB)
+    max_queued_requests: PositiveInt = 256
+    max_queued_batches: PositiveInt = 1000
+    max_jobs: PositiveInt = 4
+    file_lifetime_s: PositiveInt = 30 * 24 * 3600
+
+    @model_validator(mode="after")
+    def _check_worker_range(self) -> Self:
+        if self.min_workers > (self.max_workers or 1):
+            raise ValueError("min_workers needs a max_workers that is no smaller")
+        return self
+
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     """A flag beats the environment, which beats the config file. A flag that is None was not given."""
@@ -51,6 +85,8 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     except ValidationError as error:
         place = f"{config}, the environment or a flag" if config else "the environment or a flag"
         raise SetupError(f"bad setting in {place}: {describe(error)}") from None
+    except SettingsError as error:
+        raise SetupError(f"{error}: write a list in the environment as JSON") from None
 
 
 def _read_config(path: Path) -> dict[str, Any]:
@@ -58,7 +94,9 @@ def _read_config(path: Path) -> dict[str, Any]:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {path} as TOML in UTF-8: {error}") from None
-    for name in ("chat_template", "cache_dir"):  # paths in a file are relative to that file
+    for name in ("chat_template", "cache_dir", "state_dir"):  # paths in a file are relative to that file
         if isinstance(values.get(name), str):
             values[name] = path.parent / Path(values[name]).expanduser()
+    if isinstance(folders := values.get("media_folders"), list):
+        values["media_folders"] = [path.parent / Path(str(folder)).expanduser() for folder in folders]
     return values

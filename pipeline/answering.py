@@ -16,7 +16,7 @@ from .bodies import Body, ChatBody, EmbeddingsBody, parse_body
 from .media import MediaReader
 from .prompts import PromptBuilder
 from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
-from .tasks import Embed, Generate, Goal, Outcome, Pool, Prompt, Score, Task
+from .tasks import Embed, Generate, Goal, OnText, Outcome, Pool, Prompt, Score, Task
 from .templates import ChatTemplate
 
 DEFAULT_MAX_TOKENS = 256
@@ -43,16 +43,20 @@ class Pipeline:
     def __init__(
         self, model: Model, template: ChatTemplate, settings: Settings, precision: Precision, pool: Pool
     ) -> None:
-        self._model, self._template, self._precision, self._pool = model, template, precision, pool
+        self._model, self._template, self._pool = model, template, pool
+        self._precision = f"{precision} or another" if settings.mixed_precision else precision
         self._prompts = PromptBuilder(model, template, settings.detail)
         self.model_name = settings.model
         self._model_aliases = {None, settings.model, model.id.source, Path(model.id.source).name}
 
+    def check_model(self, name: str | None) -> None:
+        if name not in self._model_aliases:
+            message = f"model {str(name)[:200]!r} is not served: this pool has {self.model_name!r}"
+            raise RequestError(message, 404, "model_not_found")
+
     def prepare(self, url: str, raw_body: object, reader: MediaReader) -> Prepared:
         body = parse_body(url, raw_body)
-        if body.model not in self._model_aliases:
-            message = f"model {str(body.model)[:200]!r} is not served: this pool has {self.model_name!r}"
-            raise RequestError(message, 404, "model_not_found")
+        self.check_model(body.model)
         if isinstance(body, EmbeddingsBody) and body.input:
             prompts, media = [self._prompts.from_input(given, body) for given in body.input], dict[str, bytes]()
         else:
@@ -65,10 +69,10 @@ class Pipeline:
             self._prompts.check_fits(len(task.prompt.token_ids), task.extra_tokens)
         return Prepared(body, tasks, media, self._fingerprint(body, tasks))
 
-    def submit(self, prepared: Prepared) -> Future[Json]:
+    def submit(self, prepared: Prepared, on_text: OnText | None = None) -> Future[Json]:
         """Fails with a `RequestError`, which the caller passes to `count_failure`. Cancelling it stops the work."""
         body, tasks = prepared.body, prepared.tasks  # the callbacks must not keep the media alive
-        parts = [self._pool.submit(task, prepared.media) for task in tasks]
+        parts = [self._pool.submit(task, prepared.media, on_text) for task in tasks]
         response: Future[Json] = Future()
         pending, lock = set(parts), threading.Lock()
 

@@ -68,6 +68,10 @@ class Batch:
                             min(number) OVER (PARTITION BY family, branch), number"""
         return map(Entry._make, self._index.execute(query))
 
+    def raw_lines(self) -> Iterator[tuple[int, bytes]]:
+        self._input.seek(0)
+        return ((number, raw) for number, _, raw in raw_lines(self._input))
+
     def read(self, entry: Entry) -> Line:
         raw = os.pread(self._input.fileno(), entry.length, entry.offset)
         if zlib.crc32(raw) != entry.checksum:

@@ -1,6 +1,7 @@
 """Reads the bytes behind a media URL, as far as a policy allows."""
 
 import base64
+import re
 import stat
 import time
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import requests
 from ..configs.errors import RequestError
 
 MAX_MEDIA_BYTES = 256 << 20
+UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
 _ATTEMPTS = 3
 _MAX_REDIRECTS = 5
 _SILENCE_TIMEOUT_S = 15
@@ -24,6 +26,7 @@ class MediaPolicy:
 
     folders: tuple[Path, ...] | None
     hosts: tuple[str, ...] | None
+    uploads: Path | None = None  # where a URL like `file-1a2b#its name` is found
 
 
 ALLOW_ALL = MediaPolicy(folders=None, hosts=None)
@@ -37,7 +40,12 @@ def media_name(url: str) -> str:
         scheme, _, rest = url.partition("?")[0].partition("//")
         host, slash, path = rest.partition("/")
         url = f"{scheme}//{host.rpartition('@')[2]}{slash}{path}"
-    return url[:300]
+    file_id, _, name = url.partition("#")
+    return (name if name and UPLOAD_ID.fullmatch(file_id) else url)[:300]
+
+
+def is_local(url: str) -> bool:
+    return _scheme(url) not in ("data", "http", "https")
 
 
 def _scheme(url: str) -> str:
@@ -52,6 +60,8 @@ class MediaReader:
 
     def read(self, url: str) -> bytes:
         try:
+            if self.policy.uploads and UPLOAD_ID.fullmatch(file_id := url[:100].partition("#")[0]):
+                return _read_regular_file(self.policy.uploads / file_id)
             match _scheme(url):
                 case "data":
                     return _read_inline(url)
@@ -74,11 +84,7 @@ class MediaReader:
             path = path.resolve()
             if not any(path.is_relative_to(folder.resolve()) for folder in self.policy.folders):
                 raise ValueError("the setting media_folders does not allow its folder")
-        status = path.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise ValueError("it is not a file")
-        _check_size(status.st_size)
-        return path.read_bytes()
+        return _read_regular_file(path)
 
     def _download(self, url: str) -> bytes:
         for attempt in range(_ATTEMPTS - 1):
@@ -99,6 +105,14 @@ class MediaReader:
                     return _read_response(response)
                 url = urljoin(url, response.headers["location"])
         raise ValueError(f"more than {_MAX_REDIRECTS} redirects")
+
+
+def _read_regular_file(path: Path) -> bytes:
+    status = path.stat()
+    if not stat.S_ISREG(status.st_mode):
+        raise ValueError("it is not a file")
+    _check_size(status.st_size)
+    return path.read_bytes()
 
 
 def _read_inline(url: str) -> bytes:

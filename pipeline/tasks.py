@@ -1,7 +1,7 @@
 """What a pipeline hands to a pool, and what comes back."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
@@ -68,6 +68,8 @@ class Task:
     id: str  # random, never a client's
     prompt: Prompt
     goal: Goal
+    urgent: bool = False  # somebody is waiting for it, so it goes before batches
+    streams: bool = False
 
     @property
     def extra_tokens(self) -> int:
@@ -115,8 +117,11 @@ class Outcome:
     tokens: Counter[TokenSource] = field(default_factory=Counter)
 
 
+OnText = Callable[[str], object]  # gets the text so far of a task that streams
+
+
 class Pool(Protocol):
-    def submit(self, task: Task, media: Mapping[str, bytes]) -> Future[Outcome]:
+    def submit(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None = None) -> Future[Outcome]:
         """`media` holds the bytes behind the task's digests. The future may fail with a `RequestError`."""
 
     def count(self, counts: Counter[str]) -> None:

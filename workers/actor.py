@@ -5,6 +5,7 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -36,6 +37,7 @@ class Blueprint:
 
     settings: Settings
     model: ModelId
+    template: str
     precision: Precision
     redis: RedisAddress
 
@@ -44,19 +46,22 @@ class Blueprint:
 class Report:
     events: list[Event]
     counts: Counter[str]  # since the worker's start
+    step_age_s: float  # 0 at rest
 
 
 class Worker:
     """Its methods run on Ray's threads, and reach the engine's thread through queues."""
 
+    _step_began_s: float | None = None
+
     def start(self, name: str, seat: Seat, blueprint: Blueprint) -> int:
         """Returns the process id, once warmed up."""
-        pin_process(seat.cpus)
+        pin_process(seat.cpus if seat.pinned else ())
         model = load_model(blueprint.model.source, blueprint.model.commit)
         if model.id != blueprint.model:
             raise SetupError(f"its copy of {blueprint.model.source} has other weights than the pool's")
         self._redis = RedisTier(connect(blueprint.redis))
-        device = Device(seat.device, blueprint.precision, len(seat.cpus) or None)
+        device = Device(seat.device, seat.precision, len(seat.cpus) or None)
         self._engine = Engine(name, model, device, blueprint.settings, self._redis)
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
@@ -83,7 +88,8 @@ class Worker:
             events += self._events.get(timeout=_HEARTBEAT_S)
             while True:
                 events += self._events.get_nowait()
-        return Report(events, self._counts())
+        began_s = self._step_began_s
+        return Report(events, self._counts(), time.monotonic() - began_s if began_s else 0)
 
     def _counts(self) -> Counter[str]:
         errors = {"redis.errors": self._redis.errors, "disk.errors": self._engine.store.disk_errors}
@@ -99,7 +105,9 @@ class Worker:
             while True:
                 while not self._orders.empty():
                     self._orders.get()()
+                self._step_began_s = time.monotonic()
                 busy = self._engine.step()
+                self._step_began_s = None
                 if events := self._engine.take_events():
                     self._events.put(events)
                 if not busy:

@@ -13,9 +13,9 @@ from typing import Any
 import ray
 
 from ..configs.errors import SetupError
-from ..pipeline.tasks import Outcome, Task
+from ..pipeline.tasks import OnText, Outcome, Task
 from .actor import Blueprint
-from .events import Finished
+from .events import Finished, Wrote
 from .pool import Letter, News, Notice
 from .stats import Snapshot
 
@@ -37,14 +37,15 @@ def call(reference: Any) -> Any:
 class PoolClient:
     """A `pipeline.tasks.Pool`. Safe across threads."""
 
-    def __init__(self, actor: Any) -> None:
-        self.actor, self._id = actor, uuid.uuid4().hex
-        self.blueprint: Blueprint = call(actor.join.remote(self._id))
+    def __init__(self, actor: Any, is_owner: bool) -> None:
+        self._actor, self._id = actor, uuid.uuid4().hex
+        self.blueprint: Blueprint = self.ask("join", self._id, is_owner)
         self.own_counts: Counter[str] = Counter()
         self._changed = threading.Condition()
         self._letter = Letter()
         self._sending = threading.Lock()
         self._futures: dict[str, Future[Outcome]] = {}
+        self._listeners: dict[str, OnText] = {}
         self._media: dict[str, tuple[Any, int]] = {}  # by digest: its reference and size
         self._media_users: Counter[str] = Counter()
         self._media_bytes = 0
@@ -55,7 +56,7 @@ class PoolClient:
         for thread in self._threads:
             thread.start()
 
-    def submit(self, task: Task, media: Mapping[str, bytes]) -> Future[Outcome]:
+    def submit(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None = None) -> Future[Outcome]:
         """Blocks while too much media is on its way."""
         future: Future[Outcome] = Future()
         with self._changed:
@@ -68,6 +69,8 @@ class PoolClient:
                     self._media_bytes += len(data)
                 self._media_users[digest] += 1
             self._futures[task.id] = future
+            if on_text:
+                self._listeners[task.id] = on_text
             self._letter.tasks.append((task, {digest: self._media[digest][0] for digest in media}))
             self._changed.notify_all()
         future.add_done_callback(partial(self._release, task.id, list(media)))
@@ -79,17 +82,20 @@ class PoolClient:
             self._letter.counts.update(counts)
             self._changed.notify_all()
 
+    def ask(self, method: str, *arguments: object) -> Any:
+        return call(getattr(self._actor, method).remote(*arguments))
+
     def snapshot(self) -> Snapshot:
         self._post()
-        snapshot: Snapshot = call(self.actor.snapshot.remote())
+        snapshot: Snapshot = self.ask("snapshot")
         return snapshot
 
     def close(self) -> None:
         self._fail(SetupError("the pool is closed"))
         with contextlib.suppress(SetupError):
             self._post()
-            call(self.actor.flush.remote())
-            call(self.actor.leave.remote(self._id))
+            self.ask("flush")
+            self.ask("leave", self._id)
         for thread in self._threads:
             thread.join()
 
@@ -100,6 +106,7 @@ class PoolClient:
     def _release(self, task_id: str, digests: list[str], future: Future[Outcome]) -> None:
         with self._changed:
             del self._futures[task_id]
+            self._listeners.pop(task_id, None)
             if future.cancelled():
                 self._letter.cancelled.append(task_id)
             for digest in digests:
@@ -126,13 +133,16 @@ class PoolClient:
         with self._sending:
             with self._changed:
                 letter, self._letter = self._letter, Letter()
-            call(self.actor.post.remote(self._id, letter))
+            self.ask("post", self._id, letter)
 
     def _receive(self) -> None:
-        news: list[News] = call(self.actor.collect.remote(self._id))
+        news: list[News] = self.ask("collect", self._id)
         for item in news:
             if isinstance(item, Notice):
                 log.warning("%s", item.text)
+            elif isinstance(item, Wrote):
+                if on_text := self._listeners.get(item.task_id):
+                    on_text(item.text)
             elif not isinstance(item, Finished):
                 raise item
             elif future := self._futures.get(item.task_id):

@@ -28,7 +28,7 @@ _connection = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def ray_connection(address: str | None) -> Iterator[None]:
+def ray_connection(address: str | None, job_server: bool = False) -> Iterator[None]:
     """A process has one connection, which its pools share. The last to leave ends what the first started."""
     global _users
     try:
@@ -39,7 +39,7 @@ def ray_connection(address: str | None) -> Iterator[None]:
                 owner = _connection.enter_context(ThreadPoolExecutor(1, "ray-owner"))
                 home = Path(_connection.enter_context(tempfile.TemporaryDirectory(prefix="prefill-pool-")))
                 _connection.callback(lambda: owner.submit(ray.shutdown).result())
-                owner.submit(_connect, address or os.environ.get("RAY_ADDRESS") or "local", home).result()
+                owner.submit(_connect, address or os.environ.get("RAY_ADDRESS") or "local", home, job_server).result()
         yield
     finally:
         with _lock:
@@ -48,7 +48,7 @@ def ray_connection(address: str | None) -> Iterator[None]:
                 _connection.close()
 
 
-def _connect(address: str, private_home: Path) -> None:
+def _connect(address: str, private_home: Path, job_server: bool) -> None:
     options: dict[str, Any] = {"namespace": NAMESPACE, "logging_level": logging.ERROR, "log_to_driver": False}
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     if address != "local":
@@ -59,7 +59,7 @@ def _connect(address: str, private_home: Path) -> None:
         return
     ensure_token_if_auth_enabled()  # in the user's real home, where Ray's own commands look for it
     with _environment(quiet_head_environment(private_home)):
-        ray.init("local", include_dashboard=False, object_store_memory=_OBJECT_STORE_BYTES, **options)
+        ray.init("local", include_dashboard=job_server, object_store_memory=_OBJECT_STORE_BYTES, **options)
     _connection.enter_context(_tether_agents(private_home))
 
 

@@ -21,10 +21,10 @@ from ..models.registry import Model
 from ..pipeline.tasks import Outcome, Task
 from .devices import Device
 from .encoder import Encoder
-from .events import Cold, Event, Finished, Prefilled
+from .events import Cold, Event, Finished, Prefilled, Wrote
 from .kv_cache import KvCache
 from .language_model import Floats, LanguageModel
-from .readers import reader_for
+from .readers import Generation, reader_for
 from .request import ReadMedia, Request
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
@@ -83,6 +83,8 @@ class Engine:
         if request.kv_tokens > (capacity := self.kv.capacity_tokens):
             message = f"it needs KV for {request.kv_tokens} tokens, but kv_cache_bytes leaves room for {capacity}"
             self._events.append(Finished(task.id, RequestError(message, code="context_length_exceeded")))
+        elif task.urgent:
+            self._waiting.insert(sum(other.task.urgent for other in self._waiting), request)
         else:
             self._waiting.append(request)
 
@@ -102,18 +104,33 @@ class Engine:
         return events
 
     def _admit(self) -> None:
-        while self._waiting and len(self._running) < self._settings.max_running and self.kv.admit(self._waiting[0]):
+        while self._waiting and self._has_room_for(self._waiting[0]) and self.kv.admit(self._waiting[0]):
             self._running.append(self._waiting.popleft())
+
+    def _has_room_for(self, request: Request) -> bool:
+        return request.task.urgent or len(self._running) < self._settings.max_running
+
+    def _by_urgency(self) -> list[Request]:
+        return sorted(self._running, key=lambda request: not request.task.urgent)
+
+    def _is_ready(self, request: Request) -> bool:
+        """A request runs once it has all tiles of its next chunk, since few large chunks beat many small ones."""
+        return not request.restoring and not request.missing_slots(self._settings.chunk_tokens)
+
+    def _has_urgent_work(self) -> bool:
+        """Work that would be held up by a tile or a chunk of a batch, and can do without."""
+        return any(r.task.urgent and self._is_ready(r) and not self.kv.awaited(r) for r in self._running)
 
     def _gather(self) -> bool:
         """Fetches each request's prefix, then the tiles of its next chunk. Returns whether it encoded one."""
         encoded = False
-        for request in self._running.copy():
+        for request in self._by_urgency():
             try:
                 self.kv.restore(request)
                 if request.restoring or not (slots := request.missing_slots(self._settings.chunk_tokens)):
                     continue
-                gathered = self.tiles.gather(request, slots, may_encode=not encoded)
+                may_encode = not encoded and (request.task.urgent or not self._has_urgent_work())
+                gathered = self.tiles.gather(request, slots, may_encode)
             except Exception as error:
                 self._finish(request, _as_request_error(error))
                 return True  # that may have sent others back to wait
@@ -125,7 +142,7 @@ class Engine:
 
     def _help(self) -> bool:
         """The newest task first, since its own worker will come to it last. Returns whether it got further."""
-        if not self._helping:
+        if not self._helping or self._has_urgent_work():
             return False
         request = next(reversed(self._helping.values()))
         slots = [slot for slot in request.slots if slot.embedding is None and slot.picture is request.slots[0].picture]
@@ -140,12 +157,12 @@ class Engine:
         return gathered != "pending"
 
     def _plan(self) -> list[Work]:
-        """A request runs once it has all tiles of its next chunk, since few large chunks beat many small ones."""
-        budget = self._settings.chunk_tokens
-        ready = [request for request in self._running if not request.restoring and not request.missing_slots(budget)]
+        ready = [request for request in self._by_urgency() if self._is_ready(request)]
+        if self._has_urgent_work():
+            ready = [request for request in ready if request.task.urgent or request.prefilled]
         pairs = [(request, sequence) for request in ready for sequence in request.sequences]
         demands = [Demand(s.computed, len(s.token_ids), s.blocks, self.kv.awaited(request)) for request, s in pairs]
-        chunks = plan_step(demands, budget, self.kv.block_size)
+        chunks = plan_step(demands, self._settings.chunk_tokens, self.kv.block_size)
         return [Work(*pairs[chunk.demand], chunk.start, chunk.end) for chunk in chunks]
 
     def _run(self, plan: list[Work]) -> list[Floats]:
@@ -180,6 +197,8 @@ class Engine:
         for request in dict.fromkeys(work.request for work in plan):
             if request.done:
                 self._finish(request, request.outcome(self._name))
+            elif request.task.streams and request.prefilled and isinstance(request.reader, Generation):
+                self._events.append(Wrote(request.task.id, request.reader.settled_text()))
 
     def _record_prefill(self, request: Request, start: int, end: int) -> None:
         self.kv.record(request, start, end)

@@ -24,9 +24,15 @@ class Prefilled:
 
 
 @dataclass(frozen=True)
+class Wrote:
+    task_id: str
+    text: str  # all of it so far, so that a rerun elsewhere can be told from new text
+
+
+@dataclass(frozen=True)
 class Finished:
     task_id: str
     result: Outcome | RequestError
 
 
-Event = Cold | Prefilled | Finished
+Event = Cold | Prefilled | Wrote | Finished

@@ -1,4 +1,4 @@
-"""Keeps a live worker on every seat."""
+"""Keeps a live worker on every seat, and lets the others finish what they have."""
 
 import asyncio
 import itertools
@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ..configs.errors import SetupError
 from .actor import Blueprint, Report, Worker
-from .devices import native_precisions, usable_cpus
-from .placement import Node, Seat
+from .nodes import actor_name, on_node
+from .placement import Seat
+
+_MAX_FAILED_LAUNCHES = 3  # in a row, before a node is refused
 
 
 @dataclass(eq=False)
@@ -20,13 +21,19 @@ class Member:
     id: str
     seat: Seat
     actor: Any = None
-    state: Literal["starting", "ready", "stopped"] = "starting"
+    state: Literal["starting", "ready", "draining", "stopping"] = "starting"
     pid: int = 0
     counts: Counter[str] = field(default_factory=Counter)  # they add up over its restarts
     counts_at_launch: Counter[str] = field(default_factory=Counter)
 
     def take_counts(self, since_launch: Counter[str]) -> None:
         self.counts |= self.counts_at_launch + since_launch  # the larger, since replies can overtake each other
+
+    def describe(self) -> dict[str, Any]:
+        seat = self.seat
+        where = {"node": seat.node, "pid": self.pid, "device": seat.device, "cpus": [*seat.cpus] if seat.pinned else []}
+        work = {"precision": seat.precision, "state": self.state, "tiles_encoded": self.counts["tiles_encoded"]}
+        return {"id": self.id, **where, **work}
 
 
 class Listener(Protocol):
@@ -36,107 +43,90 @@ class Listener(Protocol):
 
     def worker_lost(self, member: Member) -> None: ...
 
-    def fleet_failed(self, error: SetupError) -> None: ...
-
-
-def on_node(node_id: str) -> dict[str, Any]:
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
-
-
-def _look_around() -> tuple[list[int], Any]:
-    return usable_cpus(), native_precisions()
-
-
-async def survey() -> list[Node]:
-    """Every node that offers cores. Ray counts cores but cannot name them, nor Intel's devices."""
-    # A process that has used OpenVINO cannot be pinned any more, so it must not live on to become a worker.
-    look_around = ray.remote(max_calls=1)(_look_around)
-    offers = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU", 0) >= 1]
-    here = ray.get_runtime_context().get_node_id()
-    findings = await asyncio.gather(
-        *(
-            asyncio.to_thread(_look_around)
-            if node["NodeID"] == here
-            else look_around.options(**on_node(node["NodeID"])).remote()
-            for node in offers
-        )
-    )
-    return [
-        Node(
-            node["NodeID"],
-            node["NodeManagerAddress"],
-            tuple(cpus[: int(node["Resources"]["CPU"])]),
-            devices,
-            node["Resources"].get("memory", 0),
-        )
-        for node, (cpus, devices) in zip(offers, findings, strict=True)
-    ]
+    def drain(self, member: Member) -> bool:
+        """Gives it no more work, and returns whether it has none left."""
 
 
 class Fleet:
     def __init__(self, blueprint: Blueprint, listener: Listener) -> None:
         self.blueprint, self._listener = blueprint, listener
         self.members: dict[str, Member] = {}
+        self.refusals: dict[str, str] = {}  # by node id
+        self.retired_counts: Counter[str] = Counter()
+        self._seats: list[Seat] = []
         self._numbers = itertools.count()
         self._tending: set[asyncio.Task[None]] = set()
 
-    async def start(self, seats: list[Seat]) -> None:
-        """Returns once all are warmed up."""
-        members = [Member(f"worker-{next(self._numbers)}", seat) for seat in seats]
-        self.members |= {member.id: member for member in members}
-        await asyncio.gather(*map(self._launch, members))
-        for member in members:
-            self._tending.add(asyncio.create_task(self._tend(member)))
+    @property
+    def is_starting(self) -> bool:
+        return any(member.state in ("starting", "stopping") for member in self.members.values())
 
-    async def stop(self) -> None:
-        members, self.members = self.members, {}
-        for member in members.values():
-            member.state = "stopped"
-            ray.kill(member.actor)
-        await asyncio.gather(*self._tending)
-        self._tending.clear()
+    def arrange(self, seats: list[Seat]) -> None:
+        """Takes a step towards these seats. Old workers serve until the new ones are ready."""
+        self._seats = seats
+        taken = {member.seat for member in self.members.values() if member.state != "draining"}
+        for member in (Member(f"worker-{next(self._numbers)}", seat) for seat in seats if seat not in taken):
+            self.members[member.id] = member
+            self._tending.add(task := asyncio.create_task(self._tend(member)))
+            task.add_done_callback(self._tending.discard)
+        for member in self.members.values():
+            if member.state == "ready" and member.seat not in seats and not self.is_starting:
+                member.state = "draining"
+                self._listener.drain(member)
+
+    def restart(self) -> None:
+        for member in self.members.values():
+            if member.state == "ready":
+                member.state = "stopping"
+                ray.kill(member.actor)
 
     async def flush(self) -> None:
         """Returns once workers have written all their KV to Redis, and their counts are up to date."""
-        ready = [member for member in self.members.values() if member.state == "ready"]
-        replies = await asyncio.gather(*(member.actor.flush.remote() for member in ready), return_exceptions=True)
-        for member, counts in zip(ready, replies, strict=True):
-            if isinstance(counts, Counter):
-                member.take_counts(counts)
+        await asyncio.gather(*(self._flush(m) for m in self.members.values() if m.state in ("ready", "draining")))
 
-    async def _launch(self, member: Member) -> None:
-        member.counts_at_launch = member.counts.copy()
-        member.actor = ray.remote(Worker).options(max_concurrency=4, **on_node(member.seat.node_id)).remote()
-        try:
-            member.pid = await member.actor.start.remote(member.id, member.seat, self.blueprint)
-        except ray.exceptions.RayError as error:
-            ray.kill(member.actor)
-            raise SetupError(
-                f"no worker could start on node {member.seat.node}: {getattr(error, 'cause', error)}"
-            ) from None
+    async def _flush(self, member: Member) -> None:
+        [counts] = await asyncio.gather(member.actor.flush.remote(), return_exceptions=True)
+        if isinstance(counts, Counter):
+            member.take_counts(counts)
 
     async def _tend(self, member: Member) -> None:
-        while member.id in self.members:
-            member.state = "ready"
+        while member.state != "draining" and await self._launch(member):
             self._listener.worker_ready(member)
             await self._relay_reports(member)
+            ray.kill(member.actor)
             self._listener.worker_lost(member)
-            if member.id in self.members:
-                member.state = "starting"
-                try:
-                    await self._launch(member)
-                except SetupError as error:
-                    self.members.pop(member.id, None)
-                    if not self.members:
-                        self._listener.fleet_failed(error)
+        self.retired_counts += self.members.pop(member.id).counts
+
+    async def _launch(self, member: Member) -> bool:
+        member.state, member.counts_at_launch = "starting", member.counts.copy()
+        for _ in range(_MAX_FAILED_LAUNCHES):
+            if member.seat not in self._seats:
+                return False
+            options = on_node(member.seat.node_id) | {"name": actor_name(member.seat), "max_concurrency": 4}
+            member.actor = ray.remote(Worker).options(**options).remote()
+            try:
+                member.pid = await member.actor.start.remote(member.id, member.seat, self.blueprint)
+                member.state = "ready"
+                return True
+            except ray.exceptions.RayError as error:
+                ray.kill(member.actor)
+                cause = getattr(error, "cause", error)
+            if isinstance(cause, SetupError):
+                break
+        self.refusals[member.seat.node_id] = f"no worker could start on node {member.seat.node}: {cause}"
+        return False
 
     async def _relay_reports(self, member: Member) -> None:
-        """Until the worker dies."""
-        while True:
+        """Until the worker dies, hangs, or is drained."""
+        timeout_s = self.blueprint.settings.step_timeout_s
+        while not (member.state == "draining" and self._listener.drain(member)):
             try:
-                report: Report = await member.actor.report.remote()
-            except ray.exceptions.RayError:
-                ray.kill(member.actor)
+                async with asyncio.timeout(timeout_s):
+                    report: Report = await member.actor.report.remote()
+            except (ray.exceptions.RayError, TimeoutError):
                 return
             member.take_counts(report.counts)
             self._listener.worker_reported(member, report)
+            if report.step_age_s > timeout_s:
+                return
+        await self._flush(member)

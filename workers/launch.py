@@ -1,6 +1,7 @@
-"""Starts a pool, and stops it again."""
+"""Starts a pool and stops it again, or joins one that a server keeps."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,23 +11,47 @@ from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..models.registry import ModelId
 from .client import PoolClient, call
-from .cluster import ray_connection
-from .fleet import on_node
+from .cluster import NAMESPACE, ray_connection
+from .nodes import on_node
 from .pool import PoolActor
 from .redis_service import check_url
 
 
 @contextlib.contextmanager
-def launch_pool(settings: Settings, model: ModelId, began_at_s: float) -> Iterator[PoolClient]:
+def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: float) -> Iterator[PoolClient]:
+    """A pool with a name is there for others to join, so a private Ray then gets a job server."""
     if settings.redis:
         check_url(settings.redis)
-    with ray_connection(settings.address):
-        actor: Any = ray.remote(PoolActor).options(**on_node(ray.get_runtime_context().get_node_id())).remote()
+    with ray_connection(settings.address, job_server=bool(settings.pool)):
+        options = on_node(ray.get_runtime_context().get_node_id())
         try:
-            call(actor.start.remote(settings, model, began_at_s))
-            with contextlib.closing(PoolClient(actor)) as client:
+            actor: Any = ray.remote(PoolActor).options(**options, **_naming(settings.pool)).remote(settings)
+        except ray.exceptions.ActorAlreadyExistsError:
+            raise SetupError(
+                f"this cluster already has a pool named {settings.pool!r}: choose another --pool"
+            ) from None
+        try:
+            call(actor.start.remote(model, template, began_at_s))
+            with contextlib.closing(PoolClient(actor, is_owner=True)) as client:
                 yield client
         finally:
             with contextlib.suppress(SetupError):
                 call(actor.close.remote())
             ray.kill(actor)  # and with it the workers that it owns
+
+
+@contextlib.contextmanager
+def join_pool(settings: Settings) -> Iterator[PoolClient]:
+    with ray_connection(settings.address or os.environ.get("RAY_ADDRESS") or "auto"):
+        try:
+            actor = ray.get_actor(**_naming(settings.pool))
+        except ValueError:
+            raise SetupError(
+                f"this cluster has no pool named {settings.pool!r}: `prefill-pool serve` keeps one"
+            ) from None
+        with contextlib.closing(PoolClient(actor, is_owner=False)) as client:
+            yield client
+
+
+def _naming(pool: str | None) -> dict[str, str]:
+    return {"name": f"pool:{pool}", "namespace": NAMESPACE} if pool else {}

@@ -7,22 +7,20 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-import ray
-
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
 from ..models.registry import ModelId
 from ..pipeline.tasks import Task
 from .actor import Blueprint, Media, Report
-from .events import Cold, Finished, Prefilled
-from .fleet import Fleet, Member, survey
-from .placement import place, resolve_precision
-from .redis_service import RedisService, is_local_only
+from .events import Cold, Finished, Prefilled, Wrote
+from .fleet import Member
 from .router import Job, Router
-from .stats import Snapshot
+from .stats import Histogram, Snapshot
+from .supervisor import Supervisor
 
 _MAX_DEATHS = 3
 _HEARTBEAT_S = 1.0
+_CLIENT_TIMEOUT_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Notice:
     text: str
 
 
-News = Finished | Notice | SetupError
+News = Finished | Wrote | Notice | SetupError
 
 
 @dataclass
@@ -42,44 +40,48 @@ class Letter:
     counts: Counter[str] = field(default_factory=Counter)
 
 
+@dataclass
+class _Client:
+    is_owner: bool  # the pool ends with it, so it may stay silent for any time
+    mailbox: asyncio.Queue[News] = field(default_factory=asyncio.Queue)
+    heard_at_s: float = field(default_factory=time.monotonic)
+
+
 class PoolActor:
     """Every method runs on one event loop, so none needs a lock."""
 
-    def __init__(self) -> None:
-        self._jobs: dict[str, Job] = {}
-        self._mailboxes: dict[str, asyncio.Queue[News]] = {}
-        self._counts: Counter[str] = Counter()
-        self._redis: RedisService | None = None
-
-    async def start(self, settings: Settings, model: ModelId, began_at_s: float) -> None:
-        nodes, here = await survey(), ray.util.get_node_ip_address()
-        precision = resolve_precision(nodes, settings)
-        self._seats = place(nodes, settings.device, settings.workers)
-        if settings.redis and is_local_only(settings.redis) and (far := {s.node for s in self._seats} - {here}):
-            raise SetupError(f"workers on {', '.join(sorted(far))} cannot reach a Redis on this machine's loopback")
-        self._redis = await asyncio.to_thread(RedisService, settings, here)
-        kv_bytes = await asyncio.to_thread(self._redis.kv_budget_bytes, settings)
-        settings = settings.model_copy(update={"redis_kv_bytes": kv_bytes})
+    def __init__(self, settings: Settings) -> None:
         self._router = Router(settings.max_running)
-        self._fleet = Fleet(Blueprint(settings, model, precision, self._redis.address), listener=self)
-        await self._fleet.start(self._seats)
+        self._supervisor = Supervisor(settings, listener=self)
+        self._jobs: dict[str, Job] = {}
+        self._clients: dict[str, _Client] = {}
+        self._counts: Counter[str] = Counter()
+        self._queue_time, self._time_to_first_token = Histogram(), Histogram()
+        self._started = asyncio.Event()
+
+    async def start(self, model: ModelId, template: str, began_at_s: float) -> None:
+        await self._supervisor.start(model, template)
         self._ready_at_s = time.time()
         self._startup_s = self._ready_at_s - began_at_s
+        self._watching = asyncio.create_task(self._watch())
+        self._started.set()
 
-    async def join(self, client: str) -> Blueprint:
-        self._mailboxes[client] = asyncio.Queue()
-        if self._redis and self._redis.notice:
-            self._mailboxes[client].put_nowait(Notice(self._redis.notice))
-        return self._fleet.blueprint
+    async def join(self, client: str, is_owner: bool) -> Blueprint:
+        await self._started.wait()
+        self._clients[client] = _Client(is_owner)
+        for text in self._supervisor.notices:
+            self._tell(client, Notice(text))
+        return self._supervisor.fleet.blueprint
 
     async def leave(self, client: str) -> None:
         await self.post(client, Letter(cancelled=[job.task.id for job in self._jobs.values() if job.client == client]))
-        self._mailboxes.pop(client).put_nowait(SetupError("the pool is closed"))
+        self._tell(client, SetupError("the pool is closed"))
+        self._clients.pop(client, None)
 
     async def post(self, client: str, letter: Letter) -> None:
         self._counts += letter.counts
         for task, media in letter.tasks:
-            self._jobs[task.id] = Job(task, media, client)
+            self._jobs[task.id] = Job(task, media, client, arrived_at_s=time.monotonic())
             self._router.enqueue(self._jobs[task.id])
         for job in filter(None, map(self._jobs.get, letter.cancelled)):
             self._call_off(job, [job.worker])
@@ -88,40 +90,44 @@ class PoolActor:
 
     async def collect(self, client: str) -> list[News]:
         """Waits for news, but no longer than a heartbeat."""
-        if client not in self._mailboxes:
-            raise SetupError("the pool is closed")
-        mailbox, news = self._mailboxes[client], []
+        if client not in self._clients:
+            raise SetupError("the pool no longer knows this run, which was silent for too long")
+        self._clients[client].heard_at_s = time.monotonic()
+        mailbox, news = self._clients[client].mailbox, []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_S):
                 news.append(await mailbox.get())
         return news + [mailbox.get_nowait() for _ in range(mailbox.qsize())]
 
     async def snapshot(self) -> Snapshot:
-        assert self._redis
-        redis, members = await asyncio.to_thread(self._redis.memory), self._fleet.members.values()
-        workers = [
-            {"id": member.id, "node": member.seat.node, "pid": member.pid, "device": member.seat.device}
-            | {"cpus": list(member.seat.cpus), "precision": self._fleet.blueprint.precision, "state": member.state}
-            | {"tiles_encoded": member.counts["tiles_encoded"]}
-            for member in members
-        ]
-        counts = sum((member.counts for member in members), self._counts)
-        queued = self._router.queued
+        redis, fleet = await self._supervisor.redis_memory(), self._supervisor.fleet
         return Snapshot(
-            counts, len(self._jobs) - queued, queued, redis, self._startup_s, time.time() - self._ready_at_s, workers
+            counts=sum((member.counts for member in fleet.members.values()), self._counts + fleet.retired_counts),
+            running=len(self._jobs) - self._router.queued,
+            queued=self._router.queued,
+            redis=redis,
+            startup_s=self._startup_s,
+            serving_s=time.time() - self._ready_at_s,
+            workers=[member.describe() for member in fleet.members.values()],
+            notices=self._supervisor.notices,
+            queue_time=self._queue_time,
+            time_to_first_token=self._time_to_first_token,
         )
 
+    async def has_ready_worker(self) -> bool:
+        return any(member.state == "ready" for member in self._supervisor.fleet.members.values())
+
     async def flush(self) -> None:
-        await self._fleet.flush()
+        await self._supervisor.fleet.flush()
+
+    async def scale(self, workers: int, wait: bool) -> None:
+        await self._supervisor.scale(workers, wait)
 
     async def restart_workers(self) -> None:
-        await self.flush()
-        await self._fleet.stop()
-        await self._fleet.start(self._seats)
+        await self._supervisor.restart_workers()
 
     async def close(self) -> None:
-        if self._redis:
-            self._redis.close()
+        self._supervisor.close()
 
     def worker_ready(self, member: Member) -> None:
         self._router.add_worker(member.id)
@@ -136,38 +142,59 @@ class PoolActor:
                 self._router.found_cold(job, event.first_token)
             elif isinstance(event, Prefilled):
                 self._router.prefilled(job, event.tiles_encoded, event.tokens_computed)
+                self._time_to_first_token.observe(time.monotonic() - job.arrived_at_s)
             else:
-                self._forget(job)
-                self._mailboxes[job.client].put_nowait(event)
+                self._tell(job.client, event)
+                if isinstance(event, Finished):
+                    self._forget(job)
         self._dispatch()
 
     def worker_lost(self, member: Member) -> None:
         for job in self._router.remove_worker(member.id):
-            job.deaths += member.state != "stopped"
-            if job.deaths < _MAX_DEATHS:
-                self._router.enqueue(job)
-            else:
-                error = RequestError(f"{job.deaths} workers died while running it", 500, "worker_died")
-                self._mailboxes[self._jobs.pop(job.task.id).client].put_nowait(Finished(job.task.id, error))
+            job.deaths += member.state != "stopping"
+            self._router.enqueue(job)
+            if job.deaths >= _MAX_DEATHS:
+                error = RequestError(f"{job.deaths} workers died or hung while running it", 500, "worker_died")
+                self._tell(job.client, Finished(job.task.id, error))
+                self._forget(job)
         self._dispatch()
 
-    def fleet_failed(self, error: SetupError) -> None:
-        for mailbox in self._mailboxes.values():
-            mailbox.put_nowait(error)
+    def drain(self, member: Member) -> bool:
+        return self._router.drain(member.id)
+
+    async def _watch(self) -> None:
+        while True:
+            await asyncio.sleep(_HEARTBEAT_S)
+            known = self._supervisor.notices
+            try:
+                await self._supervisor.adjust(self._router.queued, len(self._jobs) - self._router.queued)
+                news: list[News] = [Notice(text) for text in self._supervisor.notices if text not in known]
+            except SetupError as error:  # no worker is left, and none can start
+                news = [error]
+            for name, client in list(self._clients.items()):
+                for item in news:
+                    client.mailbox.put_nowait(item)
+                if not client.is_owner and time.monotonic() - client.heard_at_s > _CLIENT_TIMEOUT_S:
+                    await self.leave(name)
+
+    def _tell(self, client: str, news: News) -> None:
+        if client in self._clients:
+            self._clients[client].mailbox.put_nowait(news)
 
     def _forget(self, job: Job) -> None:
         self._router.remove(self._jobs.pop(job.task.id))
         self._call_off(job, job.helpers)
 
     def _call_off(self, job: Job, workers: Iterable[str | None]) -> None:
-        for member in (self._fleet.members.get(worker or "") for worker in workers):
-            if member and member.state == "ready":
+        for member in (self._supervisor.fleet.members.get(worker or "") for worker in workers):
+            if member and member.state != "starting":
                 member.actor.cancel.remote(job.task.id)
 
     def _dispatch(self) -> None:
+        members = self._supervisor.fleet.members
         for worker, jobs in self._router.assign().items():
-            if member := self._fleet.members.get(worker):  # else it is being stopped, and its jobs will come back
-                member.actor.add.remote([(job.task, job.media) for job in jobs])
+            members[worker].actor.add.remote([(job.task, job.media) for job in jobs])
+            for job in jobs:
+                self._queue_time.observe(time.monotonic() - job.arrived_at_s)
         for worker, job, first_token in self._router.assign_help():
-            if member := self._fleet.members.get(worker):
-                member.actor.help_with.remote(job.task, job.media, first_token)
+            members[worker].actor.help_with.remote(job.task, job.media, first_token)

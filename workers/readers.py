@@ -63,6 +63,11 @@ class Generation:
     def answer(self) -> Generated:
         return Generated(self._text()[0], tuple(self._tokens), self._finish_reason)
 
+    def settled_text(self) -> str:
+        """Without an end that may yet become a stop string, or another character."""
+        text = self._text()[0].rstrip("\ufffd")
+        return text[: max(0, len(text) + 1 - max(map(len, self._goal.stop), default=1))]
+
     def _text(self) -> tuple[str, bool]:
         """Up to the first stop string, and whether there is one."""
         text = self._model.tokenizer.decode([token.token_id for token in self._tokens])

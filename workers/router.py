@@ -4,7 +4,7 @@ Work is weighed in tokens of prefill.
 """
 
 from collections import Counter, OrderedDict, deque
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -26,6 +26,7 @@ class Job:
     task: Task
     media: Any
     client: str
+    arrived_at_s: float = 0.0
     worker: str | None = None
     deaths: int = 0  # of workers that held it
     helpers: set[str] = field(default_factory=set)
@@ -42,6 +43,19 @@ class Job:
             self.parts[prompt.cache_salt, hash(tuple(prompt.token_ids[:_TEXT_PREFIX_TOKENS]))] = _TEXT_PREFIX_TOKENS
         self.group: Hashable = tuple(self.parts) or self.task.id
 
+    @property
+    def line_name(self) -> Hashable:
+        return self.client, self.task.urgent
+
+
+@dataclass(eq=False)
+class _Line:
+    """One client's waiting jobs."""
+
+    urgent: bool
+    served_work: int
+    groups: dict[Hashable, deque[Job]] = field(default_factory=dict)  # jobs with the same parts, oldest group first
+
 
 @dataclass(eq=False)
 class _Worker:
@@ -49,12 +63,13 @@ class _Worker:
     jobs: dict[Job, int] = field(default_factory=dict)  # with the work that only each needs
     new_work: dict[Job, int] = field(default_factory=dict)  # of those not yet prefilled that brought it new material
     held: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)
+    draining: bool = False
 
 
 class Router:
     def __init__(self, max_running: int) -> None:
         self._max_running = max_running
-        self._groups: dict[Hashable, deque[Job]] = {}  # jobs with the same parts, oldest group first
+        self._lines: dict[Hashable, _Line] = {}
         self._workers: dict[str, _Worker] = {}
         self._holders: dict[Hashable, set[_Worker]] = {}
         self._cold: dict[Job, int] = {}  # with the token that their missing tiles start at
@@ -74,8 +89,20 @@ class Router:
         del self._workers[name]
         return jobs
 
+    def drain(self, name: str) -> bool:
+        """Gives a worker no more jobs, and returns whether it has none left."""
+        worker = self._workers[name]
+        worker.draining = True
+        self._forget(worker, keep=0)
+        return not worker.jobs
+
     def enqueue(self, job: Job) -> None:
-        self._groups.setdefault(job.group, deque()).append(job)
+        if job.line_name not in self._lines:  # it starts level with the others: no credit for having been away
+            level = min(
+                (line.served_work for line in self._lines.values() if line.urgent == job.task.urgent), default=0
+            )
+            self._lines[job.line_name] = _Line(job.task.urgent, level)
+        self._lines[job.line_name].groups.setdefault(job.group, deque()).append(job)
         self.queued += 1
 
     def found_cold(self, job: Job, first_token: int) -> None:
@@ -97,27 +124,41 @@ class Router:
             self._dequeue(job)
 
     def assign(self) -> dict[str, list[Job]]:
-        """Hands out all that can go now."""
+        """Hands out all that can go now: urgent jobs first, then from whichever client has been served least."""
         assigned: dict[str, list[Job]] = {}
-        open_workers = [worker for worker in self._workers.values() if self._has_room(worker, for_new=True)]
-        for group in list(islice(self._groups.values(), _LOOKAHEAD_GROUPS)):
-            while group and (worker := self._choose(group[0], open_workers)):
-                assigned.setdefault(worker.name, []).append(group[0])
-                self._give(group[0], worker)
-                if worker in open_workers and not self._has_room(worker, for_new=True):
-                    open_workers.remove(worker)
+        open_workers = {urgent: self._open_workers(urgent) for urgent in (True, False)}
+        offers = {line: self._offers(line, open_workers) for line in self._lines.values()}
+        while offers:
+            line = min(offers, key=lambda line: (not line.urgent, line.served_work))
+            if (offer := next(offers[line], None)) is None:
+                del offers[line]
+                continue
+            job, worker = offer
+            self._give(job, worker)
+            assigned.setdefault(worker.name, []).append(job)
+            for urgent, workers in open_workers.items():
+                if worker in workers and not self._has_room(worker, urgent, for_new=True):
+                    workers.remove(worker)
         return assigned
 
     def assign_help(self) -> list[tuple[str, Job, int]]:
         """Pairs each worker that has nothing to prefill with the cold jobs that it has not been told of."""
         pairs = []
         for worker in self._workers.values() if self._cold else []:
-            if not worker.new_work:
+            if not worker.new_work and not worker.draining:
                 for job, first_token in self._cold.items():
                     if worker.name != job.worker and worker.name not in job.helpers:
                         job.helpers.add(worker.name)
                         pairs.append((worker.name, job, first_token))
         return pairs
+
+    def _open_workers(self, urgent: bool) -> list[_Worker]:
+        return [worker for worker in self._workers.values() if self._has_room(worker, urgent, for_new=True)]
+
+    def _offers(self, line: _Line, open_workers: dict[bool, list[_Worker]]) -> Iterator[tuple[Job, _Worker]]:
+        for group in list(islice(line.groups.values(), _LOOKAHEAD_GROUPS)):
+            while group and (worker := self._choose(group[0], open_workers[line.urgent])):
+                yield group[0], worker
 
     def _choose(self, job: Job, open_workers: list[_Worker]) -> _Worker | None:
         """The worker that holds most of the job, unless that would leave another idle for longer than it saves."""
@@ -129,27 +170,38 @@ class Router:
             return min(open_workers, key=_load, default=None)
         most = max(saved.values())
         for_new = most < sum(job.parts.values()) or not job.task.prompt.spans
-        holders = [worker for worker, work in saved.items() if work == most and self._has_room(worker, for_new)]
+        holders = [
+            worker
+            for worker, work in saved.items()
+            if work == most and self._has_room(worker, job.task.urgent, for_new)
+        ]
         best = min(holders, key=_load, default=None)
+        if not best and job.task.urgent:
+            return min(open_workers, key=_load, default=None)
         if best and sum(best.jobs.values()) <= len(job.task.prompt.token_ids):
             return best
         return next((worker for worker in open_workers if not worker.jobs), best)
 
-    def _has_room(self, worker: _Worker, for_new: bool) -> bool:
-        if len(worker.jobs) >= self._max_running:
+    def _has_room(self, worker: _Worker, urgent: bool, for_new: bool) -> bool:
+        """Batches take no room from urgent jobs."""
+        jobs = sum(job.task.urgent for job in worker.jobs) if urgent else len(worker.jobs)
+        if worker.draining or jobs >= self._max_running:
             return False
-        if not for_new or len(worker.new_work) < 2:
+        if not for_new:
             return True
-        expected = (work * (self._miss_share if job.task.prompt.spans else 1) for job, work in worker.new_work.items())
-        return sum(expected) < _BACKLOG_WORK
+        new = [(job, work) for job, work in worker.new_work.items() if job.task.urgent or not urgent]
+        expected = (work * (self._miss_share if job.task.prompt.spans else 1) for job, work in new)
+        return len(new) < 2 or sum(expected) < _BACKLOG_WORK
 
     def _give(self, job: Job, worker: _Worker) -> None:
+        line = self._lines[job.line_name]
         self._dequeue(job)
         job.worker = worker.name
         worker.jobs[job] = job.own_work + _DECODE_WORK * job.task.extra_tokens
         unheld = sum(work for part, work in job.parts.items() if part not in worker.held)
         if unheld or not job.task.prompt.spans:
             worker.new_work[job] = unheld + job.own_work
+        line.served_work += worker.jobs[job] + unheld
         for part in job.parts:
             self._holders.setdefault(part, set()).add(worker)
             worker.held[part] = None
@@ -157,9 +209,12 @@ class Router:
         self._forget(worker, keep=_REMEMBERED_A_WORKER)
 
     def _dequeue(self, job: Job) -> None:
-        self._groups[job.group].remove(job)
-        if not self._groups[job.group]:
-            del self._groups[job.group]
+        groups = self._lines[job.line_name].groups
+        groups[job.group].remove(job)
+        if not groups[job.group]:
+            del groups[job.group]
+        if not groups:
+            del self._lines[job.line_name]
         self.queued -= 1
 
     def _forget(self, worker: _Worker, keep: int) -> None:

@@ -1,10 +1,28 @@
 """The stats document."""
 
+from bisect import bisect_left
 from collections import Counter
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, get_args
 
 from ..pipeline.tasks import TileSource, TokenSource
+
+_BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 1000)
+
+
+class Histogram:
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_BOUNDS_S) + 1)
+        self.sum_s = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_BOUNDS_S, seconds)] += 1
+        self.sum_s += seconds
+
+    def buckets(self) -> list[tuple[str, float]]:
+        """Cumulative, by upper bound."""
+        return list(zip([*map(str, _BOUNDS_S), "+Inf"], accumulate(self._counts), strict=True))
 
 
 @dataclass(frozen=True)
@@ -16,6 +34,9 @@ class Snapshot:
     startup_s: float
     serving_s: float
     workers: list[dict[str, Any]]
+    notices: list[str]
+    queue_time: Histogram
+    time_to_first_token: Histogram
 
     def since(self, start: "Snapshot", own_counts: Counter[str], serving_s: float) -> "Snapshot":
         """One run's share, from the counts of its own requests and a snapshot at its start."""
@@ -43,6 +64,7 @@ class Snapshot:
             "disk": self._group("disk", "errors"),
             "seconds": {"startup": round(self.startup_s, 3), "serving": round(self.serving_s, 3)},
             "workers": self.workers,
+            "notices": self.notices,
         }
 
     def _group(self, group: str, *names: str) -> dict[str, int]:

@@ -3,7 +3,11 @@
 import json
 import os
 import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
+import psutil
 import pytest
 
 from prefill_pool.api import Pool, RequestError, SetupError, run
@@ -169,3 +173,43 @@ def test_two_workers_share_one_cold_picture():
         response = pool.answer(chat(image(drawing(1, (800, 600))), "What?"))
         wait_for(lambda: sum(worker["tiles_encoded"] for worker in pool.stats()["workers"]) == 13)
         assert encoded(response) == 13 and all(worker["tiles_encoded"] for worker in pool.stats()["workers"])
+
+
+def test_scaling_during_a_batch_loses_nothing(pool, tmp_path, alone):
+    bodies = [chat(image(200 + seed), max_tokens=30) for seed in range(40)]
+    files, stop = (write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"), threading.Event()
+
+    def keep_running():
+        workers = set()
+        while not stop.is_set():
+            files[1].unlink(missing_ok=True)
+            pool.run(*files)
+            assert_same(read_bodies(files[1]), wanted)
+            workers |= {body["prefill_pool"]["worker"] for body in read_bodies(files[1])}
+        return workers
+
+    wanted = alone(*bodies)
+    with ThreadPoolExecutor(1) as thread:
+        running = thread.submit(keep_running)
+        try:
+            for count in (1, 2):
+                pool.scale(count)
+                cpus = [worker["cpus"] for worker in pool.stats()["workers"]]
+                assert len(cpus) == count and sorted(chain(*cpus)) == sorted(os.sched_getaffinity(0))
+        finally:
+            stop.set()
+        assert len(running.result()) >= 3
+
+
+def test_a_second_pool_runs_unpinned_follows_its_queue_and_replaces_a_hung_worker(pool, tiny_model, tmp_path, caplog):
+    files = write_batch(tmp_path / "in.jsonl", [chat(image(seed)) for seed in range(300)]), tmp_path / "out.jsonl"
+    with Pool(model=str(tiny_model), max_workers=2, scale_down_after_s=2, step_timeout_s=4) as second:
+        [worker] = second.stats()["workers"]
+        wait_for(lambda: "unpinned" in caplog.text)
+        assert worker["cpus"] == []
+        os.kill(worker["pid"], signal.SIGSTOP)
+        assert second.run(*files).progress.answered == 300
+        workers = second.stats()["workers"]
+        assert len(workers) == 2
+        wait_for(lambda: len(second.stats()["workers"]) == 1)
+        wait_for(lambda: not psutil.pid_exists(worker["pid"]))

@@ -72,6 +72,7 @@ def test_a_stopped_run_leaves_no_process_behind(arguments, tmp_path, how):
         (["--device", "TPU"], "no device TPU. Found: CPU"),
         (["--precision", "f8"], "precision"),
         (["--redis", "x"], "URL"),
+        (["--workers", "9999"], "9999 workers need a core each"),
     ],
 )
 def test_what_cannot_run_exits_with_2_and_one_line(arguments, flags, cause):

@@ -32,7 +32,7 @@ class Rig:
         self.counts, self.media_reads, self.events = Counter(), 0, []
         self._futures = {}
 
-    def submit(self, task, media):
+    def submit(self, task, media, on_text=None):
         def read(digest):
             self.media_reads += 1
             return media[digest]

@@ -1,5 +1,6 @@
 import gc
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -143,3 +144,21 @@ def test_a_list_of_inputs_equals_each_alone(rig):
     assert numbers(rig.answer({"input": inputs})) == pytest.approx(
         [value for given in inputs for value in numbers(rig.answer({"input": given}))], abs=1e-5
     )
+
+
+def test_an_urgent_request_is_answered_before_a_batch_gets_another_tile(new_rig, alone):
+    rig, body = new_rig(max_running=4), chat(image(99, detail="low"), max_tokens=5)
+    batch = rig.start(*(chat(image(seed)) for seed in range(8)))
+    rig.step_until(lambda: rig.engine.tiles.encoded == 2)
+    prepared = rig.prepare(chat("Hi", max_tokens=9))
+    [response] = rig.finish([rig.pipeline.submit(replace(prepared, tasks=(replace(prepared.tasks[0], urgent=True),)))])
+    assert rig.engine.tiles.encoded == 2 and not any(future.done() for future in batch)
+    assert_same([response, rig.answer(body)], alone(chat("Hi", max_tokens=9), body))
+
+
+def test_an_urgent_request_that_rests_on_a_batchs_prefix_does_not_starve_it(rig, alone):
+    rig.start(chat(image(1), "Batch"))
+    rig.step()
+    prepared = rig.prepare(chat(image(1), "Urgent"))
+    responses = rig.finish([rig.pipeline.submit(replace(prepared, tasks=(replace(prepared.tasks[0], urgent=True),)))])
+    assert_same(responses, alone(chat(image(1), "Urgent")))

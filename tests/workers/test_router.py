@@ -10,9 +10,11 @@ from prefill_pool.workers.router import Job, Router
 _ids = count()
 
 
-def job(*photos, max_tokens=1, client="client"):
+def job(*photos, max_tokens=1, client="client", urgent=False):
     spans = tuple(Span(str(photo), "", Tiling(True, 2048), Grid(3, 4), tuple(range(13)), 64) for photo in photos)
-    return Job(Task(str(next(_ids)), Prompt([0] * (832 * len(photos) + 48), spans), Generate(max_tokens)), {}, client)
+    return Job(
+        Task(str(next(_ids)), Prompt([0] * (832 * len(photos) + 48), spans), Generate(max_tokens), urgent), {}, client
+    )
 
 
 def routed(jobs, workers="ab", max_running=64):
@@ -69,3 +71,29 @@ def test_no_worker_idles_while_work_waits_and_every_job_runs_once(batch, max_run
         assert all(sum(each.worker == name for each in running) <= max_running for name in "abc")
         jobs.remove(done := random.choice(running))
         router.remove(done)
+
+
+def test_a_client_that_comes_late_gets_an_equal_share():
+    jobs = [job(photo, client="early") for photo in range(40)] + [job(photo, client="late") for photo in range(40, 80)]
+    router, served = routed(jobs), []
+    for _ in range(20):
+        jobs.remove(done := next(each for each in jobs if each.worker))
+        router.remove(done)
+        served += [each.client for given in router.assign().values() for each in given]
+    assert served.count("late") == served.count("early") == 10
+
+
+def test_an_urgent_job_passes_a_full_queue_and_full_workers():
+    urgent = job(99, urgent=True)
+    routed([*(job(photo % 4) for photo in range(50)), urgent], max_running=2)
+    assert urgent.worker
+
+
+def test_a_draining_worker_gets_nothing_more_even_of_what_it_holds():
+    first, second = job(1), job(1)
+    router = routed([first])
+    assert not router.drain("a")
+    router.enqueue(second)
+    assert router.assign() == {"b": [second]}
+    router.remove(first)
+    assert router.drain("a")

@@ -1,0 +1,68 @@
+"""Joins a pipeline to a pool. The public API and the server both stand on this."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..configs.errors import SetupError
+from ..configs.settings import Settings
+from ..models.registry import load_model
+from ..pipeline.answering import Pipeline, load_template
+from ..pipeline.batch import Batch
+from ..pipeline.media import MediaReader
+from ..pipeline.runner import Progress, Runner
+from ..pipeline.templates import ChatTemplate
+from ..workers.client import PoolClient
+from ..workers.launch import join_pool, launch_pool
+
+OnProgress = Callable[[Progress], object]
+
+_LINES_A_WORKER = 256  # in the pool at once
+_OWN_SETTINGS = {"address", "pool", "detail", "chat_template"}  # of a run that joins a pool
+
+
+@dataclass(frozen=True)
+class Result:
+    progress: Progress
+    stats: dict[str, Any]  # of this run alone
+
+
+@dataclass(frozen=True)
+class Session:
+    client: PoolClient
+    pipeline: Pipeline
+
+    @classmethod
+    def launch(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
+        began_at_s = time.time()
+        model = load_model(settings.model)
+        template = load_template(model, settings)
+        client = stack.enter_context(launch_pool(settings, model.id, template.text, began_at_s))
+        return cls(client, Pipeline(model, template, settings, client.blueprint.precision, client))
+
+    @classmethod
+    def join(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
+        client = stack.enter_context(join_pool(settings))
+        pool, given = client.blueprint, {name: getattr(settings, name) for name in settings.model_fields_set}
+        for name in {"model", "device", "precision"} & given.keys():
+            if given[name] not in (actual := getattr(pool.settings, name), pool.precision, "auto"):
+                raise SetupError(f"{name} is {given[name]!r}, but the pool {settings.pool!r} has {actual!r}")
+        model = load_model(pool.model.source, pool.model.commit)
+        if model.id != pool.model:
+            raise SetupError(f"this machine's copy of {pool.model.source} has other weights than the pool's")
+        template = load_template(model, settings) if settings.chat_template else ChatTemplate(pool.template)
+        merged = pool.settings.model_copy(update={name: given[name] for name in _OWN_SETTINGS & given.keys()})
+        return cls(client, Pipeline(model, template, merged, pool.precision, client))
+
+    def run(self, batch: Batch, reader: MediaReader, limit: int | None, on_progress: OnProgress | None) -> Result:
+        if limit is not None and limit < 1:
+            raise SetupError(f"limit is {limit}, but must be at least 1")
+        start, counts_before = self.client.snapshot(), self.client.own_counts.copy()
+        # With room for the pool to grow during the run.
+        workers = max(2 * len(start.workers), self.client.blueprint.settings.max_workers or 1)
+        progress = Runner(batch, self.pipeline, reader, _LINES_A_WORKER * workers).run(limit, on_progress)
+        self.client.ask("flush")
+        share = self.client.snapshot().since(start, self.client.own_counts - counts_before, progress.seconds)
+        return Result(progress, share.document())

@@ -1,0 +1,116 @@
+"""Sends a batch and its local media to a server, follows its job, and brings the rows home."""
+
+import contextlib
+import io
+import json
+import tempfile
+import time
+from collections.abc import Callable
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from blake3 import blake3
+
+from ..configs.errors import RequestError, SetupError
+from ..pipeline.batch import Batch
+from ..pipeline.batch_input import parse_line
+from ..pipeline.bodies import CHAT_URL
+from ..pipeline.media import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local
+from ..pipeline.runner import Progress
+from .remote import NotFound, Remote
+
+_POLL_S = 0.5
+_SAFE_LIFETIME_S = 24 * 3600  # an upload with less left is sent again
+
+
+def submit(input_path: Path, output_path: Path, remote: Remote, on_progress: Callable[[Progress], object]) -> Progress:
+    """A note beside the output names the batch until its rows are home, so that a rerun finds it again."""
+    note = output_path.with_name(f"{output_path.name}.batch")
+    with Batch(input_path, output_path) as batch, tempfile.TemporaryFile() as scratch:
+        content = _write_uploadable(batch, remote, scratch)
+        record = _reattach(note, content, remote)
+        if record is None:
+            scratch.seek(0)
+            fields = {"input_file_id": remote.upload(scratch, input_path.name, "batch"), "endpoint": CHAT_URL}
+            record = remote.call("POST", "/v1/batches", json=fields | {"metadata": {"name": input_path.name}})
+            note.write_text(f"{record['id']} {content}\n")
+        record, progress = _follow(record, batch.total, remote, on_progress)
+        scratch.seek(0)
+        scratch.truncate()
+        for file_id in filter(None, [record["output_file_id"], record["error_file_id"]]):
+            remote.download(file_id, scratch)
+        scratch.seek(0)
+        for row in scratch:
+            batch.write(json.loads(row))
+        batch.finish()
+    note.unlink()
+    if record["status"] != "completed":
+        cause = f": {record['errors']['data'][0]['message']}" if record["errors"] else ""
+        raise SetupError(f"the batch ended as {record['status']} after {progress.answered} answers{cause}")
+    return progress
+
+
+def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
+    """The input with local media replaced by uploads, and each line under its own number. Returns its hash."""
+    reader, hasher, written = MediaReader(ALLOW_ALL, batch.input_path.absolute().parent), blake3(), 0
+
+    @lru_cache(maxsize=1 << 18)
+    def uploaded(url: str) -> str:
+        try:
+            data = reader.read(url)
+        except RequestError:  # the line then fails on the server, under this name
+            return f"file-0#{url}"
+        file_id = f"file-{blake3(data).hexdigest()}"
+        with contextlib.suppress(NotFound):
+            if remote.call("GET", f"/v1/files/{file_id}")["expires_at"] > time.time() + _SAFE_LIFETIME_S:
+                return f"{file_id}#{url}"
+        return f"{remote.upload(io.BytesIO(data), Path(url).name, 'vision')}#{url}"
+
+    for number, raw in batch.raw_lines():
+        line = parse_line(raw)
+        local = [source for source in _picture_sources(line.body) if is_local(source["url"])]
+        for source in local:
+            source["url"] = source["url"] if UPLOAD_ID.fullmatch(source["url"]) else uploaded(source["url"])
+        if local:
+            raw = json.dumps({"custom_id": line.custom_id, "url": line.url, "body": line.body}).encode()
+        raw = b"\n" * (number - written - 1) + raw.removesuffix(b"\n") + b"\n"
+        written = number
+        hasher.update(raw)
+        target.write(raw)
+    return hasher.hexdigest()
+
+
+def _picture_sources(body: Any) -> list[dict[str, str]]:
+    """The `image_url` objects of an unchecked body, to be changed in place."""
+    sources = []
+    with contextlib.suppress(LookupError, TypeError):
+        for part in (part for message in body["messages"] for part in message["content"]):
+            if isinstance(part, dict) and isinstance(source := part.get("image_url"), str | dict):
+                source = part["image_url"] = {"url": source} if isinstance(source, str) else source
+                sources += [source] if isinstance(source["url"], str) else []
+    return sources
+
+
+def _reattach(note: Path, content: str, remote: Remote) -> Any:
+    batch_id, _, noted_content = (note.read_text() if note.exists() else "").strip().partition(" ")
+    with contextlib.suppress(NotFound):
+        if noted_content == content:
+            record = remote.call("GET", f"/v1/batches/{batch_id}")
+            for file_id in filter(None, [record["output_file_id"], record["error_file_id"]]):
+                remote.call("GET", f"/v1/files/{file_id}")  # it may have expired
+            return record
+    return None
+
+
+def _follow(record: Any, total: int, remote: Remote, on_progress: Callable[[Progress], object]) -> tuple[Any, Progress]:
+    started_s = time.monotonic()
+    while True:
+        record = remote.call("GET", f"/v1/batches/{record['id']}")
+        counts, tiles = record["request_counts"], record.get("tiles", {"total": 0, "encoded": 0})
+        seconds = time.monotonic() - started_s
+        progress = Progress(total, counts["completed"], 0, counts["failed"], tiles["total"], tiles["encoded"], seconds)
+        on_progress(progress)
+        if record["status"] in ("completed", "failed", "cancelled"):
+            return record, progress
+        time.sleep(_POLL_S)

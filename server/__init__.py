@@ -1,0 +1,1 @@
+"""The HTTP door: OpenAI's routes, batches as Ray jobs, stats."""

@@ -1,0 +1,136 @@
+"""The routes that answer at once: chat completions, streamed or not, and embeddings."""
+
+import asyncio
+import contextlib
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from dataclasses import replace
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic_core import from_json
+from starlette.types import Send
+
+from ..configs.errors import RequestError
+from ..configs.settings import Settings
+from ..pipeline.answering import Pipeline
+from ..pipeline.bodies import CHAT_URL, EMBEDDINGS_URL
+from ..pipeline.responses import Json, error_response
+from ..pipeline.tasks import Generate
+from .job import server_reader
+
+
+class Inference:
+    def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
+        self._pipeline, self._reader, self._limit = pipeline, server_reader(settings), settings.max_queued_requests
+        self._in_flight = 0
+        self.router = APIRouter()
+        for url in (CHAT_URL, EMBEDDINGS_URL):
+            self.router.add_api_route(url, self._answer, methods=["POST"])
+
+    async def _answer(self, request: Request) -> Response:
+        if self._in_flight >= self._limit:
+            raise RequestError(f"{self._limit} requests are in progress, which is the limit", 429, "queue_full")
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._place_in_queue())
+            body, url = _parse(await request.body()), request.url.path
+            is_stream = url == CHAT_URL and body.get("stream") is True and body.pop("stream")
+            options = body.pop("stream_options", None) if is_stream else None
+            texts: asyncio.Queue[str | None] = asyncio.Queue()  # the text so far; None once it is whole
+            loop = asyncio.get_running_loop()
+
+            def tell(text: str | None) -> None:
+                loop.call_soon_threadsafe(texts.put_nowait, text)
+
+            task_id, response = await run_in_threadpool(self._start, url, body, tell if is_stream else None)
+            response.add_done_callback(lambda _: tell(None))
+            watcher = asyncio.ensure_future(request.receive())  # with the body read, only a disconnect can come
+            watcher.add_done_callback(lambda _: response.cancel())
+            stack.callback(watcher.cancel)
+            first = await texts.get()
+            if response.cancelled():
+                return Response(status_code=499)
+            if first is None:
+                response.result()  # an error before the first word keeps its status
+            if not is_stream:
+                return JSONResponse(response.result())
+            with_usage = isinstance(options, dict) and options.get("include_usage") is True
+            head = {"id": f"chatcmpl-{task_id}", "created": int(time.time()), "model": self._pipeline.model_name}
+            events = _events(head, first, texts, response, with_usage)
+            return _Stream(events, cleanup=stack.pop_all())
+
+    def _start(self, url: str, body: Json, on_text: Callable[[str], None] | None) -> tuple[str, Future[Json]]:
+        prepared = self._pipeline.prepare(url, body, self._reader)
+        tasks = [replace(task, urgent=True, streams=bool(on_text)) for task in prepared.tasks]
+        if isinstance(goal := tasks[0].goal, Generate) and goal.seed is None:  # a rerun must go on with the same text
+            tasks[0] = replace(tasks[0], goal=replace(goal, seed=secrets.randbits(63)))
+        return tasks[0].id, self._pipeline.submit(replace(prepared, tasks=tuple(tasks)), on_text)
+
+    @contextlib.contextmanager
+    def _place_in_queue(self) -> Iterator[None]:
+        self._in_flight += 1
+        try:
+            yield
+        except RequestError:
+            self._pipeline.count_failure()
+            raise
+        finally:
+            self._in_flight -= 1
+
+
+class _Stream(StreamingResponse):
+    """Cleans up however the stream ends, even if it never began."""
+
+    def __init__(self, events: AsyncIterator[str], cleanup: contextlib.ExitStack) -> None:
+        super().__init__(events, media_type="text/event-stream")
+        self._cleanup = cleanup
+
+    async def stream_response(self, send: Send) -> None:
+        with self._cleanup:
+            await super().stream_response(send)
+
+
+def _parse(raw: bytes) -> Json:
+    try:
+        body = from_json(raw.decode("utf-8-sig"), allow_inf_nan=False)
+    except ValueError as error:
+        raise RequestError(f"the body is not JSON in UTF-8: {error}", code="invalid_json") from None
+    if not isinstance(body, dict):
+        raise RequestError("the body is not a JSON object", code="invalid_json")
+    return body
+
+
+async def _events(
+    head: Json, text: str | None, texts: asyncio.Queue[str | None], response: Future[Json], with_usage: bool
+) -> AsyncIterator[str]:
+    def event(**fields: object) -> str:
+        return f"data: {json.dumps(head | {'object': 'chat.completion.chunk'} | fields)}\n\n"
+
+    def delta(content: Json, **details: object) -> str:
+        return event(choices=[{"index": 0, "delta": content, "finish_reason": None, **details}])
+
+    sent = ""
+    yield delta({"role": "assistant", "content": ""})
+    while text is not None:
+        if len(text) > len(sent) and text.startswith(sent):  # after a worker's death, the text begins again
+            yield delta({"content": text[len(sent) :]})
+            sent = text
+        text = await texts.get()
+    if response.cancelled():
+        return
+    try:
+        whole = response.result()
+        details = dict(whole["choices"][0])
+        if not (content := details.pop("message")["content"]).startswith(sent):
+            raise RequestError("a worker died, and its successor wrote another text", 500, "worker_died")
+    except RequestError as error:
+        yield f"data: {json.dumps(error_response(error))}\n\n"
+        return
+    yield delta({"content": content[len(sent) :]}, **details)
+    if with_usage:
+        yield event(choices=[], usage=whole["usage"], prefill_pool=whole["prefill_pool"])
+    yield "data: [DONE]\n\n"

@@ -1,0 +1,114 @@
+"""A Ray cluster of one-core nodes in network namespaces that have no route out."""
+
+import contextlib
+import ctypes
+import os
+import secrets
+import shutil
+import signal
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+
+from prefill_pool.configs.quiet import quiet_head_environment
+from tests.support.processes import COMMAND, wait_for
+
+HEAD, NODE = "10.77.0.1", "10.77.0.2"
+RAY = str(Path(COMMAND).with_name("ray"))
+
+
+class Cluster:
+    def __init__(self):
+        self._names = {host: f"pp{os.getpid()}-{host[-1]}" for host in (HEAD, NODE)}
+        self._cores = dict(zip((HEAD, NODE), sorted(os.sched_getaffinity(0)), strict=False))
+        self.folder = Path(tempfile.mkdtemp(prefix="pp"))  # short, since Ray's sockets lie in it
+        self.password, self.key = secrets.token_hex(8), secrets.token_hex(8)
+        self.environment = os.environ | quiet_head_environment(self.folder)
+        self.environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
+        self.environment |= {"PREFILL_POOL_API_KEY": self.key, "PREFILL_POOL_SERVER": f"http://{HEAD}:8000"}
+        self.environment |= {"RAY_ADDRESS": f"{HEAD}:6390"}
+        self._processes = []
+        self._inside = ThreadPoolExecutor(1, initializer=self._enter_head)
+
+    def __enter__(self):
+        head, node = self._names.values()
+        commands = [
+            f"netns add {head}",
+            f"netns add {node}",
+            f"-n {head} link add v type veth peer name v netns {node}",
+        ]
+        for host, name in self._names.items():
+            commands += [f"-n {name} addr add {host}/24 dev v", f"-n {name} link set v up", f"-n {name} link set lo up"]
+        for command in commands:
+            subprocess.run(["ip", *command.split()], check=True)
+        return self
+
+    def __exit__(self, *_):
+        self._inside.shutdown()
+        for host, name in self._names.items():
+            self.kill(host)
+            subprocess.run(["ip", "netns", "delete", name], check=True)
+        for process in self._processes:
+            process.wait()
+        shutil.rmtree(self.folder)
+
+    def spawn(self, host, *command):
+        prefix = ["ip", "netns", "exec", self._names[host], "taskset", "-c", self._cores[host]]
+        with self.log.open("a") as log:
+            process = subprocess.Popen([*map(str, [*prefix, *command])], env=self.environment, stdout=log, stderr=log)
+        self._processes.append(process)
+        return process
+
+    @property
+    def log(self):
+        return self.folder / "log"
+
+    def start_head(self):
+        self.spawn(HEAD, "redis-server", "--bind", HEAD, "--save", "", "--requirepass", self.password)
+        self._start_ray(HEAD, [], "--head", "--port", 6390, "--temp-dir", self.folder / "ray")
+
+    def start_node(self, hidden):
+        hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', hidden]
+        self._start_ray(NODE, hide, "--address", f"{HEAD}:6390")
+
+    def serve(self, *flags):
+        self.environment["PREFILL_POOL_REDIS"] = f"redis://:{self.password}@{HEAD}:6379"
+        server = self.spawn(HEAD, COMMAND, "serve", "--host", HEAD, *flags)
+
+        def is_up():
+            assert server.poll() is None, self.log.read_text()
+            with contextlib.suppress(httpx.TransportError):
+                return self.get("/health")["ready"]
+
+        wait_for(is_up)
+
+    def get(self, path):
+        headers = {"Authorization": f"Bearer {self.key}"}
+        return (
+            self._inside.submit(httpx.get, f"http://{HEAD}:8000{path}", headers=headers, timeout=60, verify=False)
+            .result()
+            .json()
+        )
+
+    def kill(self, host):
+        def none_left():
+            pids = subprocess.check_output(["ip", "netns", "pids", self._names[host]]).split()
+            for pid in pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(int(pid), signal.SIGKILL)
+            return not pids
+
+        wait_for(none_left)
+
+    def _start_ray(self, host, wrapper, *flags):
+        sizes = ["--num-cpus", 1, "--object-store-memory", 10**9]
+        assert self.spawn(host, *wrapper, RAY, "start", "--node-ip-address", host, *sizes, *flags).wait() == 0, (
+            self.log.read_text()
+        )
+
+    def _enter_head(self):
+        with Path("/run/netns", self._names[HEAD]).open() as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
