@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 _UNFINISHED = ("validating", "in_progress", "cancelling")
 _MAX_FAILED_JOBS = 3
 _POLL_S = 0.5
+_CLOSE_TIMEOUT_S = 20
 _SWEEP_INTERVAL_S = 600
 
 
@@ -49,7 +50,7 @@ class Batches:
         self._failed_jobs: Counter[str] = Counter()
         self._lock = threading.RLock()
         self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="batches")
+        self._thread = threading.Thread(target=self._watch, name="batches", daemon=True)
         self._thread.start()
 
     def create(self, input_file_id: str, endpoint: str, window: str, metadata: dict[str, str] | None) -> Json:
@@ -83,7 +84,9 @@ class Batches:
     def close(self) -> None:
         """Unfinished batches stay so, and go on when a server next uses this state folder."""
         self._closed.set()
-        self._thread.join()
+        self._thread.join(_CLOSE_TIMEOUT_S)
+        if self._thread.is_alive():  # Ray's job client has no timeouts
+            return
         for record in self._unfinished():
             with contextlib.suppress(RuntimeError, OSError):
                 if record["ray_job_id"]:

@@ -8,12 +8,14 @@ import tempfile
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import ray_constants
+from ray._private import parameter, ray_constants
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from ..configs.errors import SetupError
@@ -58,7 +60,12 @@ def _connect(address: str, private_home: Path, job_server: bool) -> None:
             raise SetupError(f"cannot join the Ray cluster at {address}: {error}") from None
         return
     ensure_token_if_auth_enabled()  # in the user's real home, where Ray's own commands look for it
-    with _environment(quiet_head_environment(private_home)):
+    with (
+        _environment(quiet_head_environment(private_home)),
+        patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read from its variable on import, long past
+        # Jobs go through an agent on a fixed port, which `ray.init` cannot set and another Ray may hold.
+        patch.object(parameter, "RayParams", partial(parameter.RayParams, dashboard_agent_listen_port=0)),
+    ):
         ray.init("local", include_dashboard=job_server, object_store_memory=_OBJECT_STORE_BYTES, **options)
     _connection.enter_context(_tether_agents(private_home))
 
@@ -84,13 +91,10 @@ def _tether_agents(private_home: Path) -> Iterator[None]:
 @contextlib.contextmanager
 def _environment(variables: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in variables}
-    clusters_enabled = ray_constants.ENABLE_RAY_CLUSTER
     os.environ.update(variables)
-    ray_constants.ENABLE_RAY_CLUSTER = False  # Ray read its variable on import, which may be long past
     try:
         yield
     finally:
-        ray_constants.ENABLE_RAY_CLUSTER = clusters_enabled
         for name, value in before.items():
             if value is None:
                 del os.environ[name]

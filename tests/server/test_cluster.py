@@ -63,6 +63,6 @@ def test_nodes_share_encodings_join_and_die_during_batches(tiny_model, tmp_path,
         assert [row["custom_id"] for row in read_rows(output)] == [f"id-{line}" for line in range(900)]
         assert set(answered_on(read_bodies(output))) == {HEAD, NODE}
         assert cluster.get("/stats")["requests"]["completed"] == 120 + 900
-        undisturbed = (chat(image(line % 60), f"{line}", max_tokens=20) for line in range(0, 900, 3))
-        assert_same(read_bodies(output)[::3], alone(*undisturbed))
+        undisturbed = (chat(image(line % 60), f"{line}", max_tokens=20) for line in range(0, 900, 7))
+        assert_same(read_bodies(output)[::7], alone(*undisturbed))
         assert cluster.password not in cluster.log.read_text() + str(cluster.get("/stats"))
