@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
 
-.PHONY: demo test test-quick lint bench bench-templates parity-answers
+.PHONY: demo test test-quick chaos lint bench bench-templates parity-answers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,9 @@ test: .venv/installed
 
 test-quick: .venv/installed
 	$(BIN)/pytest -m "not real_model and not ray" $(PYTEST_ARGS)
+
+chaos: .venv/installed
+	$(BIN)/python -m tests.chaos.storm $(CHAOS_ARGS)
 
 # mypy must see the root folders as the package that they are installed as.
 lint: .venv/installed

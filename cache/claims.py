@@ -19,6 +19,8 @@ def claim(redis: RedisTier, key: Key) -> Iterator[bool]:
     """
     name = f"{NAMESPACE}claim:{key}"
     [reply] = redis.send([("SET", name, "", "NX", "PX", LIFETIME_MS)])
+    if not reply:
+        redis.send([("PEXPIRE", name, LIFETIME_MS, "NX")])  # a damaged claim may have lost its lifetime
     if not reply or isinstance(reply, Exception):
         yield bool(reply)
         return

@@ -2,23 +2,26 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
-from redis import Redis, RedisError
+from redis import Redis, RedisCluster, RedisError, ResponseError
 
 from .entry import Entry, pack, unpack
 from .keys import Key
 
 NAMESPACE = "prefill-pool:"
 _PROBE_INTERVAL_S = 1.0
+_WRONG_VALUE = ("WRONGTYPE", "value is not an integer")  # how Redis's replies begin
 
+Fault = Literal["unreachable", "refused", "damaged"]
 Command = tuple[str | bytes | int, ...]
 # Sends single-key commands in one round trip. The reply to a refused command is its exception.
 Transport = Callable[[Sequence[Command]], list[Any]]
 
 
-def pipelined(client: Redis, commands: Sequence[Command]) -> list[Any]:
+def pipelined(client: Redis | RedisCluster, commands: Sequence[Command]) -> list[Any]:
     """With its client bound, a `Transport`."""
     pipeline = client.pipeline(transaction=False)
     for command in commands:
@@ -32,7 +35,11 @@ class RedisTier:
         self._probing = threading.Lock()
         self._next_probe_s = 0.0
         self.up = True
-        self.errors = 0
+        self.faults: Counter[Fault] = Counter(dict.fromkeys(get_args(Fault), 0))
+
+    @property
+    def errors(self) -> int:
+        return self.faults.total()
 
     def get(self, keys: Sequence[Key]) -> dict[Key, Entry]:
         found = {}
@@ -40,7 +47,7 @@ class RedisTier:
             if isinstance(value, bytes) and (entry := unpack(key, value)):
                 found[key] = entry
             elif isinstance(value, bytes):
-                self.errors += 1
+                self.faults["damaged"] += 1
         return found
 
     def put(self, entries: Mapping[Key, Entry]) -> None:
@@ -51,18 +58,23 @@ class RedisTier:
         if not commands:
             return []
         if not self.up:
-            self._probe_soon()
+            self.probe_soon()
             return [RedisError("down")] * len(commands)
         try:
             replies = self._transport(commands)
         except RedisError as error:
             self.up = False
-            self.errors += 1
+            self.faults["unreachable"] += 1
             return [error] * len(commands)
-        self.errors += sum(isinstance(reply, Exception) for reply in replies)
+        for command, reply in zip(commands, replies, strict=True):
+            if isinstance(reply, ResponseError) and str(reply).startswith(_WRONG_VALUE):
+                self.faults["damaged"] += 1
+                self.send([("DEL", command[1])])  # or else it would stand in the way for good
+            elif isinstance(reply, Exception):
+                self.faults["refused"] += 1
         return replies
 
-    def _probe_soon(self) -> None:
+    def probe_soon(self) -> None:
         if time.monotonic() >= self._next_probe_s and self._probing.acquire(blocking=False):
             threading.Thread(target=self._probe, daemon=True).start()
 
@@ -71,6 +83,7 @@ class RedisTier:
             self._transport([("EXISTS", NAMESPACE)])
             self.up = True
         except RedisError:
+            self.up = False
             self._next_probe_s = time.monotonic() + _PROBE_INTERVAL_S
         finally:
             self._probing.release()

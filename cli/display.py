@@ -36,7 +36,7 @@ def user_errors() -> Iterator[None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
-    except SetupError as error:
+    except (SetupError, OSError) as error:
         console.print(f"error: {error}")
         raise typer.Exit(2) from None
     except KeyboardInterrupt:
@@ -68,6 +68,8 @@ def progress_bar(first_step: str) -> Iterator[Callable[["Progress"], None]]:
 def print_summary(progress: "Progress", output: Path) -> None:
     kept = f", {progress.kept} kept from before" if progress.kept else ""
     console.print(f"{progress.answered} answered{kept}, {progress.failed} failed in {progress.seconds:.1f} s: {output}")
+    if progress.first_error:
+        console.print(f"The first failure: {progress.first_error}")
     if progress.tiles:
         console.print(f"{progress.tiles} tiles, {progress.tiles_encoded} encoded: {progress.hit_rate:.0%} hits")
     if progress.left and progress.seconds_left is not None:

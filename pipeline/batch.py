@@ -24,7 +24,8 @@ _SCHEMA = """
         number INTEGER PRIMARY KEY, offset INTEGER, length INTEGER, checksum INTEGER,
         custom_id TEXT UNIQUE,  -- null if the line has none, or repeats that of line `repeats`
         repeats INTEGER, family INTEGER, branch INTEGER);
-    CREATE TABLE earlier (custom_id TEXT PRIMARY KEY, offset INTEGER, fingerprint TEXT);  -- answers of earlier runs
+    CREATE TABLE answers (offset INTEGER PRIMARY KEY, custom_id TEXT, fingerprint TEXT);  -- of earlier runs
+    CREATE TABLE earlier (custom_id TEXT PRIMARY KEY, offset INTEGER, fingerprint TEXT);  -- the last for each id
     CREATE TABLE written (number INTEGER PRIMARY KEY, offset INTEGER);  -- rows of this run
 """
 
@@ -87,17 +88,17 @@ class Batch:
             self._index.execute("INSERT INTO written VALUES (?, ?)", (row["line"], self._output.append(row)))
 
     def finish(self) -> None:
-        """Puts the output in the input's order, with one row a line."""
-        orphans = "FROM earlier WHERE custom_id NOT IN (SELECT custom_id FROM lines WHERE custom_id IS NOT NULL)"
+        """Puts the output in the input's order, with one row a line. No answer is thrown away."""
         rows = """SELECT coalesce(written.offset, earlier.offset) AS place, iif(written.offset IS NULL, number, NULL)
                   FROM lines LEFT JOIN written USING (number) LEFT JOIN earlier USING (custom_id)
                   WHERE place IS NOT NULL ORDER BY number"""
+        displaced = f"FROM answers WHERE offset NOT IN (SELECT place FROM ({rows}))"
         with self._naming_files():
-            if count := self._index.execute(f"SELECT count(*) {orphans}").fetchone()[0]:
-                aside = self._output.set_aside(offset for (offset,) in self._index.execute(f"SELECT offset {orphans}"))
-                log.warning(
-                    "%d earlier answers have no line in %s any more; they are now in %s", count, self.input_path, aside
+            if count := self._index.execute(f"SELECT count(*) {displaced}").fetchone()[0]:
+                aside = self._output.set_aside(
+                    offset for (offset,) in self._index.execute(f"SELECT offset {displaced}")
                 )
+                log.warning("%d earlier answers no longer fit their line, or have none; they are in %s", count, aside)
             self._output.rewrite(self._index.execute(rows))
 
     def _index_input(self) -> int:
@@ -115,11 +116,12 @@ class Batch:
 
     def _index_output(self) -> None:
         answers = (
-            (row["custom_id"], offset, row["fingerprint"])
+            (offset, row["custom_id"], row["fingerprint"])
             for offset, row in self._output.earlier_rows()
             if row["response"]["status_code"] == 200
         )
-        self._index.executemany("INSERT OR REPLACE INTO earlier VALUES (?, ?, ?)", answers)
+        self._index.executemany("INSERT INTO answers VALUES (?, ?, ?)", answers)
+        self._index.execute("REPLACE INTO earlier SELECT custom_id, offset, fingerprint FROM answers ORDER BY offset")
 
     @contextlib.contextmanager
     def _naming_files(self) -> Iterator[None]:

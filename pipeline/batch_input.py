@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
 from ..configs.errors import RequestError
 
 MAX_LINE_BYTES = 128 << 20
+_MAX_VALUES = 2_000_000
 _FIELDS = {"custom_id", "method", "url", "body"}
 
 
@@ -35,16 +36,28 @@ def raw_lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
         offset += length
 
 
-def parse_line(raw: bytes) -> Line:
-    if len(raw) > MAX_LINE_BYTES:
-        return Line(fault=RequestError(f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB", 413))
+def parse_object(raw: bytes) -> dict[str, Any]:
+    """Of a line, or of a body sent over HTTP."""
+    if len(raw) > _MAX_VALUES and sum(map(raw.count, b",[{")) > _MAX_VALUES:  # each would become a Python object
+        raise RequestError(f"more than the limit of {_MAX_VALUES:,} commas and opening brackets", 413, "too_large")
     try:
         record = from_json(raw.decode("utf-8-sig"), allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         cause = str(error).replace("at line 1 column", "at column")
-        return Line(fault=RequestError(f"not one JSON object on one line in UTF-8: {cause}", code="invalid_json"))
+        raise RequestError(f"not one whole JSON object in UTF-8: {cause}", code="invalid_json") from None
     if not isinstance(record, dict):
-        return Line(fault=RequestError("not a JSON object: write one request a line", code="invalid_json"))
+        raise RequestError("not a JSON object: each request is one, by itself", code="invalid_json")
+    return record
+
+
+def parse_line(raw: bytes) -> Line:
+    if len(raw) > MAX_LINE_BYTES:
+        message = f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
+        return Line(fault=RequestError(message, 413, "too_large"))
+    try:
+        record = parse_object(raw)
+    except RequestError as error:
+        return Line(fault=RequestError(*error.args))  # without the traceback, which holds the line
     custom_id = record.get("custom_id")
     if not isinstance(custom_id, str) or not custom_id:
         return Line(fault=RequestError("custom_id is missing, empty or not a string"))

@@ -9,6 +9,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from pydantic_core import from_json
+
 from ..configs.errors import RequestError, SetupError
 from .responses import Json, error_response, new_id
 
@@ -60,7 +62,7 @@ class OutputFile:
                     yield offset, row
                     if not raw.endswith(b"\n"):
                         self._write(b"\n")
-                elif not raw.endswith(b"\n") and _ROW_START.startswith(raw.rstrip(b"\0")[: len(_ROW_START)]):
+                elif _is_torn(raw):
                     self._file.truncate(offset)
                     return
                 elif raw.strip():
@@ -78,7 +80,9 @@ class OutputFile:
     def set_aside(self, offsets: Iterable[int]) -> Path:
         """Copies rows to a file beside this one."""
         aside = self.path.with_name(f"{self.path.name}.removed")
-        with self.path.open("rb") as source, aside.open("ab") as target:
+        with self.path.open("rb") as source, aside.open("a+b") as target:
+            if target.tell() and os.pread(target.fileno(), 1, target.tell() - 1) != b"\n":  # torn by a full disk
+                target.write(b"\n")
             target.writelines(_read_at(source, offset) for offset in offsets)
             target.flush()
             os.fsync(target.fileno())
@@ -116,10 +120,21 @@ def _read_at(file: BinaryIO, offset: int) -> bytes:
     return file.readline()
 
 
+def _is_torn(raw: bytes) -> bool:
+    """The start of a row, perhaps with the zeros that a power cut leaves. A whole row of OpenAI's begins alike."""
+    if raw.endswith(b"\n") or not _ROW_START.startswith(raw.rstrip(b"\0")[: len(_ROW_START)]):
+        return False
+    try:
+        from_json(raw)
+    except ValueError:
+        return True
+    return False
+
+
 def _parse_row(raw: bytes) -> Json | None:
     try:
-        row = json.loads(raw)
+        row: Json = from_json(raw)
         is_ours = isinstance(row["custom_id"], str | None) and isinstance(row["fingerprint"], str | None)
         return row if is_ours and isinstance(row["response"]["status_code"], int) else None
-    except (ValueError, LookupError, TypeError, RecursionError):
+    except (ValueError, LookupError, TypeError):
         return None

@@ -10,8 +10,13 @@ CHAT_URL = "/v1/chat/completions"
 EMBEDDINGS_URL = "/v1/embeddings"
 MAX_CHOICES = 1000
 MAX_INPUTS = 2048
+MAX_PARTS = 4096  # messages of a request, and parts of a message
+_MAX_FIELDS = 200
+_MAX_LABEL_CHARACTERS = 4096
 
 Text = Annotated[str, Field(min_length=1)]
+Label = Annotated[str, Field(max_length=_MAX_LABEL_CHARACTERS)]
+TokenIds = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 
 
 class Record(BaseModel):
@@ -26,6 +31,8 @@ class Record(BaseModel):
     def _drop_fields_without_effect(cls, fields: Any) -> Any:
         if not isinstance(fields, dict):
             raise ValueError("should be a JSON object")
+        if len(fields) > _MAX_FIELDS:
+            raise ValueError(f"has more than {_MAX_FIELDS} fields")
         return {
             name: value
             for name, value in fields.items()
@@ -35,7 +42,7 @@ class Record(BaseModel):
 
 class ImageUrl(Record):
     url: Text
-    detail: Literal["auto", "low", "high"] = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
 class ImagePart(Record):
@@ -59,13 +66,18 @@ class Message(Record):
     neutral: ClassVar = {"tool_calls": ([],), "annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = Field(min_length=1)
-    name: str | None = None
+    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = Field(
+        min_length=1, max_length=MAX_PARTS, fail_fast=True
+    )
+    name: Label | None = None
 
     @field_validator("content", mode="before")
     @classmethod
     def _wrap_plain_text(cls, value: Any) -> Any:
         return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_PARTS, fail_fast=True)]
 
 
 class Size(Record):
@@ -89,7 +101,7 @@ class CommonBody(Record):
 
     model: str | None = None
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
-    cache_salt: str = ""
+    cache_salt: Label = ""
     return_token_ids: bool = False
 
 
@@ -108,18 +120,35 @@ class ChatBody(CommonBody):
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "add_generation_prompt": (True,),
+        "best_of": (1,),
+        "length_penalty": (1,),
+        "min_tokens": (0,),
+        "stop_token_ids": ([],),
+        "bad_words": ([],),
+        "chat_template_kwargs": ({},),
+        **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], (True,)),
+        **dict.fromkeys(["echo", "ignore_eos", "use_beam_search", "add_special_tokens"], (False,)),
+        **dict.fromkeys(["continue_final_message", "include_stop_str_in_output"], (False,)),
     }
 
-    messages: list[Message] = Field(min_length=1)
+    messages: Messages
     max_tokens: int | None = Field(None, ge=0)
     max_completion_tokens: int | None = Field(None, ge=0)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    stop: list[Text] = Field([], max_length=16)
+    stop: list[Annotated[Label, Field(min_length=1)]] = Field([], max_length=16)
     temperature: float = Field(0.0, ge=0, le=2)
     top_p: float = Field(1.0, ge=0, le=1)
     seed: int | None = None
     structured_outputs: StructuredOutputs | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_guided_choice(cls, fields: Any) -> Any:
+        """vLLM's older spelling."""
+        if isinstance(fields, dict) and fields.get("guided_choice") and not fields.get("structured_outputs"):
+            return fields | {"structured_outputs": {"choice": fields["guided_choice"]}, "guided_choice": None}
+        return fields
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -146,10 +175,8 @@ class ChatBody(CommonBody):
 class EmbeddingsBody(CommonBody):
     neutral: ClassVar = {"add_generation_prompt": (False,)}
 
-    messages: list[Message] | None = Field(None, min_length=1)
-    input: list[Text | Annotated[list[int], Field(min_length=1)]] | None = Field(
-        None, min_length=1, max_length=MAX_INPUTS
-    )
+    messages: Messages | None = None
+    input: list[Text | TokenIds] | None = Field(None, min_length=1, max_length=MAX_INPUTS)
     encoding_format: Literal["float", "base64"] = "float"
 
     @field_validator("input", mode="before")

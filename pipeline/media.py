@@ -5,14 +5,17 @@ import re
 import stat
 import time
 from dataclasses import dataclass
+from functools import cache
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from pathlib import Path
-from urllib.parse import unquote, unquote_to_bytes, urljoin, urlsplit
+from urllib.parse import unquote, unquote_to_bytes
 
-import requests
+import httpx
 
 from ..configs.errors import RequestError
 
 MAX_MEDIA_BYTES = 256 << 20
+MAX_REQUEST_MEDIA_BYTES = 1 << 30
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
 _ATTEMPTS = 3
 _MAX_REDIRECTS = 5
@@ -68,14 +71,15 @@ class MediaReader:
                 case "http" | "https":
                     return self._download(url)
                 case "file":
-                    return self._read_file(self.base / unquote(url[5:].removeprefix("//").removeprefix("localhost")))
+                    path = url[5:].removeprefix("//").removeprefix("localhost")
+                    return self._read_file(self.base / unquote(path, errors="surrogateescape"))
                 case _:
                     return self._read_file(self.base / url)
-        except requests.RequestException as error:  # its text would repeat the whole URL
+        except httpx.HTTPError as error:  # its text would repeat the whole URL
             raise RequestError(
                 f"cannot download {media_name(url)}: {type(error).__name__}", 502, "media_error"
             ) from None
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, httpx.InvalidURL) as error:
             cause = getattr(error, "strerror", None) or error
             raise RequestError(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
 
@@ -90,21 +94,28 @@ class MediaReader:
         for attempt in range(_ATTEMPTS - 1):
             try:
                 return self._follow_redirects(url)
-            except requests.RequestException:
+            except httpx.HTTPError:
                 time.sleep(0.5 * 2**attempt)
         return self._follow_redirects(url)
 
     def _follow_redirects(self, url: str) -> bytes:
+        target = httpx.URL(url)  # the host is checked as the client reads it, since parsers differ on odd URLs
         for _ in range(_MAX_REDIRECTS + 1):
-            # The host is taken from the URL as the client will send it, since parsers differ on odd ones.
-            url = requests.Request("GET", url).prepare().url or ""
-            if self.policy.hosts is not None and (host := urlsplit(url).hostname) not in self.policy.hosts:
-                raise ValueError(f"the setting media_hosts does not allow {host}")
-            with requests.get(url, stream=True, allow_redirects=False, timeout=_SILENCE_TIMEOUT_S) as response:
-                if not response.is_redirect:
+            if self.policy.hosts is not None and target.host not in self.policy.hosts:
+                raise ValueError(f"the setting media_hosts does not allow {target.host}")
+            with _http_client().stream("GET", target, timeout=_SILENCE_TIMEOUT_S) as response:
+                if not response.next_request:
                     return _read_response(response)
-                url = urljoin(url, response.headers["location"])
+                target = response.next_request.url
         raise ValueError(f"more than {_MAX_REDIRECTS} redirects")
+
+
+@cache
+def _http_client() -> httpx.Client:
+    """Keeps connections, but no cookies: they would pass from one user's request to another's."""
+    return httpx.Client(
+        cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])), headers={"User-Agent": "prefill-pool"}
+    )
 
 
 def _read_regular_file(path: Path) -> bytes:
@@ -123,18 +134,18 @@ def _read_inline(url: str) -> bytes:
     return base64.urlsafe_b64decode(raw + b"==") if header.lower().endswith(";base64") else raw
 
 
-def _read_response(response: requests.Response) -> bytes:
+def _read_response(response: httpx.Response) -> bytes:
     if response.status_code >= 500 or response.status_code == 429:
         response.raise_for_status()  # worth another attempt
-    if not response.ok:
+    if not response.is_success:
         raise ValueError(f"the server answered {response.status_code}")
     _check_size(int(response.headers.get("content-length", 0)))
     deadline_s, content = time.monotonic() + _DOWNLOAD_TIMEOUT_S, bytearray()
-    for piece in response.iter_content(1 << 14):
+    for piece in response.iter_bytes():
         content += piece
         _check_size(len(content))
         if time.monotonic() > deadline_s:
-            raise requests.Timeout
+            raise httpx.ReadTimeout("too slow")
     return bytes(content)
 
 

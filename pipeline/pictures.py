@@ -6,13 +6,15 @@ import warnings
 from collections.abc import Iterator
 
 import numpy as np
+from pi_heif import register_heif_opener
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..configs.errors import RequestError
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 MAX_PIXELS = 178_000_000  # just under where Pillow itself refuses
 
+register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 warnings.filterwarnings("ignore", module=r"PIL\.")  # what it warns of is either read all the same or refused here
 
 _UPRIGHT = {
@@ -69,9 +71,12 @@ def _orientation(picture: Image.Image, data: bytes) -> int:
 
 def _to_rgb(picture: Image.Image) -> Image.Image:
     if picture.mode.startswith(("I", "F")):  # Pillow would clip these
-        white = 1.0 if picture.mode == "F" else 65535
+        tags = getattr(picture, "tag_v2", {})  # of a TIFF
+        white = 1.0 if picture.mode == "F" else 4095 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
         values = np.asarray(picture)
         grey = np.rint(np.clip(np.nan_to_num(values) * np.float32(255 / white), 0, 255)).astype(np.uint8)
+        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
+            grey = 255 - grey
         if "transparency" in picture.info:
             grey[values == picture.info["transparency"]] = 255
         picture = Image.fromarray(grey)

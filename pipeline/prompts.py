@@ -10,7 +10,7 @@ from ..configs.settings import Detail
 from ..models.registry import Model
 from ..models.tiling import Grid, Tiling
 from .bodies import CommonBody, ImagePart, ImageUrl, Message, TextPart
-from .media import MediaReader, media_name
+from .media import MAX_REQUEST_MEDIA_BYTES, MediaReader, media_name
 from .pictures import upright_size
 from .tasks import Prompt, Span
 from .templates import ChatTemplate
@@ -48,6 +48,8 @@ class PromptBuilder:
         items: list[_Item] = []
         for url in urls:
             items.append(self._read_item(url, body, reader, media))
+            if sum(map(len, media.values())) > MAX_REQUEST_MEDIA_BYTES:
+                raise RequestError(f"its media pass the limit of {MAX_REQUEST_MEDIA_BYTES >> 20} MiB", 413, "too_large")
             if len(items) < len(urls):  # before reading more
                 self.check_fits(sum(item.grid.tiles for item in items) * self._family.tile_tokens, at_least=True)
         layouts = [*(self._family.layout(item.grid) for item in items), ""]
@@ -71,6 +73,7 @@ class PromptBuilder:
         lead = self._render(history, ask_for_reply=True)
         found: dict[tuple[int, ...], str] = {}
         for choice in choices:
+            self.check_fits(len(choice) // _MAX_CHARACTERS_A_TOKEN, at_least=True)
             reply = {"role": "assistant", "content": [{"type": "text", "text": choice.translate(self._guards)}]}
             whole = self._render([*history, reply], ask_for_reply=False)
             if not whole.startswith(lead):
@@ -108,9 +111,10 @@ class PromptBuilder:
         def part(given: TextPart | ImagePart) -> dict[str, str]:
             if isinstance(given, ImagePart):
                 return {"type": "image"}
-            self.check_fits(len(given.text) // _MAX_CHARACTERS_A_TOKEN, at_least=True)
             return {"type": "text", "text": given.text.translate(self._guards)}
 
+        texts = (given.text for message in messages for given in message.content if isinstance(given, TextPart))
+        self.check_fits(sum(map(len, texts)) // _MAX_CHARACTERS_A_TOKEN, at_least=True)
         return [
             {
                 "role": "system" if message.role == "developer" else message.role,
@@ -142,4 +146,6 @@ class PromptBuilder:
 
     def _encode(self, text: str) -> list[int]:
         self.check_fits(len(text) // _MAX_CHARACTERS_A_TOKEN, at_least=True)
-        return self._tokenizer.encode_text(text.replace(_GUARD, ""))
+        token_ids = self._tokenizer.encode_text(text.replace(_GUARD, ""))
+        self.check_fits(len(token_ids), at_least=True)
+        return token_ids

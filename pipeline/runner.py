@@ -31,6 +31,7 @@ class Progress:
     tiles: int = 0
     tiles_encoded: int = 0
     seconds: float = 0.0
+    first_error: str | None = None
 
     @property
     def left(self) -> int:
@@ -48,7 +49,8 @@ class Progress:
         if row is None:
             return replace(self, kept=self.kept + 1, seconds=seconds)
         if row["error"]:
-            return replace(self, failed=self.failed + 1, seconds=seconds)
+            first_error = self.first_error or row["error"]["message"]
+            return replace(self, failed=self.failed + 1, seconds=seconds, first_error=first_error)
         items = row["response"]["body"]["prefill_pool"]["items"]
         tiles = self.tiles + sum(item["tiles"] for item in items)
         encoded = self.tiles_encoded + sum(item["encoded"] for item in items)

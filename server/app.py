@@ -19,7 +19,7 @@ from ..api.session import Session
 from ..configs.errors import RequestError, SetupError, describe
 from ..configs.settings import Settings
 from ..pipeline.responses import Json
-from ..workers.redis_service import is_loopback
+from ..workers.redis_link import is_loopback
 from .batches import Batches
 from .files import FileStore
 from .gate import Gate, refusal

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..pipeline.responses import error_response
-from ..workers.redis_service import is_loopback
+from ..workers.redis_link import is_loopback
 
 _OPEN_PATHS = ("/", "/health")  # they tell nothing
 

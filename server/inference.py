@@ -12,12 +12,12 @@ from dataclasses import replace
 from fastapi import APIRouter, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic_core import from_json
 from starlette.types import Send
 
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..pipeline.answering import Pipeline
+from ..pipeline.batch_input import parse_object
 from ..pipeline.bodies import CHAT_URL, EMBEDDINGS_URL
 from ..pipeline.responses import Json, error_response
 from ..pipeline.tasks import Generate
@@ -37,7 +37,7 @@ class Inference:
             raise RequestError(f"{self._limit} requests are in progress, which is the limit", 429, "queue_full")
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._place_in_queue())
-            body, url = _parse(await request.body()), request.url.path
+            body, url = parse_object(await request.body()), request.url.path
             is_stream = url == CHAT_URL and body.get("stream") is True and body.pop("stream")
             options = body.pop("stream_options", None) if is_stream else None
             texts: asyncio.Queue[str | None] = asyncio.Queue()  # the text so far; None once it is whole
@@ -92,16 +92,6 @@ class _Stream(StreamingResponse):
     async def stream_response(self, send: Send) -> None:
         with self._cleanup:
             await super().stream_response(send)
-
-
-def _parse(raw: bytes) -> Json:
-    try:
-        body = from_json(raw.decode("utf-8-sig"), allow_inf_nan=False)
-    except ValueError as error:
-        raise RequestError(f"the body is not JSON in UTF-8: {error}", code="invalid_json") from None
-    if not isinstance(body, dict):
-        raise RequestError("the body is not a JSON object", code="invalid_json")
-    return body
 
 
 async def _events(

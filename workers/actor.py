@@ -46,7 +46,7 @@ class Blueprint:
 class Report:
     events: list[Event]
     counts: Counter[str]  # since the worker's start
-    step_age_s: float  # 0 at rest
+    stuck_for_s: float  # how long the present step, or the decoding of a picture, has lasted
 
 
 class Worker:
@@ -61,6 +61,7 @@ class Worker:
         if model.id != blueprint.model:
             raise SetupError(f"its copy of {blueprint.model.source} has other weights than the pool's")
         self._redis = RedisTier(connect(blueprint.redis))
+        self._redis.probe_soon()  # so that no request has to find out that it is down
         device = Device(seat.device, seat.precision, len(seat.cpus) or None)
         self._engine = Engine(name, model, device, blueprint.settings, self._redis)
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -88,12 +89,14 @@ class Worker:
             events += self._events.get(timeout=_HEARTBEAT_S)
             while True:
                 events += self._events.get_nowait()
-        began_s = self._step_began_s
-        return Report(events, self._counts(), time.monotonic() - began_s if began_s else 0)
+        now_s, begun = time.monotonic(), (self._step_began_s, self._engine.tiles.decoding_began_s)
+        return Report(events, self._counts(), now_s - min(filter(None, begun), default=now_s))
 
     def _counts(self) -> Counter[str]:
-        errors = {"redis.errors": self._redis.errors, "disk.errors": self._engine.store.disk_errors}
-        return Counter(errors | {"tiles_encoded": self._engine.tiles.encoded})
+        counts = Counter({f"redis.{kind}": count for kind, count in self._redis.faults.items()})
+        counts["redis.errors"], counts["disk.errors"] = self._redis.errors, self._engine.store.disk_errors
+        counts["tiles_encoded"] = self._engine.tiles.encoded
+        return counts
 
     def _order(self, *orders: Callable[[], None]) -> None:
         for order in orders:

@@ -50,6 +50,7 @@ class PoolClient:
         self._media_users: Counter[str] = Counter()
         self._media_bytes = 0
         self._failure: SetupError | None = None
+        self._said: dict[str, object] = {}
         self._threads = [
             threading.Thread(target=self._repeat, args=[job], daemon=True) for job in (self._send, self._receive)
         ]
@@ -88,6 +89,8 @@ class PoolClient:
     def snapshot(self) -> Snapshot:
         self._post()
         snapshot: Snapshot = self.ask("snapshot")
+        for text in snapshot.notices:
+            self._say_once(text)
         return snapshot
 
     def close(self) -> None:
@@ -139,7 +142,7 @@ class PoolClient:
         news: list[News] = self.ask("collect", self._id)
         for item in news:
             if isinstance(item, Notice):
-                log.warning("%s", item.text)
+                self._say_once(item.text)
             elif isinstance(item, Wrote):
                 if on_text := self._listeners.get(item.task_id):
                     on_text(item.text)
@@ -147,6 +150,10 @@ class PoolClient:
                 raise item
             elif future := self._futures.get(item.task_id):
                 _settle(future, item.result)
+
+    def _say_once(self, text: str) -> None:
+        if self._said.setdefault(text, mine := object()) is mine:  # atomic, so once across threads too
+            log.warning("%s", text)
 
     def _fail(self, error: SetupError) -> None:
         with self._changed:

@@ -52,10 +52,14 @@ class Fleet:
         self.blueprint, self._listener = blueprint, listener
         self.members: dict[str, Member] = {}
         self.refusals: dict[str, str] = {}  # by node id
-        self.retired_counts: Counter[str] = Counter()
+        self._retired_counts: Counter[str] = Counter()
         self._seats: list[Seat] = []
         self._numbers = itertools.count()
         self._tending: set[asyncio.Task[None]] = set()
+
+    @property
+    def counts(self) -> Counter[str]:
+        return sum((member.counts for member in self.members.values()), self._retired_counts)
 
     @property
     def is_starting(self) -> bool:
@@ -95,7 +99,7 @@ class Fleet:
             await self._relay_reports(member)
             ray.kill(member.actor)
             self._listener.worker_lost(member)
-        self.retired_counts += self.members.pop(member.id).counts
+        self._retired_counts += self.members.pop(member.id).counts
 
     async def _launch(self, member: Member) -> bool:
         member.state, member.counts_at_launch = "starting", member.counts.copy()
@@ -127,6 +131,6 @@ class Fleet:
                 return
             member.take_counts(report.counts)
             self._listener.worker_reported(member, report)
-            if report.step_age_s > timeout_s:
+            if report.stuck_for_s > timeout_s:
                 return
         await self._flush(member)

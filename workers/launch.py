@@ -14,7 +14,7 @@ from .client import PoolClient, call
 from .cluster import NAMESPACE, ray_connection
 from .nodes import on_node
 from .pool import PoolActor
-from .redis_service import check_url
+from .redis_link import check_url
 
 
 @contextlib.contextmanager

@@ -100,9 +100,9 @@ class PoolActor:
         return news + [mailbox.get_nowait() for _ in range(mailbox.qsize())]
 
     async def snapshot(self) -> Snapshot:
-        redis, fleet = await self._supervisor.redis_memory(), self._supervisor.fleet
+        redis, fleet = await self._supervisor.check_redis(), self._supervisor.fleet
         return Snapshot(
-            counts=sum((member.counts for member in fleet.members.values()), self._counts + fleet.retired_counts),
+            counts=self._counts + fleet.counts,
             running=len(self._jobs) - self._router.queued,
             queued=self._router.queued,
             redis=redis,
@@ -152,6 +152,8 @@ class PoolActor:
     def worker_lost(self, member: Member) -> None:
         for job in self._router.remove_worker(member.id):
             job.deaths += member.state != "stopping"
+            self._call_off(job, job.helpers)
+            job.helpers.clear()
             self._router.enqueue(job)
             if job.deaths >= _MAX_DEATHS:
                 error = RequestError(f"{job.deaths} workers died or hung while running it", 500, "worker_died")
@@ -164,8 +166,8 @@ class PoolActor:
 
     async def _watch(self) -> None:
         while True:
-            await asyncio.sleep(_HEARTBEAT_S)
             known = self._supervisor.notices
+            await asyncio.sleep(_HEARTBEAT_S)
             try:
                 await self._supervisor.adjust(self._router.queued, len(self._jobs) - self._router.queued)
                 news: list[News] = [Notice(text) for text in self._supervisor.notices if text not in known]

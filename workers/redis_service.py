@@ -1,7 +1,6 @@
 """Which Redis a pool uses: the user's, a private server, or a stand-in inside one actor."""
 
 import contextlib
-import ipaddress
 import secrets
 import shutil
 import socket
@@ -11,23 +10,20 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, TypeAlias
-from urllib.parse import urlsplit
 
 import ray
 import redis
 from pydantic import SecretStr
 from ray.actor import ActorHandle
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
 from ..cache.kv_store import DEFAULT_BUDGET_BYTES
 from ..cache.redis_tier import Command, Transport, pipelined
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
+from .redis_link import Link
 
 RedisAddress: TypeAlias = "SecretStr | ActorHandle[Any]"  # a URL, or a `StandIn`
 
-_TIMEOUT_S = 2.0
 _START_TIMEOUT_S = 20.0
 # Runs a server on the config in the first line of standard input, and ends it when that pipe closes: it cannot
 # outlive its parent, and its password is in no file and on no command line.
@@ -73,7 +69,7 @@ class StandIn:
 
 def connect(address: RedisAddress) -> Transport:
     if isinstance(address, SecretStr):
-        return partial(pipelined, _client(address))
+        return Link(address).send
 
     def send(commands: Sequence[Command]) -> list[Any]:
         try:
@@ -100,13 +96,13 @@ class RedisService:
             stand_in: Any = ray.remote(StandIn).options(num_cpus=0, max_restarts=-1)
             self.address = stand_in.remote(settings.private_redis_bytes)
             self.notice = "No redis-server on PATH: workers share embeddings through a slower in-process stand-in."
-        self._client = _client(self.address) if isinstance(self.address, SecretStr) else None
+        self._link = Link(self.address) if isinstance(self.address, SecretStr) else None
 
     def memory(self) -> dict[str, Any] | None:
         """Redis's own figures, or None while it is down."""
         try:
-            if self._client:
-                return dict(self._client.info())
+            if self._link:
+                return self._link.memory()
             assert isinstance(self.address, ActorHandle)
             return dict(ray.get(self.address.memory.remote()))
         except redis.ResponseError:  # it is up, but does not let us ask
@@ -115,15 +111,22 @@ class RedisService:
             return None
 
     def kv_budget_bytes(self, settings: Settings) -> int:
-        if self._client is None:  # the stand-in is too slow for KV
+        if self._link is None:  # the stand-in is too slow for KV
             return 0
         if settings.redis_kv_bytes is not None:
             return settings.redis_kv_bytes
         return int((self.memory() or {}).get("maxmemory", 0)) // 4 or DEFAULT_BUDGET_BYTES
 
-    def close(self) -> None:
-        if self._server:
+    def revive(self) -> None:
+        """Starts a private server that has died again, where the workers will look for it."""
+        if self._server and self._server.poll() is not None:
             self._server.communicate()
+            self._server = self._spawn()
+
+    def close(self) -> None:
+        server, self._server = self._server, None
+        if server:
+            server.communicate()
 
     def _start_server(self, program: str, host: str, max_bytes: int) -> SecretStr:
         with socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
@@ -131,53 +134,22 @@ class RedisService:
         password = secrets.token_hex(32)
         config = [f"bind {host}", f"port {port}", f"requirepass {password}", f"maxmemory {int(max_bytes)}"]
         config += ["maxmemory-policy allkeys-lru", 'save ""', f"dbfilename absent-{port}.rdb"]
-        self._server = subprocess.Popen(
-            ["sh", "-c", _TETHER, program], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0
-        )
-        assert self._server.stdin
-        self._server.stdin.write("\\n".join(config).encode() + b"\n")
+        self._spawn = partial(_spawn_tethered, program, config)
+        self._server = self._spawn()
         url = SecretStr(f"redis://:{password}@{f'[{host}]' if ':' in host else host}:{port}")
         deadline_s = time.monotonic() + _START_TIMEOUT_S
         while time.monotonic() < deadline_s:
-            with contextlib.suppress(redis.ConnectionError), _client(url) as client:
-                client.ping()
+            with contextlib.suppress(redis.RedisError):
+                Link(url).memory()
                 return url
             time.sleep(0.02)
         raise SetupError(f"{program} did not start on {host}:{port}: name a running one with --redis")
 
 
-def check_url(url: SecretStr) -> None:
-    """Refuses what waiting cannot mend. A server that is merely down is no error."""
-    try:
-        with _client(url) as client:
-            client.ping()
-    except (ValueError, TypeError):  # their text may quote the password
-        raise SetupError(
-            "the Redis URL is malformed: write redis://[:PASSWORD@]HOST:PORT, or rediss:// for TLS"
-        ) from None
-    except (redis.AuthenticationError, redis.ResponseError, redis.InvalidResponse) as error:
-        raise SetupError(f"Redis refused the connection; check the URL and its password: {error}") from None
-    except redis.RedisError as error:
-        if isinstance(error.__context__, socket.gaierror) or "certificate" in str(error).lower():
-            raise SetupError(f"cannot use the Redis URL: {error}") from None
-
-
-def is_loopback(host: str | None) -> bool:
-    try:
-        return host in (None, "localhost") or ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
-
-
-def is_local_only(url: SecretStr) -> bool:
-    return is_loopback(urlsplit(url.get_secret_value()).hostname)
-
-
-def _client(url: SecretStr) -> redis.Redis:
-    """One retry, for a connection that has gone stale; more would stall every lookup on a dead server."""
-    return redis.Redis.from_url(
-        url.get_secret_value(),
-        socket_timeout=_TIMEOUT_S,
-        socket_connect_timeout=_TIMEOUT_S,
-        retry=Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,)),
+def _spawn_tethered(program: str, config: list[str]) -> subprocess.Popen[bytes]:
+    server = subprocess.Popen(
+        ["sh", "-c", _TETHER, program], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, bufsize=0
     )
+    assert server.stdin
+    server.stdin.write("\\n".join(config).encode() + b"\n")
+    return server

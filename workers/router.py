@@ -28,7 +28,7 @@ class Job:
     client: str
     arrived_at_s: float = 0.0
     worker: str | None = None
-    deaths: int = 0  # of workers that held it
+    deaths: int = 0  # of workers that held it. After one it runs alone, so that the next can have no other cause.
     helpers: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -64,12 +64,18 @@ class _Worker:
     new_work: dict[Job, int] = field(default_factory=dict)  # of those not yet prefilled that brought it new material
     held: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)
     draining: bool = False
+    set_aside: bool = False  # for a job that must run alone
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.draining or self.set_aside)
 
 
 class Router:
     def __init__(self, max_running: int) -> None:
         self._max_running = max_running
         self._lines: dict[Hashable, _Line] = {}
+        self._suspects: deque[Job] = deque()  # waiting to run alone
         self._workers: dict[str, _Worker] = {}
         self._holders: dict[Hashable, set[_Worker]] = {}
         self._cold: dict[Job, int] = {}  # with the token that their missing tiles start at
@@ -97,16 +103,20 @@ class Router:
         return not worker.jobs
 
     def enqueue(self, job: Job) -> None:
+        self.queued += 1
+        if job.deaths:
+            self._suspects.append(job)
+            return
         if job.line_name not in self._lines:  # it starts level with the others: no credit for having been away
             level = min(
                 (line.served_work for line in self._lines.values() if line.urgent == job.task.urgent), default=0
             )
             self._lines[job.line_name] = _Line(job.task.urgent, level)
         self._lines[job.line_name].groups.setdefault(job.group, deque()).append(job)
-        self.queued += 1
 
     def found_cold(self, job: Job, first_token: int) -> None:
-        self._cold[job] = first_token
+        if not job.deaths:  # or else it might take its helpers down too
+            self._cold[job] = first_token
 
     def prefilled(self, job: Job, tiles_encoded: int, tokens_computed: int) -> None:
         self._cold.pop(job, None)
@@ -125,7 +135,7 @@ class Router:
 
     def assign(self) -> dict[str, list[Job]]:
         """Hands out all that can go now: urgent jobs first, then from whichever client has been served least."""
-        assigned: dict[str, list[Job]] = {}
+        assigned = self._assign_suspects()
         open_workers = {urgent: self._open_workers(urgent) for urgent in (True, False)}
         offers = {line: self._offers(line, open_workers) for line in self._lines.values()}
         while offers:
@@ -145,12 +155,25 @@ class Router:
         """Pairs each worker that has nothing to prefill with the cold jobs that it has not been told of."""
         pairs = []
         for worker in self._workers.values() if self._cold else []:
-            if not worker.new_work and not worker.draining:
+            if not worker.new_work and worker.is_open:
                 for job, first_token in self._cold.items():
                     if worker.name != job.worker and worker.name not in job.helpers:
                         job.helpers.add(worker.name)
                         pairs.append((worker.name, job, first_token))
         return pairs
+
+    def _assign_suspects(self) -> dict[str, list[Job]]:
+        """Each to a worker with nothing else to do. While any waits, at least one worker is kept for them."""
+        workers, assigned = [worker for worker in self._workers.values() if not worker.draining], {}
+        for worker in workers:
+            if self._suspects and not worker.jobs and not any(worker.name in job.helpers for job in self._cold):
+                job = self._suspects[0]
+                self._dequeue(job)
+                job.worker, worker.jobs[job], assigned[worker.name] = worker.name, job.own_work, [job]
+            worker.set_aside = len(worker.jobs) == 1 and next(iter(worker.jobs)).deaths > 0
+        if self._suspects and workers and not any(worker.set_aside for worker in workers):
+            min(workers, key=_load).set_aside = True
+        return assigned
 
     def _open_workers(self, urgent: bool) -> list[_Worker]:
         return [worker for worker in self._workers.values() if self._has_room(worker, urgent, for_new=True)]
@@ -185,7 +208,7 @@ class Router:
     def _has_room(self, worker: _Worker, urgent: bool, for_new: bool) -> bool:
         """Batches take no room from urgent jobs."""
         jobs = sum(job.task.urgent for job in worker.jobs) if urgent else len(worker.jobs)
-        if worker.draining or jobs >= self._max_running:
+        if not worker.is_open or jobs >= self._max_running:
             return False
         if not for_new:
             return True
@@ -209,13 +232,16 @@ class Router:
         self._forget(worker, keep=_REMEMBERED_A_WORKER)
 
     def _dequeue(self, job: Job) -> None:
+        self.queued -= 1
+        if job.deaths:
+            self._suspects.remove(job)
+            return
         groups = self._lines[job.line_name].groups
         groups[job.group].remove(job)
         if not groups[job.group]:
             del groups[job.group]
         if not groups:
             del self._lines[job.line_name]
-        self.queued -= 1
 
     def _forget(self, worker: _Worker, keep: int) -> None:
         while len(worker.held) > keep:

@@ -12,10 +12,12 @@ from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..models.registry import ModelId
 from .actor import Blueprint
+from .cache_health import CacheHealth
 from .fleet import Fleet, Listener
 from .nodes import Survey
 from .placement import Node, capacity, place, precision_fault, resolve_precision
-from .redis_service import RedisService, is_local_only
+from .redis_link import is_local_only
+from .redis_service import RedisService
 from .scaling import Scaler
 
 
@@ -24,12 +26,18 @@ class Supervisor:
 
     def __init__(self, settings: Settings, listener: Listener) -> None:
         self._settings, self._listener = settings, listener
-        self._survey, self._scaler = Survey(), Scaler(settings)
+        self._survey, self._scaler, self._health = Survey(), Scaler(settings), CacheHealth()
         self._redis: RedisService | None = None
         self._usable: list[Node] = []
         self._requested: int | None = None
         self._here = ray.util.get_node_ip_address()
-        self.notices: list[str] = []  # what holds now, and users should know
+        self._node_notices: list[str] = []
+
+    @property
+    def notices(self) -> list[str]:
+        """What holds now, and users should know."""
+        stand_in = [self._redis.notice] if self._redis and self._redis.notice else []
+        return self._node_notices + stand_in + self._health.notices
 
     async def start(self, model: ModelId, template: str) -> None:
         """Returns once the first workers are all warmed up."""
@@ -51,6 +59,7 @@ class Supervisor:
     async def adjust(self, queued: int, running: int) -> None:
         self._scaler.observe(queued, running, self.fleet.is_starting, time.monotonic())
         await self._arrange()
+        await self.check_redis()
 
     async def scale(self, workers: int, wait: bool) -> None:
         await self._sift_nodes()
@@ -64,9 +73,13 @@ class Supervisor:
         self.fleet.restart()
         await self._settle()
 
-    async def redis_memory(self) -> dict[str, Any] | None:
+    async def check_redis(self) -> dict[str, Any] | None:
+        """Its memory figures, or None while it is down."""
         assert self._redis
-        return await asyncio.to_thread(self._redis.memory)
+        memory = await asyncio.to_thread(self._redis.memory)
+        self._health.observe(self.fleet.counts, memory is not None, time.monotonic())
+        self._redis.revive()
+        return memory
 
     def close(self) -> None:
         if self._requested:
@@ -99,13 +112,12 @@ class Supervisor:
         refusals = [*filter(None, faults.values()), *self._survey.failures.values()]
         if nodes and not self._usable and not self.fleet.members:
             raise SetupError("; ".join(refusals))
-        self.notices = [f"Refused: {fault}" for fault in refusals]
-        self.notices += [
+        self._node_notices = [f"Refused: {fault}" for fault in refusals]
+        self._node_notices += [
             f"Node {node.address} has no free cores, so its workers run unpinned."
             for node in self._usable
             if not node.has_free_cores
         ]
-        self.notices += [self._redis.notice] if self._redis and self._redis.notice else []
 
     def _fault(self, node: Node) -> str | None:
         lacks_precision = precision_fault(node, self._settings, self.fleet.blueprint.precision)

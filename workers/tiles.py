@@ -1,5 +1,6 @@
 """Finds each tile's embedding the cheapest way: from the request itself, a cache tier, or the encoder."""
 
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
@@ -30,6 +31,7 @@ class TileSupply:
         self._decoding = ThreadPoolExecutor(1, "decode")  # beside inference, and one huge picture at a time
         self._cuts: WeakValueDictionary[tuple[Key, str], Future[Cut]] = WeakValueDictionary()  # shared while in use
         self.encoded = 0
+        self.decoding_began_s: float | None = None
 
     def gather(self, request: Request, slots: list[Slot], may_encode: bool) -> Gathered:
         """Fills what it can of `slots` without waiting, and encodes one tile at most."""
@@ -83,13 +85,20 @@ class TileSupply:
         if picture.cut is None:
             identity = self._item_key(request, picture), picture.span.name  # an error would name the file
             picture.cut = self._cuts.get(identity) or self._decoding.submit(
-                self._cut, picture.span, request.task.prompt.cache_salt, request.read_media
+                self._timed_cut, picture.span, request.task.prompt.cache_salt, request.read_media
             )
             self._cuts[identity] = picture.cut
             picture.cut.add_done_callback(lambda _: self._wake())
 
     def _item_key(self, request: Request, picture: Picture) -> Key:
         return self._producer.item_key(request.task.prompt.cache_salt, picture.span.digest)
+
+    def _timed_cut(self, span: Span, salt: str, read_media: ReadMedia) -> Cut:
+        self.decoding_began_s = time.monotonic()
+        try:
+            return self._cut(span, salt, read_media)
+        finally:
+            self.decoding_began_s = None
 
     def _cut(self, span: Span, salt: str, read_media: ReadMedia) -> Cut:
         data = read_media(span.digest)

@@ -5,6 +5,8 @@ import os
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from http.server import HTTPServer, SimpleHTTPRequestHandler
 from itertools import chain
 
 import psutil
@@ -12,7 +14,7 @@ import pytest
 
 from prefill_pool.api import Pool, RequestError, SetupError, run
 from prefill_pool.pipeline.batch import Batch
-from tests.support.processes import wait_for
+from tests.support.processes import free_port, wait_for
 from tests.support.samples import (
     REAL_MODEL,
     assert_same,
@@ -106,13 +108,27 @@ def test_a_rerun_follows_edits_and_loses_no_answer(pool, tmp_path, alone):
     lines["photo"] = batch_line("photo", chat(image("photo.png")))
     files[0].write_text("\n".join(lines.values()))
     pool.run(*files)
-    removed, kept, *_ = read_rows(files[1])
+    earlier = {row["custom_id"]: row for row in read_rows(files[1])}
     drawing(2).save(tmp_path / "photo.png")
     files[0].write_text("\n".join([lines["kept"], batch_line("edited", chat("new")), lines["photo"]]))
     assert pool.run(*files).progress.kept == 1
-    assert read_rows(files[1])[0] == kept | {"line": 1}
+    assert read_rows(files[1])[0] == earlier.pop("kept") | {"line": 1}
     assert_same(read_bodies(files[1])[1:], alone(chat("new"), chat(image(2))))
-    assert read_rows(tmp_path / "out.jsonl.removed") == [removed]
+    assert read_rows(tmp_path / "out.jsonl.removed") == list(earlier.values())
+
+
+def test_a_failed_download_is_tried_again_on_resume(pool, tmp_path, alone):
+    port = free_port()
+    files = (
+        write_batch(tmp_path / "in", [chat(image(f"http://127.0.0.1:{port}/photo.png")), chat("Hi")]),
+        tmp_path / "out",
+    )
+    assert pool.run(*files).progress.first_error.startswith("line 1: cannot download")
+    drawing(1).save(tmp_path / "photo.png")
+    with HTTPServer(("127.0.0.1", port), partial(SimpleHTTPRequestHandler, directory=tmp_path)) as site:
+        threading.Thread(target=site.handle_request, daemon=True).start()
+        assert pool.run(*files).progress.kept == 1
+    assert_same(read_bodies(files[1])[:1], alone(chat(image(1))))
 
 
 def test_each_answer_is_on_disk_as_soon_as_it_exists(pool, files):

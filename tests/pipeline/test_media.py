@@ -1,5 +1,7 @@
 import base64
+import contextlib
 import threading
+import time
 from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -24,7 +26,11 @@ def site():
             self.send_response(statuses.get(path, 200))
             self.send_header("Location", f"http://localhost:{server.server_port}/photo")
             self.end_headers()
-            self.wfile.write(DATA)
+            with contextlib.suppress(OSError):
+                for _ in range({"/drips": 200, "/silent": 1}.get(path, 0)):
+                    time.sleep(0.02 if path == "/drips" else 1)
+                    self.wfile.write(b".")
+                self.wfile.write(DATA)
 
         def log_message(self, *_):
             pass
@@ -57,6 +63,14 @@ def test_downloads_follow_redirects_and_retry_a_bounded_number_of_times(site, tm
         with pytest.raises(RequestError, match=path) as refusal:
             reader.read(f"{url}{path}?signature=secret")
         assert visits[path] == attempts and "secret" not in refusal.value.message
+
+
+@pytest.mark.parametrize("path", ["/silent", "/drips"])
+def test_a_download_that_stalls_is_given_up(site, tmp_path, monkeypatch, path):
+    for name, value in [("_SILENCE_TIMEOUT_S", 0.2), ("_DOWNLOAD_TIMEOUT_S", 0.3), ("_ATTEMPTS", 1)]:
+        monkeypatch.setattr(media, name, value)
+    with pytest.raises(RequestError, match="Timeout"):
+        MediaReader(ALLOW_ALL, tmp_path).read(site[0] + path)
 
 
 def test_a_download_past_the_cap_is_refused(site, tmp_path, monkeypatch):

@@ -35,7 +35,8 @@ def test_each_format_is_read(format):
 
 @pytest.mark.parametrize("orientation", STORED)
 @pytest.mark.parametrize(
-    "format, options", [("JPEG", {}), ("PNG", {}), ("WEBP", {}), ("TIFF", {}), ("TIFF", {"compression": "tiff_lzw"})]
+    "format, options",
+    [*((format, {}) for format in FORMATS if format not in ("GIF", "BMP")), ("TIFF", {"compression": "tiff_lzw"})],
 )
 def test_a_turned_picture_comes_out_upright(format, options, orientation):
     exif = Image.Exif()
@@ -49,7 +50,10 @@ def test_broken_exif_is_passed_over(format):
     assert_shows(file_bytes(UPRIGHT, format, exif=b"Exif\0\0not a TIFF header"), UPRIGHT)
 
 
-@pytest.mark.parametrize("mode, format", [("RGBA", "PNG"), ("LA", "PNG"), ("RGBA", "WEBP"), ("RGBA", "TIFF")])
+@pytest.mark.parametrize(
+    "mode, format",
+    [("LA", "PNG"), ("LA", "TIFF"), *(("RGBA", format) for format in ("PNG", "WEBP", "TIFF", "AVIF", "HEIF"))],
+)
 def test_transparency_lies_on_white(mode, format):
     half_black = Image.new("RGBA", (8, 8), (0, 0, 0, 128)).convert(mode)
     assert_shows(file_bytes(half_black, format), Image.new("L", (8, 8), 127))
@@ -71,6 +75,11 @@ GREY = UPRIGHT.convert("L")
         (Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "PNG", GREY),
         (Image.fromarray((np.asarray(GREY).astype(np.uint16) * 257).astype(">u2")), "TIFF", GREY),
         (Image.fromarray(np.asarray(GREY).astype(np.float32) / 255), "TIFF", GREY),
+        (Image.fromarray(np.asarray(GREY).astype(np.uint16) * 257), "HEIF", GREY),
+        *((GREY, format, GREY) for format in FORMATS),
+        *((UPRIGHT.quantize(), format, UPRIGHT) for format in ("PNG", "GIF", "BMP", "TIFF")),
+        (UPRIGHT.convert("YCbCr"), "JPEG", UPRIGHT),
+        (UPRIGHT.convert("LAB"), "TIFF", UPRIGHT),
         (UPRIGHT.convert("CMYK"), "JPEG", UPRIGHT),
         (UPRIGHT.convert("CMYK"), "TIFF", UPRIGHT),
         (UPRIGHT.convert("1"), "BMP", UPRIGHT.convert("1")),
@@ -78,6 +87,16 @@ GREY = UPRIGHT.convert("L")
 )
 def test_unusual_modes_look_as_in_a_viewer(stored, format, wanted):
     assert_shows(file_bytes(stored, format), wanted)
+
+
+def test_a_16_bit_tiff_whose_zero_is_white_is_not_a_negative():
+    stored = Image.fromarray((255 - np.asarray(GREY)).astype(np.uint16) * 257)
+    assert_shows(file_bytes(stored, "TIFF", tiffinfo={262: 0}), GREY)
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG", "WEBP", "TIFF", "AVIF", "MPO"])
+def test_of_several_frames_the_first_is_shown(format):
+    assert_shows(file_bytes(UPRIGHT, format, save_all=True, append_images=[drawing(2, UPRIGHT.size)]), UPRIGHT)
 
 
 @pytest.mark.parametrize(

@@ -113,3 +113,10 @@ def test_an_embedding_is_the_same_in_base64(rig):
     vector = np.frombuffer(base64.b64decode(packed["data"][0]["embedding"]), "<f4")
     np.testing.assert_allclose(vector, plain["data"][0]["embedding"], atol=1e-6)
     assert np.linalg.norm(vector) == pytest.approx(1, abs=1e-5)
+
+
+def test_vllms_spellings_and_defaults_are_understood(rig):
+    plain = choose("Which?", choices=["A", "B"])
+    spelled = {"messages": plain["messages"], "guided_choice": ["A", "B"], "max_completion_tokens": 9}
+    spelled |= {"echo": False, "skip_special_tokens": True, "stop_token_ids": [], "min_tokens": 0, "top_k": -1}
+    assert rig.prepare(spelled).fingerprint == rig.prepare(plain).fingerprint

@@ -20,11 +20,11 @@ from tests.support.samples import url_of
 
 
 class Rig:
-    def __init__(self, model, redis=None, **settings):
+    def __init__(self, model, redis=None, transport=None, **settings):
         self.settings = Settings(**{"model": str(model), "precision": "f32", "kv_cache_bytes": 4 << 20} | settings)
         self.model = load_model(self.settings.model)
         self.redis = redis or fakeredis.FakeRedis(server=fakeredis.FakeServer())
-        self.redis_tier = RedisTier(partial(pipelined, self.redis))
+        self.redis_tier = RedisTier(transport or partial(pipelined, self.redis))
         self.engine = Engine("rig", self.model, Device("CPU", self.settings.precision), self.settings, self.redis_tier)
         self.template = load_template(self.model, self.settings)
         self.pipeline = Pipeline(self.model, self.template, self.settings, self.settings.precision, self)

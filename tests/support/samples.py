@@ -18,7 +18,12 @@ def drawing(seed, size=(64, 48)):
 
 def file_bytes(picture, format="PNG", **options):
     file = io.BytesIO()
-    picture.save(file, format, **options)
+    if format == "HEIF":
+        import pillow_heif  # the product's library only reads
+
+        pillow_heif.from_pillow(picture).save(file, quality=95, chroma=444, **options)
+    else:
+        picture.save(file, format, **options)
     return file.getvalue()
 
 

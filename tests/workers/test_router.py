@@ -97,3 +97,21 @@ def test_a_draining_worker_gets_nothing_more_even_of_what_it_holds():
     assert router.assign() == {"b": [second]}
     router.remove(first)
     assert router.drain("a")
+
+
+def test_a_job_whose_worker_died_runs_alone_and_without_helpers():
+    router = routed([job(photo) for photo in range(8)])
+    suspects = router.remove_worker("a")
+    for each in suspects:
+        each.deaths = 1
+        router.enqueue(each)
+    others = list(router._workers["b"].jobs)
+    for each in others:
+        assert not router.assign()  # the last worker is kept for them
+        router.remove(each)
+    for each in suspects:
+        assert router.assign() == {"b": [each]} and not router.assign()
+        router.found_cold(each, 0)
+        assert not router.assign_help()
+        router.remove(each)
+    assert len(router.assign()["b"]) == 2

@@ -1,0 +1,107 @@
+"""What a user is told, and what is left, when things go wrong. `tests/chaos` mixes faults at random."""
+
+import shutil
+import signal
+import subprocess
+from itertools import count
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from prefill_pool.api import Pool
+from tests.support.processes import COMMAND, RedisServer, wait_for
+from tests.support.samples import assert_same, chat, image, read_bodies, read_rows, write_batch
+
+pytestmark = pytest.mark.ray
+
+
+def test_a_request_that_kills_workers_fails_alone(tiny_model, tmp_path, alone):
+    weights = load_file(shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors")
+    weights["model.text_model.embed_tokens.weight"][ord("~")] = np.nan
+    save_file(weights, tmp_path / "model" / "model.safetensors")
+    bodies = [chat(image(line % 2), "~" if line == 10 else f"{line}", max_tokens=1) for line in range(20)]
+    with Pool(model=str(tmp_path / "model"), precision="f32", workers=2) as pool:
+        pool.run(write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl")
+    rows = read_rows(tmp_path / "out.jsonl")
+    assert rows.pop(10)["error"]["code"] == "worker_died"
+    assert_same([row["response"]["body"] for row in rows], alone(*bodies[:10], *bodies[11:]))
+
+
+def test_each_trouble_with_redis_is_said_once_shown_and_outlived(tiny_model, redis_server, alone, caplog):
+    seeds, client = count(), redis_server.client
+
+    def ask(seed=None):
+        body = chat(f"{next(seeds)}", image(next(seeds) if seed is None else seed))
+        assert_same([pool.answer(body)], alone(body))
+
+    def is_used():
+        client.flushall()
+        ask()
+        return client.keys("prefill-pool:tile:*") and pool.stats()["redis"]["up"]
+
+    def is_shown(word):
+        return any(word in notice for notice in pool.stats()["notices"])
+
+    redis_server.stop()
+    with Pool(model=str(tiny_model), precision="f32", workers=1, redis=redis_server.url, memory_cache_bytes=0) as pool:
+        ask()
+        assert not pool.stats()["redis"]["up"] and is_shown("down")
+        redis_server.start()
+        wait_for(is_used)
+
+        redis_server.process.send_signal(signal.SIGSTOP)
+        ask()
+        assert not pool.stats()["redis"]["up"]
+        redis_server.process.send_signal(signal.SIGCONT)
+        wait_for(is_used)
+
+        client.config_set("maxmemory", 1, "maxmemory-policy", "noeviction")
+        ask()
+        wait_for(lambda: is_shown("refuses"))
+        client.config_set("maxmemory", 0)
+        wait_for(is_used)
+
+        ask(seed=10_000)
+        client.mset(dict.fromkeys(client.keys(), "damaged"))
+        ask(seed=10_000)
+        wait_for(lambda: is_shown("damaged") and client.type("prefill-pool:kv-index") != b"string")
+        assert pool.stats()["redis"]["errors"] > 5
+    assert [caplog.text.count(word) for word in ("is down", "refuses", "damaged")] == [1, 1, 1]
+
+
+@pytest.mark.redis_server
+def test_a_private_redis_that_dies_is_started_again(tiny_model):
+    with Pool(model=str(tiny_model), workers=1) as pool:
+        [server] = [child for child in psutil.Process().children(recursive=True) if child.name() == "redis-server"]
+        server.kill()
+        assert not pool.stats()["redis"]["up"]
+        wait_for(lambda: pool.stats()["redis"]["up"])
+
+
+@pytest.mark.redis_server
+def test_a_wrong_password_is_reported_before_anything_starts(tiny_model):
+    with RedisServer("--requirepass", "right") as server, pytest.raises(Exception, match="password") as refusal:
+        Pool(model=str(tiny_model), redis=server.url.replace("//", "//:hush@"))
+    assert "hush" not in str(refusal.value)
+
+
+@pytest.mark.namespaces
+def test_a_full_disk_stops_the_run_and_a_rerun_with_room_finishes_it(tiny_model, tmp_path, alone):
+    bodies = [chat(image(line), "What?") for line in range(150)]
+    write_batch(tmp_path / "in.jsonl", bodies)
+    script = """mkdir small; mount -t tmpfs -o size=300k none small
+        "$@"; echo $?; cp small/out.jsonl first.jsonl
+        mount -o remount,size=50m small; "$@"; echo $?; cp small/out.jsonl ."""
+    command = [COMMAND, "run", "in.jsonl", "-o", "small/out.jsonl", "--cache-dir", "small/cache", "--model", tiny_model]
+    result = subprocess.run(
+        ["unshare", "--mount", "sh", "-c", script, "sh", *command, "--precision", "f32", "--workers", "1"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert result.stdout.split() == ["2", "0"] and "out.jsonl: No space left" in result.stderr, result.stderr
+    whole_rows = (tmp_path / "first.jsonl").read_bytes().split(b"\n")[:-1]
+    assert set(whole_rows) <= set((tmp_path / "out.jsonl").read_bytes().splitlines())
+    assert_same(read_bodies(tmp_path / "out.jsonl"), alone(*bodies))
