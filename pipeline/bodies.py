@@ -16,6 +16,8 @@ _MAX_LABEL_CHARACTERS = 4096
 
 Text = Annotated[str, Field(min_length=1)]
 Label = Annotated[str, Field(max_length=_MAX_LABEL_CHARACTERS)]
+Whole = Annotated[int, Field(strict=False)]  # 10.0 and "10" too, as vLLM takes them and data frames write them
+Number = Annotated[float, Field(strict=False, allow_inf_nan=False)]
 TokenIds = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 
 
@@ -132,14 +134,14 @@ class ChatBody(CommonBody):
     }
 
     messages: Messages
-    max_tokens: int | None = Field(None, ge=0)
-    max_completion_tokens: int | None = Field(None, ge=0)
+    max_tokens: Whole | None = Field(None, ge=0)
+    max_completion_tokens: Whole | None = Field(None, ge=0)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=20)
+    top_logprobs: Whole = Field(0, ge=0, le=20)
     stop: list[Annotated[Label, Field(min_length=1)]] = Field([], max_length=16)
-    temperature: float = Field(0.0, ge=0, le=2)
-    top_p: float = Field(1.0, ge=0, le=1)
-    seed: int | None = None
+    temperature: Number = Field(0.0, ge=0, le=2)
+    top_p: Number = Field(1.0, ge=0, le=1)
+    seed: Whole | None = None
     structured_outputs: StructuredOutputs | None = None
 
     @model_validator(mode="before")

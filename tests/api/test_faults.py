@@ -66,7 +66,8 @@ def test_each_trouble_with_redis_is_said_once_shown_and_outlived(tiny_model, red
         ask(seed=10_000)
         client.mset(dict.fromkeys(client.keys(), "damaged"))
         ask(seed=10_000)
-        wait_for(lambda: is_shown("damaged") and client.type("prefill-pool:kv-index") != b"string")
+        wait_for(lambda: is_shown("damaged"))
+        wait_for(lambda: ask() or client.type("prefill-pool:kv-index") == b"zset")  # each write mends one value
         assert pool.stats()["redis"]["errors"] > 5
     assert [caplog.text.count(word) for word in ("is down", "refuses", "damaged")] == [1, 1, 1]
 

@@ -46,7 +46,7 @@ def test_users_text_stays_text(rig, parts):
         ({"frequency_penalty": 0.5}, "frequency_penalty"),
         ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"max_tokenz": 3}, "max_tokenz"),
-        ({"max_tokens": "3"}, "max_tokens"),
+        ({"max_tokens": 3.5}, "max_tokens"),
         ({"max_completion_tokens": 4}, "max_completion_tokens"),
         ({"logprobs": False}, "top_logprobs"),
         ({"structured_outputs": {"regex": "a"}}, "regex"),
@@ -64,6 +64,12 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(rig, fields, name):
 def test_fields_without_effect_leave_the_fingerprint_alone(rig):
     extras = dict(n=1, stream=False, presence_penalty=0.0, user="u", stop=None, temperature=0, model=rig.settings.model)
     assert rig.prepare(chat("Hi", **extras)).fingerprint == rig.prepare(chat("Hi")).fingerprint
+
+
+@pytest.mark.parametrize("limit, temperature", [(3.0, 1), ("3", "1.0")])
+def test_numbers_may_be_written_as_a_data_frame_or_a_csv_leaves_them(rig, limit, temperature):
+    loose, exact = chat("Hi", max_tokens=limit, temperature=temperature), chat("Hi", temperature=1.0)
+    assert rig.prepare(loose).fingerprint == rig.prepare(exact).fingerprint
 
 
 def test_the_fingerprint_follows_all_that_decides_the_answer(rig, new_rig, tmp_path):
