@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from unittest.mock import patch
 
 import psutil
@@ -23,6 +23,7 @@ from ..configs.quiet import quiet_head_environment
 
 NAMESPACE = "prefill-pool"
 _OBJECT_STORE_BYTES = 1 << 30
+_AGENT_POLL_S = 0.02
 
 _lock = threading.Lock()
 _users = 0
@@ -60,32 +61,54 @@ def _connect(address: str, private_home: Path, job_server: bool) -> None:
             raise SetupError(f"cannot join the Ray cluster at {address}: {error}") from None
         return
     ensure_token_if_auth_enabled()  # in the user's real home, where Ray's own commands look for it
+    watcher = _connection.enter_context(_watcher(private_home))
     with (
+        _naming_agents(watcher),
         _environment(quiet_head_environment(private_home)),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read from its variable on import, long past
         # Jobs go through an agent on a fixed port, which `ray.init` cannot set and another Ray may hold.
         patch.object(parameter, "RayParams", partial(parameter.RayParams, dashboard_agent_listen_port=0)),
     ):
         ray.init("local", include_dashboard=job_server, object_store_memory=_OBJECT_STORE_BYTES, **options)
-    _connection.enter_context(_tether_agents(private_home))
 
 
 @contextlib.contextmanager
-def _tether_agents(private_home: Path) -> Iterator[None]:
-    """Cleans up if this process is killed. Ray's agents would linger for a minute, reporting the death to the dead."""
-    agents = []
-    for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if child.name().startswith("ray::") and child.name().endswith("Agent"):
-                agents.append(str(child.pid))
-    script = 'read -r _; kill -9 "$@"; rm -r "$0"'  # the read ends when this process does
+def _watcher(private_home: Path) -> Iterator[IO[bytes]]:
+    """If this process is killed, ends the processes whose ids were written to it."""
+    script = 'kill -9 $(cat); rm -r "$0"'  # its input ends when this process does
+    command = ["sh", "-c", script, str(private_home)]
     with subprocess.Popen(
-        ["sh", "-c", script, private_home, *agents], stdin=subprocess.PIPE, start_new_session=True
-    ) as watcher:
+        command, 0, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as shell:
+        assert shell.stdin
+        try:
+            yield shell.stdin
+        finally:
+            shell.kill()
+
+
+@contextlib.contextmanager
+def _naming_agents(watcher: IO[bytes]) -> Iterator[None]:
+    """As soon as each starts. Ray's agents outlive a killed driver by a minute, reporting the death to the dead."""
+    over, named = threading.Event(), set[int]()
+
+    def name_agents() -> None:
+        is_last = False
+        while not is_last:
+            is_last = over.wait(_AGENT_POLL_S)
+            with contextlib.suppress(psutil.Error):
+                raylets = [child for child in psutil.Process().children() if child.name() == "raylet"]
+                for child in (child for raylet in raylets for child in raylet.children() if child.pid not in named):
+                    if "agent" in " ".join(child.cmdline()[:3]).lower():
+                        named.add(child.pid)
+                        watcher.write(b"%d\n" % child.pid)
+
+    with ThreadPoolExecutor(1) as beside:
+        beside.submit(name_agents)
         try:
             yield
         finally:
-            watcher.kill()
+            over.set()
 
 
 @contextlib.contextmanager

@@ -37,18 +37,20 @@ def hang_a_worker(run, dice):
 
 
 def kill_a_claims_holder(run, dice):
-    """A claim lasts a millisecond, so workers are stopped again and again until one is caught with it."""
-    if not run.redis_is_sound:
+    """A claim lasts a millisecond, so Redis lets writes through a few at a time until one is caught in the open."""
+    run.mend_redis()
+    client, workers = run.redis.client, ready_workers(run)
+    old_claims = set(client.keys("prefill-pool:claim:*"))
+    try:
+        for _ in range(100):
+            client.client_unpause()
+            client.client_pause(1000, all=False)
+            time.sleep(0.02)
+            if set(client.keys("prefill-pool:claim:*")) - old_claims:
+                return send(workers, signal.SIGKILL)
         return False
-    workers, old_claims = ready_workers(run), set(run.redis.client.keys("prefill-pool:claim:*"))
-    for _ in range(200):
-        send(workers, signal.SIGSTOP)
-        time.sleep(0.002)
-        if set(run.redis.client.keys("prefill-pool:claim:*")) - old_claims:
-            return send(workers, signal.SIGKILL)
-        send(workers, signal.SIGCONT)
-        time.sleep(dice.uniform(0, 0.004))
-    return False
+    finally:
+        client.client_unpause()
 
 
 def kill_redis(run, dice):
