@@ -8,7 +8,7 @@ from typing import Any
 
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
-from ..models.registry import load_model
+from ..models.registry import load_model, load_same_model
 from ..pipeline.answering import Pipeline, load_template
 from ..pipeline.batch import Batch
 from ..pipeline.media import MediaReader
@@ -37,24 +37,22 @@ class Session:
     @classmethod
     def launch(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
         began_at_s = time.time()
-        model = load_model(settings.model)
+        model = load_model(settings.model, settings.weights)
         template = load_template(model, settings)
         client = stack.enter_context(launch_pool(settings, model.id, template.text, began_at_s))
-        return cls(client, Pipeline(model, template, settings, client.blueprint.precision, client))
+        return cls(client, Pipeline(model, template, settings, client.blueprint.precisions, client))
 
     @classmethod
     def join(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
         client = stack.enter_context(join_pool(settings))
         pool, given = client.blueprint, {name: getattr(settings, name) for name in settings.model_fields_set}
-        for name in {"model", "device", "precision"} & given.keys():
-            if given[name] not in (actual := getattr(pool.settings, name), pool.precision, "auto"):
+        for name in {"model", "weights", "device", "encoder_device", "precision"} & given.keys():
+            if given[name] not in (actual := getattr(pool.settings, name), pool.precisions.decoder, "auto"):
                 raise SetupError(f"{name} is {given[name]!r}, but the pool {settings.pool!r} has {actual!r}")
-        model = load_model(pool.model.source, pool.model.commit)
-        if model.id != pool.model:
-            raise SetupError(f"this machine's copy of {pool.model.source} has other weights than the pool's")
+        model = load_same_model(pool.model)
         template = load_template(model, settings) if settings.chat_template else ChatTemplate(pool.template)
         merged = pool.settings.model_copy(update={name: given[name] for name in _OWN_SETTINGS & given.keys()})
-        return cls(client, Pipeline(model, template, merged, pool.precision, client))
+        return cls(client, Pipeline(model, template, merged, pool.precisions, client))
 
     def run(self, batch: Batch, reader: MediaReader, limit: int | None, on_progress: OnProgress | None) -> Result:
         if limit is not None and limit < 1:

@@ -14,7 +14,7 @@ ROUNDS, PHOTOS_A_CORE = 2, 2
 
 
 def main() -> None:
-    model, rows = load_model(REAL_MODEL).family.checkpoint.folder, []  # the nodes cannot reach the hub
+    model, rows = load_model(REAL_MODEL).checkpoint.folder, []  # the nodes cannot reach the hub
     with Cluster() as cluster:
         folder = cluster.folder / "batches"
         folder.mkdir()

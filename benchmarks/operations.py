@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import machine, print_table
-from prefill_pool.models.layers import matmul, ov, parameter
-from prefill_pool.models.paged_attention import Window
+from prefill_pool.configs.settings import Settings
+from prefill_pool.models.attention import Window
+from prefill_pool.models.layers import Layers, ov, parameter
 from prefill_pool.models.registry import load_model
+from prefill_pool.models.weights import Weights
 from prefill_pool.workers.devices import Device, native_precisions
 from prefill_pool.workers.encoder import Encoder
 from prefill_pool.workers.language_model import LanguageModel
@@ -35,21 +37,22 @@ def bare_matmuls(device: Device) -> Callable[[], object]:
     random, x = np.random.default_rng(0), parameter("x", [1, PATCHES, WIDTH])
     y = x
     for shape in [(4 * WIDTH, WIDTH), (WIDTH, 4 * WIDTH)] * 8:
-        y = matmul(y, random.normal(0, shape[1] ** -0.5, shape).astype(np.float32))
+        y = Layers(Weights([], "stored")).matmul(y, random.normal(0, shape[1] ** -0.5, shape).astype(np.float32))
     return partial(device.compile(ov.Model([y], [x])), random.normal(size=(1, PATCHES, WIDTH)).astype(np.float32))
 
 
 def prefill(model: LanguageModel, chunk_tokens: int, read_all: bool = False) -> None:
     for start in range(0, PROMPT, chunk_tokens):
         end = min(PROMPT, start + chunk_tokens)
-        window = Window(start, end, range(-(-end // model.block_size)))
-        model.forward(model.embed(list(range(start, end))), [window], range(end - start) if read_all else [])
+        window = Window(start, end, range(-(-end // model.decoding.block_size)))
+        tokens = list(range(end - start))
+        model.forward(model.embed(tokens), np.zeros((len(tokens), 3), np.int32), [window], tokens if read_all else [])
 
 
 def main() -> None:
-    family, precision = load_model(REAL_MODEL).family, native_precisions()["CPU"][0]
+    model, precision = load_model(REAL_MODEL), native_precisions()["CPU"][0]
     device, tile = Profiled("CPU", precision, threads=1), np.array(drawing(0, (512, 512)))
-    encoder, language_model = Encoder(family, device), LanguageModel(family, device, 200 << 20)
+    encoder, language_model = Encoder(model, device), LanguageModel(model, device, Settings())
     work = {"bare matmul": bare_matmuls(device), "tile": partial(encoder.encode, tile)}
     work |= {f"prefill in chunks of {size}": partial(prefill, language_model, size) for size in (1024, 512, 256, 64)}
     work["prefill, last layer on every row"] = partial(prefill, language_model, 1024, read_all=True)
@@ -62,7 +65,7 @@ def main() -> None:
     seconds = {name: statistics.median(values) for name, values in times.items()}
 
     shares: Counter[str] = Counter()
-    for node in encoder._request.profiling_info:
+    for node in encoder._request_for(()).profiling_info:
         kind = {"FullyConnected": "linear layers, GELU fused", "Subgraph": "attention, softmax fused"}
         shares[kind.get(node.node_type.removesuffix("Compressed"), "the rest")] += node.real_time.total_seconds()
     ceiling = BARE_GFLOP / seconds["bare matmul"]

@@ -43,10 +43,10 @@ class Producer:
     language_model: str
 
     @classmethod
-    def of(cls, vision_digest: str, language_digest: str, precision: str) -> "Producer":
-        """The KV cache and stored tensors have the precision of the computation, and nothing is quantised."""
+    def of(cls, vision_digest: str, language_digest: str, precision: str, encoder_precision: str) -> "Producer":
+        """KV and embeddings are stored in the precision of their computation. The digests cover quantisation."""
         return cls(
-            encoder=digest("encoder", FORMAT_VERSION, PREPROCESSING_VERSION, vision_digest, precision),
+            encoder=digest("encoder", FORMAT_VERSION, PREPROCESSING_VERSION, vision_digest, encoder_precision),
             language_model=digest("language model", FORMAT_VERSION, language_digest, precision),
         )
 

@@ -15,7 +15,7 @@ from blake3 import blake3
 from ..configs.errors import RequestError, SetupError
 from ..pipeline.batch import Batch
 from ..pipeline.batch_input import parse_line
-from ..pipeline.bodies import CHAT_URL
+from ..pipeline.bodies import CHAT_URL, MEDIA_FIELDS
 from ..pipeline.media import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local
 from ..pipeline.runner import Progress
 from .remote import NotFound, Remote
@@ -69,7 +69,7 @@ def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
 
     for number, raw in batch.raw_lines():
         line = parse_line(raw)
-        local = [source for source in _picture_sources(line.body) if is_local(source["url"])]
+        local = [source for source in _media_sources(line.body) if is_local(source["url"])]
         for source in local:
             source["url"] = source["url"] if UPLOAD_ID.fullmatch(source["url"]) else uploaded(source["url"])
         if local:
@@ -81,14 +81,15 @@ def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
     return hasher.hexdigest()
 
 
-def _picture_sources(body: Any) -> list[dict[str, str]]:
-    """The `image_url` objects of an unchecked body, to be changed in place."""
+def _media_sources(body: Any) -> list[dict[str, str]]:
+    """The `image_url` and `video_url` objects of an unchecked body, to be changed in place."""
     sources = []
     with contextlib.suppress(LookupError, TypeError):
         for part in (part for message in body["messages"] for part in message["content"]):
-            if isinstance(part, dict) and isinstance(source := part.get("image_url"), str | dict):
-                source = part["image_url"] = {"url": source} if isinstance(source, str) else source
-                sources += [source] if isinstance(source["url"], str) else []
+            for field in MEDIA_FIELDS:
+                if isinstance(part, dict) and isinstance(source := part.get(field), str | dict):
+                    source = part[field] = {"url": source} if isinstance(source, str) else source
+                    sources += [source] if isinstance(source["url"], str) else []
     return sources
 
 

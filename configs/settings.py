@@ -2,7 +2,7 @@
 
 import tomllib
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
     AfterValidator,
@@ -19,10 +19,19 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 from .errors import SetupError, describe
 
 Precision = Literal["f32", "bf16", "f16"]
+WeightFormat = Literal["stored", "int8"]
 Detail = Literal["low", "high"]
+DeviceName = Annotated[str, AfterValidator(str.upper)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 MIB = 1 << 20
+
+
+class Precisions(NamedTuple):
+    """What `precision` comes to on the devices in use."""
+
+    decoder: Precision
+    encoder: Precision
 
 
 class Settings(BaseSettings):
@@ -33,6 +42,7 @@ class Settings(BaseSettings):
     model: str = Field("HuggingFaceTB/SmolVLM-500M-Instruct", min_length=1)
     chat_template: UserPath | None = None
     detail: Detail = "high"
+    weights: WeightFormat = "stored"
 
     address: str | None = None
     pool: str | None = None
@@ -41,13 +51,15 @@ class Settings(BaseSettings):
     max_workers: PositiveInt | None = None
     scale_down_after_s: PositiveFloat = 60
     step_timeout_s: PositiveFloat = 300
-    device: Annotated[str, AfterValidator(str.upper)] = "CPU"
+    device: DeviceName = "CPU"
+    encoder_device: DeviceName | None = None
+    attention: Literal["auto", "paged", "plain"] = "auto"
     precision: Precision | Literal["auto"] = "auto"
     mixed_precision: bool = False
 
     chunk_tokens: PositiveInt = 1024
     max_running: PositiveInt = 64
-    kv_cache_bytes: ByteSize = ByteSize(768 * MIB)
+    kv_cache_bytes: ByteSize | None = None
 
     memory_cache_bytes: ByteSize = ByteSize(128 * MIB)
     prefix_cache: bool = True

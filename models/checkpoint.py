@@ -1,19 +1,14 @@
 """A model's files, from a folder or the hub."""
 
 import json
-from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches numpy bfloat16, which safetensors then asks it for)
-from blake3 import blake3
 from huggingface_hub import snapshot_download
 from huggingface_hub.utils.tqdm import tqdm
-from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
 from ..configs.errors import SetupError
+from .layout import Kind
 
 CONFIG_FILES = ["config.json"]
 ALL_FILES = ["*.json", "*.jinja", "model*.safetensors"]
@@ -61,34 +56,18 @@ class Checkpoint:
                 return template
         raise SetupError(f"{self.folder} has no chat template: name a file in the setting chat_template")
 
-    def tensor(self, name: str) -> NDArray[Any]:
-        """A copy, in its stored type."""
-        if name not in self._shard_of:
-            raise SetupError(f"the weights in {self.folder} lack {name}")
-        tensor: NDArray[Any] = self._shard_of[name].get_tensor(name)
-        return tensor
+    def preprocessing(self, kind: Kind) -> Any:
+        """transformers 5 saves both kinds in one file. Video takes after pictures unless it has settings of its own."""
+        joint = self.json("processor_config.json") if self.has("processor_config.json") else {}
+        if f"{kind}_processor" in joint:
+            return joint[f"{kind}_processor"]
+        if kind == "image":
+            return self.json("preprocessor_config.json")
+        own = "video_preprocessor_config.json"
+        return self.json(own) if self.has(own) else self.preprocessing("image")
 
-    def digest(self, prefixes: tuple[str, ...], config: object) -> str:
-        """Of a config and the tensors under `prefixes`, wherever they lie and however they are sharded."""
-        hasher = blake3(json.dumps(config, sort_keys=True).encode())
-        for name in sorted(name for name in self._shard_of if name.startswith(prefixes)):
-            tensor = self.tensor(name)
-            hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
-            hasher.update(tensor.reshape(-1).view("u1").data)
-        return hasher.hexdigest()
-
-    @cached_property
-    def _shard_of(self) -> dict[str, Any]:
-        return dict(self._list_tensors())
-
-    def _list_tensors(self) -> Iterator[tuple[str, Any]]:
+    def weight_files(self) -> list[Path]:
         index = "model.safetensors.index.json"
-        file_names = ["model.safetensors"]
         if self.has(index) and not self.has("model.safetensors"):
-            file_names = sorted(set(self.json(index)["weight_map"].values()))
-        for path in (self.folder / file_name for file_name in file_names):
-            try:
-                shard = safe_open(path, "numpy", backend="pread")  # mapped pages would stay beside their copies
-                yield from ((name, shard) for name in shard.keys())  # noqa: SIM118  (not a dict)
-            except (OSError, SafetensorError) as error:
-                raise SetupError(f"cannot read the weights in {path}: {error}") from None
+            return [self.folder / name for name in sorted(set(self.json(index)["weight_map"].values()))]
+        return [self.folder / "model.safetensors"]

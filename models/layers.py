@@ -7,9 +7,11 @@ import openvino as ov
 import openvino.opset13 as op
 from numpy.typing import ArrayLike, NDArray
 
-from .checkpoint import Checkpoint
+from .weights import Weights
 
 Node = Any  # an OpenVINO node, or one output of it
+
+ELEMENT_TYPES = {"bfloat16": ov.Type.bf16, "float16": ov.Type.f16, "float32": ov.Type.f32, "int8": ov.Type.i8}
 
 
 def floats(values: ArrayLike) -> Node:
@@ -26,31 +28,44 @@ def parameter(name: str, shape: list[int], dtype: object = np.float32) -> Node:
     return node
 
 
-def matmul(x: Node, matrix: NDArray[Any]) -> Node:
-    """`matrix` is [outputs, inputs], in its stored type: widening it here would double a worker's memory."""
-    element_type = {"bfloat16": ov.Type.bf16, "float16": ov.Type.f16, "float32": ov.Type.f32}[matrix.dtype.name]
-    weights = ov.Tensor(element_type, ov.Shape(matrix.shape))
-    weights.data.view(np.uint8)[...] = np.ascontiguousarray(matrix).view(np.uint8)
-    widened = op.convert(ov.op.Constant(weights, shared_memory=True), np.float32)
-    widened.get_rt_info()["decompression_0"] = ""  # or else the plugin would keep a widened copy
-    return op.matmul(x, widened, False, True)
+def shared_tensor(array: NDArray[Any]) -> ov.Tensor:
+    """Over the same memory. OpenVINO does not know numpy's bfloat16, so the type goes apart from the bytes."""
+    return ov.Tensor(array.view(np.uint8), ov.Shape(array.shape), ELEMENT_TYPES[array.dtype.name])
 
 
 class Layers:
     """Builds layers from the tensors under one prefix of a checkpoint."""
 
-    def __init__(self, checkpoint: Checkpoint, prefix: str) -> None:
-        self._checkpoint, self._prefix = checkpoint, prefix
+    def __init__(self, weights: Weights, prefix: str = "") -> None:
+        self._weights, self._prefix = weights, prefix
 
     def under(self, name: str) -> "Layers":
-        return Layers(self._checkpoint, f"{self._prefix}{name}.")
+        return Layers(self._weights, f"{self._prefix}{name}.")
+
+    def has(self, name: str) -> bool:
+        return self._prefix + name in self._weights
 
     def tensor(self, name: str) -> NDArray[Any]:
-        return self._checkpoint.tensor(self._prefix + name)
+        return self._weights[self._prefix + name]
 
-    def linear(self, name: str, x: Node, bias: bool = False) -> Node:
-        product = matmul(x, self.tensor(f"{name}.weight"))
-        return op.add(product, floats(self.tensor(f"{name}.bias"))) if bias else product
+    def matmul(self, x: Node, matrix: NDArray[Any]) -> Node:
+        """`matrix` is [outputs, inputs], and stays in its stored type: widening it would double a worker's memory."""
+        matrix, scales = self._weights.lend(matrix)
+        widened = op.convert(ov.op.Constant(shared_tensor(matrix), shared_memory=True), "f32")
+        if scales is not None:
+            return op.matmul(x, op.multiply(widened, floats(scales)), False, True)
+        widened.get_rt_info()["decompression_0"] = ""  # or else the plugin would keep a widened copy
+        return op.matmul(x, widened, False, True)
+
+    def linear(self, name: str, x: Node) -> Node:
+        """A convolution over patches that do not overlap is one too."""
+        weight = self.tensor(f"{name}.weight")
+        product = self.matmul(x, weight.reshape(len(weight), -1))
+        return op.add(product, floats(self.tensor(f"{name}.bias"))) if self.has(f"{name}.bias") else product
+
+    def gated_mlp(self, name: str, x: Node) -> Node:
+        gate, up = (self.linear(f"{name}.{part}_proj", x) for part in ("gate", "up"))
+        return self.linear(f"{name}.down_proj", op.multiply(op.swish(gate), up))
 
     def layer_norm(self, name: str, x: Node, epsilon: float) -> Node:
         normal = op.mvn(x, integers([-1]), True, epsilon, "inside_sqrt")
@@ -65,3 +80,23 @@ class Layers:
 def split_heads(x: Node, heads: int, head_size: int) -> Node:
     """[batch, tokens, heads * head_size] to [batch, heads, tokens, head_size]"""
     return op.transpose(op.reshape(x, integers([0, 0, heads, head_size]), True), integers([0, 2, 1, 3]))
+
+
+def join_heads(x: Node, width: int) -> Node:
+    """The reverse of `split_heads`."""
+    return op.reshape(op.transpose(x, integers([0, 2, 1, 3])), integers([0, 0, width]), True)
+
+
+def rotate(x: Node, cos: Node, sin: Node, head_size: int) -> Node:
+    """Rotary position embedding of [batch, heads, tokens, head_size]."""
+    half, step, axis = integers([head_size // 2]), integers([1]), integers([3])
+    first = op.slice(x, integers([0]), half, step, axis)
+    second = op.slice(x, half, integers([np.iinfo(np.int32).max]), step, axis)
+    turned = op.concat([op.multiply(second, np.float32(-1)), first], -1)
+    return op.add(op.multiply(x, cos), op.multiply(turned, sin))
+
+
+def normalise(pixels: Node, mean: ArrayLike, deviation: ArrayLike, rescale_factor: float) -> Node:
+    """Centring comes first, since pixels less 127.5 are exact in 16 bits."""
+    centred = op.subtract(op.convert(pixels, np.float32), floats(np.divide(mean, rescale_factor)))
+    return op.multiply(centred, floats(np.divide(rescale_factor, deviation)))

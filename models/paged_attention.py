@@ -2,29 +2,17 @@
 
 from collections.abc import Sequence
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import openvino as ov
 import openvino.opset13 as op
 from numpy.typing import NDArray
-from openvino.op import _PagedAttentionExtension
 
+from .attention import Window, cache_names
 from .layers import Node, floats, integers, parameter
 
 _VECTOR_INPUTS = ("past_lens", "subsequence_begins", "block_indices", "block_indices_begins")
-
-
-class Window(NamedTuple):
-    """Positions `start` to `end` of one sequence, and the blocks that hold its KV up to `end`."""
-
-    start: int
-    end: int
-    blocks: Sequence[int]
-
-
-def cache_names(layer: int) -> tuple[str, str]:
-    return f"key_cache.{layer}", f"value_cache.{layer}"
 
 
 def window_inputs(windows: Sequence[Window]) -> dict[str, NDArray[Any]]:
@@ -39,16 +27,16 @@ def window_inputs(windows: Sequence[Window]) -> dict[str, NDArray[Any]]:
 
 
 class PagedAttention:
-    """Adds attention layers to one graph, and collects the parameters that they need."""
+    """For many windows at once, over caches that it reads and writes in place."""
 
     def __init__(self, kv_heads: int, head_size: int) -> None:
         self._kv_heads, self._head_size = kv_heads, head_size
         self._vectors = [parameter(name, [-1], np.int32) for name in _VECTOR_INPUTS]
         self._max_context = parameter("max_context_len", [], np.int32)
         self.parameters = [*self._vectors, self._max_context]
+        self.results: list[Node] = []
 
-    def __call__(self, layer: int, query: Node, key: Node, value: Node) -> Node:
-        """Each is [tokens, ...], and the result is [tokens, heads * head_size]."""
+    def attend(self, layer: int, query: Node, key: Node, value: Node) -> Node:
         caches = [parameter(name, [-1] * 4, ov.Type.dynamic) for name in cache_names(layer)]
         self.parameters += caches
         inputs = [
@@ -69,7 +57,7 @@ class PagedAttention:
             op.constant(np.zeros(0, np.uint8)),
             integers([]),
         ]
-        node = _PagedAttentionExtension([x.output(0) for x in inputs])
+        node = ov.op._PagedAttentionExtension([x.output(0) for x in inputs])
         for part in "kv":
             node.get_rt_info()[f"num_{part}_heads"] = self._kv_heads
             node.get_rt_info()[f"{part}_head_size"] = self._head_size

@@ -1,20 +1,29 @@
 """Finds the family that a checkpoint belongs to."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from pydantic import ValidationError
 
 from ..configs.errors import SetupError, describe
+from ..configs.settings import WeightFormat
 from .checkpoint import ALL_FILES, CONFIG_FILES, Checkpoint
+from .family import Family
+from .qwen2_5_vl import Qwen25VL
+from .qwen3_vl import Qwen3VL
 from .smolvlm import SmolVLM
 from .tokenizer import Tokenizer
+from .weights import Weights
 
-Family = SmolVLM
-
-_FAMILIES: dict[str, type[Family]] = {"idefics3": SmolVLM, "smolvlm": SmolVLM}  # by the config's model_type
+_FAMILIES: dict[str, Callable[[Checkpoint, Weights], Family]] = {  # by the config's model_type
+    "idefics3": SmolVLM,
+    "smolvlm": SmolVLM,
+    "qwen2_5_vl": Qwen25VL,
+    "qwen3_vl": Qwen3VL,
+}
 _SUPPORTED = (
     "HuggingFaceTB/SmolVLM-256M-Instruct, HuggingFaceTB/SmolVLM-500M-Instruct, "
-    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct, and other checkpoints of the types " + " and ".join(_FAMILIES)
+    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct, and other unquantised checkpoints of the types " + ", ".join(_FAMILIES)
 )
 
 
@@ -24,6 +33,8 @@ class ModelId:
 
     source: str  # an absolute folder, or a hub id
     commit: str | None
+    weight_format: WeightFormat
+    weight_bytes: int
     vision_digest: str
     language_digest: str
 
@@ -31,30 +42,47 @@ class ModelId:
 @dataclass(frozen=True)
 class Model:
     id: ModelId
+    checkpoint: Checkpoint
+    weights: Weights
     family: Family
     tokenizer: Tokenizer
     end_tokens: frozenset[int]
 
+    @property
+    def context_tokens(self) -> int:
+        return self.family.decoder.config.max_position_embeddings
 
-def load_model(name: str, commit: str | None = None) -> Model:
+
+def load_same_model(wanted: ModelId) -> Model:
+    model = load_model(wanted.source, wanted.weight_format, wanted.commit)
+    if model.id != wanted:
+        raise SetupError(f"the copy of {wanted.source} on this node has other weights than the pool's")
+    return model
+
+
+def load_model(name: str, weight_format: WeightFormat = "stored", commit: str | None = None) -> Model:
     """Reads the config first, so that an unsupported model is refused before its weights are downloaded."""
     try:
         preview = Checkpoint.fetch(name, CONFIG_FILES, commit)
     except SetupError as error:
         raise SetupError(f"{error}\nSupported: {_SUPPORTED}") from None
-    model_type = preview.json("config.json").get("model_type")
-    if model_type not in _FAMILIES:
+    config = preview.json("config.json")
+    if (model_type := config.get("model_type")) not in _FAMILIES:
         raise SetupError(f"model {name!r} has the unsupported type {model_type!r}. Supported: {_SUPPORTED}")
+    if config.get("quantization_config"):
+        raise SetupError(f"model {name!r} is quantised: use its original with --weights int8. Supported: {_SUPPORTED}")
     checkpoint = Checkpoint.fetch(name, ALL_FILES, preview.commit)
+    weights = Weights(checkpoint.weight_files(), weight_format)
     try:
-        family = _FAMILIES[model_type](checkpoint)
+        family = _FAMILIES[model_type](checkpoint, weights)
     except ValidationError as error:
         raise SetupError(
             f"model {name!r} has an unsupported config ({describe(error)}). Supported: {_SUPPORTED}"
         ) from None
     source = name if checkpoint.commit else str(checkpoint.folder)
-    tokenizer = Tokenizer(checkpoint)
-    return Model(ModelId(source, checkpoint.commit, *family.digests()), family, tokenizer, _end_tokens(checkpoint))
+    digests = family.vision_digest(), family.decoder.digest()
+    model_id = ModelId(source, checkpoint.commit, weight_format, weights.loaded_bytes, *digests)
+    return Model(model_id, checkpoint, weights, family, Tokenizer(checkpoint), _end_tokens(checkpoint))
 
 
 def _end_tokens(checkpoint: Checkpoint) -> frozenset[int]:

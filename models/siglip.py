@@ -6,7 +6,7 @@ import numpy as np
 import openvino.opset13 as op
 from pydantic import BaseModel
 
-from .layers import Layers, Node, floats, integers, matmul, split_heads
+from .layers import Layers, Node, floats, integers, join_heads, split_heads
 
 
 class SiglipConfig(BaseModel, frozen=True):
@@ -29,7 +29,7 @@ def siglip(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
         normal = layer.layer_norm("layer_norm1", x, config.layer_norm_eps)
         x = op.add(x, _attention(layer.under("self_attn"), config, normal))
         normal = layer.layer_norm("layer_norm2", x, config.layer_norm_eps)
-        x = op.add(x, layer.linear("mlp.fc2", op.gelu(layer.linear("mlp.fc1", normal, bias=True), "tanh"), bias=True))
+        x = op.add(x, layer.linear("mlp.fc2", op.gelu(layer.linear("mlp.fc1", normal), "tanh")))
     return layers.layer_norm("post_layernorm", x, config.layer_norm_eps)
 
 
@@ -45,13 +45,13 @@ def _embed_patches(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
     kernel = layers.tensor("patch_embedding.weight").transpose(0, 2, 3, 1).reshape(config.hidden_size, -1)
     offsets = layers.tensor("position_embedding.weight").astype(np.float32) + layers.tensor("patch_embedding.bias")
     patches = group_squares(pixels, config.image_size, config.patch_size, channels=3)
-    return op.add(matmul(patches, kernel), floats(offsets[None]))
+    return op.add(layers.matmul(patches, kernel), floats(offsets[None]))
 
 
 def _attention(layers: Layers, config: SiglipConfig, x: Node) -> Node:
     heads = config.num_attention_heads
     query, key, value = (
-        split_heads(layers.linear(f"{name}_proj", x, bias=True), heads, config.hidden_size // heads) for name in "qkv"
+        split_heads(layers.linear(f"{name}_proj", x), heads, config.hidden_size // heads) for name in "qkv"
     )
-    mixed = op.transpose(op.scaled_dot_product_attention(query, key, value, causal=False), integers([0, 2, 1, 3]))
-    return layers.linear("out_proj", op.reshape(mixed, integers([0, 0, config.hidden_size]), True), bias=True)
+    mixed = op.scaled_dot_product_attention(query, key, value, causal=False)
+    return layers.linear("out_proj", join_heads(mixed, config.hidden_size))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
-from ..configs.settings import Precision, Settings
+from ..configs.settings import Precisions, Settings
 from ..models.registry import Model
 from .bodies import Body, ChatBody, EmbeddingsBody, parse_body
 from .media import MediaReader
@@ -32,7 +32,7 @@ class Prepared:
 
 def load_template(model: Model, settings: Settings) -> ChatTemplate:
     if settings.chat_template is None:
-        return ChatTemplate(model.family.checkpoint.chat_template())
+        return ChatTemplate(model.checkpoint.chat_template())
     try:
         return ChatTemplate(settings.chat_template.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
@@ -41,10 +41,10 @@ def load_template(model: Model, settings: Settings) -> ChatTemplate:
 
 class Pipeline:
     def __init__(
-        self, model: Model, template: ChatTemplate, settings: Settings, precision: Precision, pool: Pool
+        self, model: Model, template: ChatTemplate, settings: Settings, precisions: Precisions, pool: Pool
     ) -> None:
         self._model, self._template, self._pool = model, template, pool
-        self._precision = f"{precision} or another" if settings.mixed_precision else precision
+        self._precision = " and ".join(precisions) + " or others" * settings.mixed_precision
         self._prompts = PromptBuilder(model, template, settings.detail)
         self.model_name = settings.model
         self._model_aliases = {None, settings.model, model.id.source, Path(model.id.source).name}
@@ -114,7 +114,7 @@ class Pipeline:
         if body.structured_outputs and limit != 0:
             return Score(self._prompts.choice_tokens(body.messages, body.structured_outputs.choice))
         if limit is None:
-            room = self._model.family.text.max_position_embeddings - len(prompt.token_ids)
+            room = self._model.context_tokens - len(prompt.token_ids)
             limit = min(DEFAULT_MAX_TOKENS, room) if room > 0 else 1
         return Generate(limit, body.temperature, body.top_p, body.seed, tuple(body.stop), body.top_logprobs)
 

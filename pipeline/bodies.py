@@ -2,14 +2,18 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from ..configs.errors import RequestError, describe
+from ..models.layout import Kind
 
 CHAT_URL = "/v1/chat/completions"
 EMBEDDINGS_URL = "/v1/embeddings"
 MAX_CHOICES = 1000
 MAX_INPUTS = 2048
+MAX_FPS = 240
+MAX_FRAMES = 768
+MEDIA_FIELDS = ("image_url", "video_url")
 MAX_PARTS = 4096  # messages of a request, and parts of a message
 _MAX_FIELDS = 200
 _MAX_LABEL_CHARACTERS = 4096
@@ -47,16 +51,36 @@ class ImageUrl(Record):
     detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
+class VideoOptions(Record):
+    fps: Number | None = Field(default=None, ge=0.001, le=MAX_FPS)
+    max_frames: Whole | None = Field(default=None, ge=1, le=MAX_FRAMES)
+
+
+class VideoUrl(ImageUrl, VideoOptions):
+    pass
+
+
+def _wrap_bare_url(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
 class ImagePart(Record):
-    harmless = frozenset({"uuid"})  # a client's name for a picture proves nothing about its content
+    harmless = frozenset({"uuid"})  # a client's name for a file proves nothing about its content
+    kind: ClassVar[Kind] = "image"
 
     type: Literal["image_url"]
-    image_url: ImageUrl
+    source: Annotated[ImageUrl, BeforeValidator(_wrap_bare_url)] = Field(alias="image_url")
 
-    @field_validator("image_url", mode="before")
-    @classmethod
-    def _wrap_bare_url(cls, value: Any) -> Any:
-        return {"url": value} if isinstance(value, str) else value
+
+class VideoPart(Record):
+    harmless = ImagePart.harmless
+    kind: ClassVar[Kind] = "video"
+
+    type: Literal["video_url"]
+    source: Annotated[VideoUrl, BeforeValidator(_wrap_bare_url)] = Field(alias="video_url")
+
+
+MediaPart = ImagePart | VideoPart
 
 
 class TextPart(Record):
@@ -68,7 +92,7 @@ class Message(Record):
     neutral: ClassVar = {"tool_calls": ([],), "annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
-    content: list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = Field(
+    content: list[Annotated[TextPart | MediaPart, Field(discriminator="type")]] = Field(
         min_length=1, max_length=MAX_PARTS, fail_fast=True
     )
     name: Label | None = None
@@ -86,9 +110,11 @@ class Size(Record):
     longest_edge: int = Field(ge=1)
 
 
-class ProcessorOptions(Record):
+class ProcessorOptions(VideoOptions):
     do_image_splitting: bool | None = None
     size: Size | None = None
+    min_pixels: Whole | None = Field(default=None, ge=1, le=1 << 30)
+    max_pixels: Whole | None = Field(default=None, ge=1, le=1 << 30)
 
 
 class StructuredOutputs(Record):

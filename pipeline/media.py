@@ -14,8 +14,7 @@ import httpx
 
 from ..configs.errors import RequestError
 
-MAX_MEDIA_BYTES = 256 << 20
-MAX_REQUEST_MEDIA_BYTES = 1 << 30
+MAX_MEDIA_BYTES = 1 << 30  # of a file, and of all that one request names
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
 _ATTEMPTS = 3
 _MAX_REDIRECTS = 5

@@ -4,6 +4,8 @@ import contextlib
 import io
 import warnings
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from pi_heif import register_heif_opener
@@ -28,18 +30,29 @@ _UPRIGHT = {
 }
 
 
-def upright_size(data: bytes, name: str) -> tuple[int, int]:
-    """Width and height, without decoding."""
-    with _opened(data, name) as picture:
-        return (picture.height, picture.width) if _orientation(picture, data) >= 5 else picture.size
+@dataclass(frozen=True)
+class Picture:
+    """A `models.layout.Item`."""
 
+    data: bytes
+    name: str
+    sampling = None
 
-def decode(data: bytes, name: str) -> Image.Image:
-    """Upright 8-bit RGB, on white. Of an animation or a document, the first frame."""
-    with _opened(data, name) as picture:
-        turn = _UPRIGHT.get(_orientation(picture, data))
-        rgb = _to_rgb(picture)
-        return rgb if turn is None else rgb.transpose(turn)
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """From the header alone."""
+        with _opened(self.data, self.name) as picture:
+            return (picture.height, picture.width) if _orientation(picture, self.data) >= 5 else picture.size
+
+    def frames(self) -> Iterator[Image.Image]:
+        """Upright 8-bit RGB, on white. Of an animation or a document, only the first frame."""
+        with _opened(self.data, self.name) as picture:
+            turn = _UPRIGHT.get(_orientation(picture, self.data))
+            rgb = _to_rgb(picture) if turn is None else _to_rgb(picture).transpose(turn)
+            if rgb.size != self.size:
+                raise ValueError(f"its header gives the size {self.size}, but its pixels {rgb.size}")
+        del picture  # or else it would stay in memory beside `rgb`
+        yield rgb
 
 
 @contextlib.contextmanager

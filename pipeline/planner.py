@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from os.path import normpath
 from typing import Any, NamedTuple
 
+from .bodies import MEDIA_FIELDS
+
 _TEXT_PREFIX_CHARACTERS = 256
 
 
@@ -31,7 +33,7 @@ def _parts(body: Any) -> Iterator[tuple[bool, str]]:
     for message in body["messages"]:
         content = message["content"]
         for part in [{"text": content}] if isinstance(content, str) else content:
-            if source := part.get("image_url"):
+            if source := next(filter(None, map(part.get, MEDIA_FIELDS)), None):
                 url = source if isinstance(source, str) else source["url"]
                 yield True, url if url.startswith("data:") else normpath(url)
             else:

@@ -1,17 +1,20 @@
-"""From messages to a prompt: token ids, and the spans that its own pictures fill."""
+"""From messages to a prompt: token ids, and the spans that its own items fill."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..cache.keys import item_digest
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
+from ..models.family import Placeholder
+from ..models.layout import Layout, Tiling
 from ..models.registry import Model
-from ..models.tiling import Grid, Tiling
-from .bodies import CommonBody, ImagePart, ImageUrl, Message, TextPart
-from .media import MAX_REQUEST_MEDIA_BYTES, MediaReader, media_name
-from .pictures import upright_size
+from .bodies import CommonBody, MediaPart, Message, TextPart, VideoPart
+from .items import open_item
+from .media import MAX_MEDIA_BYTES, MediaReader, media_name
 from .tasks import Prompt, Span
 from .templates import ChatTemplate
 
@@ -19,52 +22,57 @@ from .templates import ChatTemplate
 # have been found. A lone surrogate, so no valid text holds one.
 _GUARD = "\ud800"
 _MAX_CHARACTERS_A_TOKEN = 128  # text past this cannot fit the context, and is refused without being tokenised
+_REMEMBERED_LAYOUTS = 256
 
 
 class _Item(NamedTuple):
     digest: str
     name: str
     tiling: Tiling
-    grid: Grid
+    layout: Layout
 
 
 class PromptBuilder:
+    """Safe across threads."""
+
     def __init__(self, model: Model, template: ChatTemplate, detail: Detail) -> None:
         self._family, self._tokenizer, self._template, self._detail = model.family, model.tokenizer, template, detail
         self._guards = {ord(token[0]): token[0] + _GUARD for token in self._tokenizer.special_ids}
-        self._context_tokens = self._family.text.max_position_embeddings
+        self._context_tokens = model.context_tokens
+        placeholders = (re.escape(placeholder.text) for placeholder in self._family.placeholders.values())
+        self._placeholder_pattern = re.compile(f"({'|'.join(placeholders)})")
+        self._layouts: OrderedDict[str, Layout] = OrderedDict()  # by digest; a video's takes a pass over its file
+        self._layouts_lock = threading.Lock()
 
     def from_messages(
         self, messages: Sequence[Message], body: CommonBody, reader: MediaReader, ask_for_reply: bool
     ) -> tuple[Prompt, dict[str, bytes]]:
         """The prompt, and the very bytes that its digests were taken from."""
-        urls = [part.image_url for message in messages for part in message.content if isinstance(part, ImagePart)]
-        pieces = self._render(self._plain(messages), ask_for_reply).split(self._family.image_token)
-        if len(pieces) != len(urls) + 1:
-            raise RequestError(
-                f"the chat template placed {len(pieces) - 1} of {len(urls)} images", code="template_error"
-            )
+        parts = [part for message in messages for part in message.content if not isinstance(part, TextPart)]
+        pieces = self._placeholder_pattern.split(self._render(self._plain(messages), ask_for_reply))
+        if pieces[1::2] != [self._placeholder(part).text for part in parts]:
+            fault = f"placed {len(pieces) // 2} of {len(parts)} images and videos, or changed their order"
+            raise RequestError(f"the chat template {fault}", code="template_error")
         media: dict[str, bytes] = {}
         items: list[_Item] = []
-        for url in urls:
-            items.append(self._read_item(url, body, reader, media))
-            if sum(map(len, media.values())) > MAX_REQUEST_MEDIA_BYTES:
-                raise RequestError(f"its media pass the limit of {MAX_REQUEST_MEDIA_BYTES >> 20} MiB", 413, "too_large")
-            if len(items) < len(urls):  # before reading more
-                self.check_fits(sum(item.grid.tiles for item in items) * self._family.tile_tokens, at_least=True)
-        layouts = [*(self._family.layout(item.grid) for item in items), ""]
-        token_ids, tile_starts = self._tokenize("".join(map("".join, zip(pieces, layouts, strict=True))))
+        for part in parts:
+            items.append(self._read_item(part, body, reader, media))
+            if sum(map(len, media.values())) > MAX_MEDIA_BYTES:
+                raise RequestError(f"its media pass the limit of {MAX_MEDIA_BYTES >> 20} MiB", 413, "too_large")
+            self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
+        pieces[1::2] = (item.layout.text for item in items)
+        tile_sizes = (item.layout.tile_tokens for item in items for _ in range(item.layout.tiles))
+        token_ids, tile_starts = self._tokenize("".join(pieces), tile_sizes)
         starts = iter(tile_starts)
-        spans = (
-            Span(*item, tuple(next(starts) for _ in range(item.grid.tiles)), self._family.tile_tokens) for item in items
-        )
+        spans = (Span(*item, tuple(next(starts) for _ in range(item.layout.tiles))) for item in items)
         return Prompt(token_ids, tuple(spans), body.cache_salt), media
 
     def from_input(self, given: str | list[int], body: CommonBody) -> Prompt:
         if isinstance(given, str):
             return Prompt(self._encode(given), cache_salt=body.cache_salt)
-        if not all(0 <= token_id < self._family.text.vocab_size for token_id in given):
-            raise RequestError(f"input: token ids go from 0 to {self._family.text.vocab_size - 1}")
+        vocabulary = self._family.decoder.config.vocab_size
+        if not all(0 <= token_id < vocabulary for token_id in given):
+            raise RequestError(f"input: token ids go from 0 to {vocabulary - 1}")
         return Prompt(given, cache_salt=body.cache_salt)
 
     def choice_tokens(self, messages: Sequence[Message], choices: Sequence[str]) -> tuple[tuple[int, ...], ...]:
@@ -94,24 +102,42 @@ class PromptBuilder:
             message = f"the prompt has {asked}, but the model's context holds {self._context_tokens}"
             raise RequestError(message, code="context_length_exceeded")
 
-    def _read_item(self, url: ImageUrl, body: CommonBody, reader: MediaReader, media: dict[str, bytes]) -> _Item:
-        options = body.mm_processor_kwargs
-        split = options.do_image_splitting
-        if url.detail == "low" or (url.detail == "auto" and split is None and self._detail == "low"):
-            split = False
-        tiling = self._family.tiling(split, options.size.longest_edge if options.size else None)
-        data, name = reader.read(url.url), media_name(url.url)
-        digest = item_digest(data, asdict(tiling))
+    def _read_item(self, part: MediaPart, body: CommonBody, reader: MediaReader, media: dict[str, bytes]) -> _Item:
+        """A part's own options beat the request's, which beat the pool's."""
+        options, source = body.mm_processor_kwargs, part.source
+        own = part.source if isinstance(part, VideoPart) else options
+        asked = Tiling(
+            split=options.do_image_splitting,
+            longest_edge=options.size.longest_edge if options.size else None,
+            min_pixels=options.min_pixels,
+            max_pixels=options.max_pixels,
+            fps=own.fps or options.fps,
+            max_frames=own.max_frames or options.max_frames,
+        )
+        is_left_open = source.detail == "auto" and asked.split is None and asked.max_pixels is None
+        tiling = self._family.tiling(part.kind, asked, (self._detail if is_left_open else source.detail) == "low")
+        data, name = reader.read(source.url), media_name(source.url)
+        digest = item_digest(data, tiling.options)
         media[digest] = data
-        return _Item(digest, name, tiling, self._family.grid(upright_size(data, name), tiling))
+        layout = self._layouts.get(digest) or self._family.layout(open_item(data, name, tiling), tiling)
+        with self._layouts_lock:
+            self._layouts[digest] = layout
+            if len(self._layouts) > _REMEMBERED_LAYOUTS:
+                self._layouts.popitem(last=False)
+        return _Item(digest, name, tiling, layout)
+
+    def _placeholder(self, part: MediaPart) -> Placeholder:
+        if part.kind not in self._family.placeholders:
+            raise RequestError(f"{part.type}: this model does not take {part.kind}; SmolVLM2 and Qwen-VL do")
+        return self._family.placeholders[part.kind]
 
     def _plain(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """Messages as transformers hands them to a template."""
 
-        def part(given: TextPart | ImagePart) -> dict[str, str]:
-            if isinstance(given, ImagePart):
-                return {"type": "image"}
-            return {"type": "text", "text": given.text.translate(self._guards)}
+        def part(given: TextPart | MediaPart) -> dict[str, str]:
+            if isinstance(given, TextPart):
+                return {"type": "text", "text": given.text.translate(self._guards)}
+            return self._placeholder(given).part
 
         texts = (given.text for message in messages for given in message.content if isinstance(given, TextPart))
         self.check_fits(sum(map(len, texts)) // _MAX_CHARACTERS_A_TOKEN, at_least=True)
@@ -129,15 +155,17 @@ class PromptBuilder:
             messages=messages, add_generation_prompt=ask_for_reply, **self._tokenizer.named_tokens
         )
 
-    def _tokenize(self, text: str) -> tuple[list[int], list[int]]:
+    def _tokenize(self, text: str, tile_sizes: Iterator[int]) -> tuple[list[int], list[int]]:
         """Token ids, and where each tile starts among them."""
         token_ids: list[int] = []
         tile_starts: list[int] = []
         for piece in filter(None, self._tokenizer.special_pattern.split(text)):
             self.check_fits(len(token_ids), at_least=True)
-            if piece == self._family.image_token:
+            if piece in self._family.tile_markers:
+                if not (size := next(tile_sizes, 0)):
+                    raise RequestError(f"the chat template wrote a stray {piece}", code="template_error")
                 tile_starts.append(len(token_ids))
-                token_ids += [self._tokenizer.special_ids[piece]] * self._family.tile_tokens
+                token_ids += [self._tokenizer.special_ids[piece]] * size
             elif piece in self._tokenizer.special_ids:
                 token_ids.append(self._tokenizer.special_ids[piece])
             else:

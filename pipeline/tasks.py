@@ -9,7 +9,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from ..models.tiling import Grid, Tiling
+from ..models.layout import Layout, Tiling
 
 TileSource = Literal["prefix_hits", "local_hits", "redis_hits", "disk_hits", "encoded"]
 TokenSource = Literal["local_hits", "redis_hits", "computed"]
@@ -17,18 +17,17 @@ TokenSource = Literal["local_hits", "redis_hits", "computed"]
 
 @dataclass(frozen=True)
 class Span:
-    """One picture of a prompt, and the positions that its tiles fill."""
+    """One picture or video of a prompt, and the positions that its tiles fill."""
 
     digest: str  # of the file's bytes and `tiling`
     name: str  # for error messages only
     tiling: Tiling
-    grid: Grid
+    layout: Layout
     tile_starts: tuple[int, ...]
-    tile_tokens: int
 
     @property
     def end(self) -> int:
-        return self.tile_starts[-1] + self.tile_tokens
+        return self.tile_starts[-1] + self.layout.tile_tokens
 
 
 @dataclass(frozen=True)

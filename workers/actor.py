@@ -15,11 +15,10 @@ from typing import Any
 import ray
 
 from ..cache.redis_tier import RedisTier
-from ..configs.errors import SetupError
-from ..configs.settings import Precision, Settings
-from ..models.registry import ModelId, load_model
+from ..configs.settings import Precisions, Settings
+from ..models.registry import ModelId, load_same_model
 from ..pipeline.tasks import Task
-from .devices import Device, pin_process
+from .devices import pin_process
 from .engine import Engine
 from .events import Event
 from .placement import Seat
@@ -38,7 +37,7 @@ class Blueprint:
     settings: Settings
     model: ModelId
     template: str
-    precision: Precision
+    precisions: Precisions
     redis: RedisAddress
 
 
@@ -46,7 +45,7 @@ class Blueprint:
 class Report:
     events: list[Event]
     counts: Counter[str]  # since the worker's start
-    stuck_for_s: float  # how long the present step, or the decoding of a picture, has lasted
+    stuck_for_s: float  # how long the present step, or the decoding of a file, has lasted
 
 
 class Worker:
@@ -54,20 +53,17 @@ class Worker:
 
     _step_began_s: float | None = None
 
-    def start(self, name: str, seat: Seat, blueprint: Blueprint) -> int:
-        """Returns the process id, once warmed up."""
+    def start(self, name: str, seat: Seat, blueprint: Blueprint) -> dict[str, Any]:
+        """Returns what only it knows of itself, once warmed up."""
         pin_process(seat.cpus if seat.pinned else ())
-        model = load_model(blueprint.model.source, blueprint.model.commit)
-        if model.id != blueprint.model:
-            raise SetupError(f"its copy of {blueprint.model.source} has other weights than the pool's")
+        model = load_same_model(blueprint.model)
         self._redis = RedisTier(connect(blueprint.redis))
         self._redis.probe_soon()  # so that no request has to find out that it is down
-        device = Device(seat.device, seat.precision, len(seat.cpus) or None)
-        self._engine = Engine(name, model, device, blueprint.settings, self._redis)
+        self._engine = Engine(name, model, seat.devices, blueprint.settings, self._redis)
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         threading.Thread(target=self._run_or_die, name="engine", daemon=True).start()
-        return os.getpid()
+        return {"pid": os.getpid(), "attention": self._engine.language_model.attention}
 
     def add(self, tasks: list[tuple[Task, Media]]) -> None:
         self._order(*(partial(self._engine.add, task, partial(_fetch, media)) for task, media in tasks))

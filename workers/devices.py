@@ -4,19 +4,20 @@ import contextlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 import openvino as ov
 
-from ..configs.settings import Precision
+from ..configs.settings import Precision, Precisions
 
 DTYPES: dict[Precision, np.dtype[np.generic]] = {
     "f32": np.dtype(np.float32),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f16": np.dtype(np.float16),
 }
-_CAPABILITIES: dict[Precision, str] = {"bf16": "BF16", "f16": "FP16"}  # in the order that `auto` prefers
+_CAPABILITIES: dict[Precision, str] = {"bf16": "BF16", "f16": "FP16", "f32": "FP32"}  # as `auto` prefers them
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,10 @@ class Device:
     name: str
     precision: Precision
     threads: int | None = None  # None leaves it to OpenVINO
+
+    @property
+    def needs_static_shapes(self) -> bool:
+        return self.name.startswith("NPU")
 
     def compile(self, graph: ov.Model, **extra: object) -> ov.CompiledModel:
         """Left alone, the plugins quantise activations and the KV cache, which no key would know of."""
@@ -36,7 +41,19 @@ class Device:
         if self.name == "CPU":
             properties |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
             properties |= {"INFERENCE_NUM_THREADS": self.threads or 0}
-        return ov.Core().compile_model(graph, self.name, properties | extra)
+        core = ov.Core()
+        known = core.get_property(self.name, "SUPPORTED_PROPERTIES")
+        properties = {name: value for name, value in properties.items() if known.get(name) == "RW"}
+        return core.compile_model(graph, self.name, properties | extra)
+
+
+class Devices(NamedTuple):
+    decoder: Device
+    encoder: Device
+
+    @property
+    def precisions(self) -> Precisions:
+        return Precisions(self.decoder.precision, self.encoder.precision)
 
 
 def native_precisions() -> dict[str, tuple[Precision, ...]]:
@@ -45,8 +62,8 @@ def native_precisions() -> dict[str, tuple[Precision, ...]]:
     found: dict[str, tuple[Precision, ...]] = {}
     for name in core.available_devices:
         capabilities = core.get_property(name, "OPTIMIZATION_CAPABILITIES")
-        found[name] = (*(precision for precision, word in _CAPABILITIES.items() if word in capabilities), "f32")
-    return found
+        found[name] = tuple(precision for precision, word in _CAPABILITIES.items() if word in capabilities)
+    return {name: precisions for name, precisions in found.items() if precisions}
 
 
 def usable_cpus() -> list[int]:

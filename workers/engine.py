@@ -16,14 +16,15 @@ from ..cache.redis_tier import RedisTier
 from ..cache.store import EmbeddingStore
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
-from ..models.paged_attention import Window
+from ..models.attention import Window
 from ..models.registry import Model
 from ..pipeline.tasks import Outcome, Task
-from .devices import Device
+from .decoding import Floats
+from .devices import Devices
 from .encoder import Encoder
 from .events import Cold, Event, Finished, Prefilled, Wrote
 from .kv_cache import KvCache
-from .language_model import Floats, LanguageModel
+from .language_model import LanguageModel
 from .readers import Generation, reader_for
 from .request import ReadMedia, Request
 from .scheduler import Demand, plan_step
@@ -49,17 +50,17 @@ class Work(NamedTuple):
 class Engine:
     """For one thread, though any may set `wake`."""
 
-    def __init__(self, name: str, model: Model, device: Device, settings: Settings, redis: RedisTier) -> None:
+    def __init__(self, name: str, model: Model, devices: Devices, settings: Settings, redis: RedisTier) -> None:
         self._name, self._model, self._settings, self._redis = name, model, settings, redis
         self.wake = threading.Event()
-        producer = Producer.of(model.id.vision_digest, model.id.language_digest, device.precision)
+        producer = Producer.of(model.id.vision_digest, model.id.language_digest, *devices.precisions)
         disk = DiskTier(settings.cache_dir, settings.disk_cache_bytes) if settings.cache_dir else None
         self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk)
-        with ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
-            encoder = beside.submit(Encoder, model.family, device)
-            self._language_model = LanguageModel(model.family, device, settings.kv_cache_bytes)
+        with model.weights.shedding(), ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
+            encoder = beside.submit(Encoder, model, devices.encoder)
+            self.language_model = LanguageModel(model, devices.decoder, settings)
         self.tiles = TileSupply(model.family, encoder.result(), self.store, producer, self.wake.set)
-        self.kv = KvCache(self._language_model, producer, settings, redis, self.wake.set)
+        self.kv = KvCache(self.language_model.decoding, producer, settings, redis, self.wake.set)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._helping: dict[str, Request] = {}  # other workers' tasks, by id
@@ -79,7 +80,7 @@ class Engine:
         self.wake.clear()
 
     def add(self, task: Task, read_media: ReadMedia) -> None:
-        request = Request(task, read_media, reader_for(task.goal, self._model))
+        request = self._new_request(task, read_media)
         if request.kv_tokens > (capacity := self.kv.capacity_tokens):
             message = f"it needs KV for {request.kv_tokens} tokens, but kv_cache_bytes leaves room for {capacity}"
             self._events.append(Finished(task.id, RequestError(message, code="context_length_exceeded")))
@@ -90,7 +91,7 @@ class Engine:
 
     def help_with(self, task: Task, read_media: ReadMedia, first_token: int) -> None:
         """In spare time, encodes tiles of a task that runs elsewhere."""
-        request = self._helping[task.id] = Request(task, read_media, reader_for(task.goal, self._model))
+        request = self._helping[task.id] = self._new_request(task, read_media)
         request.slots = request.slots_between(first_token, request.prompt_length)[::-1]  # its worker starts in front
 
     def cancel(self, task_id: str) -> None:
@@ -102,6 +103,10 @@ class Engine:
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
+
+    def _new_request(self, task: Task, read_media: ReadMedia) -> Request:
+        rotary = self._model.family.decoder.config.rope_scaling
+        return Request(task, read_media, reader_for(task.goal, self._model), rotary)
 
     def _admit(self) -> None:
         while self._waiting and self._has_room_for(self._waiting[0]) and self.kv.admit(self._waiting[0]):
@@ -145,13 +150,13 @@ class Engine:
         if not self._helping or self._has_urgent_work():
             return False
         request = next(reversed(self._helping.values()))
-        slots = [slot for slot in request.slots if slot.embedding is None and slot.picture is request.slots[0].picture]
+        slots = [slot for slot in request.slots if slot.embedding is None and slot.item is request.slots[0].item]
         try:
             gathered = self.tiles.gather(request, slots, may_encode=True) if self._redis.up else "complete"
         except Exception:  # its own worker will meet the same fault, and report it
             gathered = "complete"
         if gathered in ("complete", "claimed"):
-            request.slots = [slot for slot in request.slots if slot.picture is not request.slots[0].picture]
+            request.slots = [slot for slot in request.slots if slot.item is not request.slots[0].item]
         if not request.slots:
             del self._helping[request.task.id]
         return gathered != "pending"
@@ -170,9 +175,11 @@ class Engine:
         windows = [Window(work.start, work.end, work.sequence.blocks[: self.kv.blocks_for(work.end)]) for work in plan]
         ends = np.cumsum([work.end - work.start for work in plan])
         rows = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.rows_read, end)]
-        hidden = self._language_model.forward(np.concatenate([self._embed(work) for work in plan]), windows, rows)
+        embeddings = np.concatenate([self._embed(work) for work in plan])
+        positions = np.concatenate([work.request.positions[work.start : work.end] for work in plan])
+        hidden = self.language_model.forward(embeddings, positions, windows, rows)
         needs_logits = [work.request.reader.needs_logits for work in plan]
-        logits = self._language_model.logits(hidden) if rows and any(needs_logits) else hidden
+        logits = self.language_model.logits(hidden) if rows and any(needs_logits) else hidden
         read_ends = np.cumsum([work.rows_read for work in plan])
         return [
             (logits if needs else hidden)[end - work.rows_read : end]
@@ -180,7 +187,7 @@ class Engine:
         ]
 
     def _embed(self, work: Work) -> Floats:
-        embeddings = self._language_model.embed(work.sequence.token_ids[work.start : work.end])
+        embeddings = self.language_model.embed(work.sequence.token_ids[work.start : work.end])
         for slot in work.request.slots_between(work.start, work.end):
             assert slot.embedding is not None
             start, end = max(slot.start, work.start), min(slot.end, work.end)

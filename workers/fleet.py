@@ -22,7 +22,7 @@ class Member:
     seat: Seat
     actor: Any = None
     state: Literal["starting", "ready", "draining", "stopping"] = "starting"
-    pid: int = 0
+    about: dict[str, Any] = field(default_factory=lambda: {"pid": 0, "attention": None})
     counts: Counter[str] = field(default_factory=Counter)  # they add up over its restarts
     counts_at_launch: Counter[str] = field(default_factory=Counter)
 
@@ -30,10 +30,19 @@ class Member:
         self.counts |= self.counts_at_launch + since_launch  # the larger, since replies can overtake each other
 
     def describe(self) -> dict[str, Any]:
-        seat = self.seat
-        where = {"node": seat.node, "pid": self.pid, "device": seat.device, "cpus": [*seat.cpus] if seat.pinned else []}
-        work = {"precision": seat.precision, "state": self.state, "tiles_encoded": self.counts["tiles_encoded"]}
-        return {"id": self.id, **where, **work}
+        decoder, encoder = self.seat.devices
+        return {
+            "id": self.id,
+            "node": self.seat.node,
+            **self.about,
+            "device": decoder.name,
+            "cpus": [*self.seat.cpus] if self.seat.pinned else [],
+            "precision": decoder.precision,
+            "encoder_device": encoder.name,
+            "encoder_precision": encoder.precision,
+            "state": self.state,
+            "tiles_encoded": self.counts["tiles_encoded"],
+        }
 
 
 class Listener(Protocol):
@@ -109,7 +118,7 @@ class Fleet:
             options = on_node(member.seat.node_id) | {"name": actor_name(member.seat), "max_concurrency": 4}
             member.actor = ray.remote(Worker).options(**options).remote()
             try:
-                member.pid = await member.actor.start.remote(member.id, member.seat, self.blueprint)
+                member.about = await member.actor.start.remote(member.id, member.seat, self.blueprint)
                 member.state = "ready"
                 return True
             except ray.exceptions.RayError as error:

@@ -9,20 +9,22 @@ from ..cache.kv_store import DEFAULT_BUDGET_BYTES, KvStore
 from ..cache.redis_tier import RedisTier
 from ..configs.settings import Settings
 from .blocks import BlockPool
-from .language_model import LanguageModel
+from .decoding import Decoding
 from .request import Request
 from .sequence import Sequence
 
 
 class KvCache:
     def __init__(
-        self, model: LanguageModel, producer: Producer, settings: Settings, redis: RedisTier, wake: Callable[[], None]
+        self, model: Decoding, producer: Producer, settings: Settings, redis: RedisTier, wake: Callable[[], None]
     ) -> None:
         self._tensor, self._producer, self._reuse, self._wake = model.kv, producer, settings.prefix_cache, wake
         self.block_size, self.capacity_tokens = model.block_size, model.block_count * model.block_size
         self.blocks = BlockPool(model.block_count)
         budget_bytes = DEFAULT_BUDGET_BYTES if settings.redis_kv_bytes is None else settings.redis_kv_bytes
-        self._store = KvStore(redis, budget_bytes, model.block_bytes) if budget_bytes and model.kv is not None else None
+        self._store = None
+        if budget_bytes and model.kv is not None:
+            self._store = KvStore(redis, budget_bytes, block_bytes=model.kv[:, 0].nbytes)
 
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)

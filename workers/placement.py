@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..configs.errors import SetupError
-from ..configs.settings import Precision, Settings
+from ..configs.settings import Precision, Precisions, Settings
+from .devices import Device, Devices
 
 _DEFAULT_CORES_A_WORKER = 4
-_BYTES_A_WORKER = 4 << 30
+_BYTES_BESIDE_WEIGHTS = 3 << 30  # of a worker: KV, activations and the process itself
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,14 @@ class Node:
     memory_bytes: float = math.inf
     has_free_cores: bool = True
 
-    @property
-    def default_workers(self) -> int:
+    def default_workers(self, weight_bytes: int) -> int:
         """Workers beat threads, which wait for each other after every operation, but each holds its own weights."""
         wanted = max(2, math.ceil(len(self.cpus) / _DEFAULT_CORES_A_WORKER))
-        return max(1, int(min(wanted, len(self.cpus), self.memory_bytes / _BYTES_A_WORKER)))
+        return max(1, int(min(wanted, len(self.cpus), self.memory_bytes / (weight_bytes + _BYTES_BESIDE_WEIGHTS))))
+
+    def device(self, name: str, precision: Precision, threads: int | None) -> Device:
+        """With its own best precision if it lacks this one."""
+        return Device(name, precision if precision in self.devices[name] else self.devices[name][0], threads)
 
     def matching(self, device: str) -> list[str]:
         """`GPU` matches `GPU.0` and `GPU.1`, and `GPU.0` a node's only `GPU`."""
@@ -35,28 +39,34 @@ class Node:
 class Seat:
     node_id: str
     node: str  # its address
-    device: str
-    precision: Precision
+    devices: Devices
     cpus: tuple[int, ...] = ()  # its share, of a CPU worker
     pinned: bool = False
 
 
-def resolve_precision(nodes: Sequence[Node], settings: Settings) -> Precision:
+def resolve_precisions(nodes: Sequence[Node], settings: Settings) -> Precisions:
     """`auto` is the best that every node has natively or, if mixing is allowed, that any has."""
-    offers = [node.devices[name] for node in nodes for name in node.matching(settings.device)]
-    if not offers:
-        found = "; ".join(f"{', '.join(node.devices)} on {node.address}" for node in nodes)
-        raise SetupError(f"no device {settings.device}. Found: {found or 'no node with cores'}")
-    if settings.precision != "auto":
-        return settings.precision
-    enough = any if settings.mixed_precision else all
-    return next(best for best in max(offers, key=len) if enough(best in offer for offer in offers))
+
+    def resolve(device: str) -> Precision:
+        offers = [node.devices[name] for node in nodes for name in node.matching(device)]
+        if not offers:
+            found = "; ".join(f"{', '.join(node.devices)} on {node.address}" for node in nodes)
+            raise SetupError(f"no device {device}. Found: {found or 'no node with cores'}")
+        if settings.precision != "auto":
+            return settings.precision
+        enough, longest = any if settings.mixed_precision else all, max(offers, key=len)
+        return next((best for best in longest if enough(best in offer for offer in offers)), longest[0])
+
+    return Precisions(*map(resolve, _device_names(settings)))
 
 
-def precision_fault(node: Node, settings: Settings, precision: Precision) -> str | None:
-    for name in node.matching(settings.device):
-        if precision not in node.devices[name] and not settings.mixed_precision:
-            return f"{name} on node {node.address} lacks {precision}; it has {', '.join(node.devices[name])}"
+def device_fault(node: Node, settings: Settings, precisions: Precisions) -> str | None:
+    for device, precision in zip(_device_names(settings), precisions, strict=True):
+        if not node.matching(device):
+            return f"node {node.address} has no {device}"
+        for name in node.matching(device):
+            if precision not in node.devices[name] and not settings.mixed_precision:
+                return f"{name} on node {node.address} lacks {precision}; it has {', '.join(node.devices[name])}"
     return None
 
 
@@ -64,20 +74,30 @@ def capacity(nodes: Sequence[Node], device: str) -> int:
     return sum(len(node.cpus if device == "CPU" else node.matching(device)) for node in nodes)
 
 
-def place(nodes: Sequence[Node], device: str, workers: int | None, precision: Precision) -> list[Seat]:
+def place(
+    nodes: Sequence[Node], settings: Settings, workers: int | None, precisions: Precisions, weight_bytes: int = 0
+) -> list[Seat]:
     """Every node's cores are divided among its CPU workers. Any other device takes one worker."""
 
-    def seat(node: Node, name: str, cpus: tuple[int, ...] = ()) -> Seat:
-        own_precision = precision if precision in node.devices[name] else node.devices[name][0]
-        return Seat(node.id, node.address, name, own_precision, cpus, pinned=bool(cpus) and node.has_free_cores)
+    def seat(node: Node, number: int, name: str, cpus: tuple[int, ...] = ()) -> Seat:
+        encoders = node.matching(settings.encoder_device or name)
+        devices = Devices(
+            node.device(name, precisions.decoder, len(cpus) or None),
+            node.device(encoders[number % len(encoders)], precisions.encoder, len(cpus) or None),
+        )
+        return Seat(node.id, node.address, devices, cpus, pinned=bool(cpus) and node.has_free_cores)
 
-    if device != "CPU":
-        return [seat(node, name) for node in nodes for name in node.matching(device)][:workers]
-    counts = [0 if workers else node.default_workers for node in nodes]
+    if settings.device != "CPU":
+        return [seat(node, *named) for node in nodes for named in enumerate(node.matching(settings.device))][:workers]
+    counts = [0 if workers else node.default_workers(weight_bytes) for node in nodes]
     for _ in range(workers or 0):  # to an unused node first, then wherever it would get the most cores
         counts[max(range(len(nodes)), key=lambda i: (not counts[i], len(nodes[i].cpus) / (counts[i] + 1)))] += 1
     return [
-        seat(node, device, node.cpus[len(node.cpus) * i // count : len(node.cpus) * (i + 1) // count])
+        seat(node, i, "CPU", node.cpus[len(node.cpus) * i // count : len(node.cpus) * (i + 1) // count])
         for node, count in zip(nodes, counts, strict=True)
         for i in range(count)
     ]
+
+
+def _device_names(settings: Settings) -> tuple[str, str]:
+    return settings.device, settings.encoder_device or settings.device

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..models.registry import Model
 from ..pipeline.tasks import Answer, Embedded, Generate, Generated, Goal, Sampled, Score, Scored
-from .language_model import Floats
+from .decoding import Floats
 from .sequence import Sequence
 
 Fork = Callable[[Sequence], Sequence | None]  # a copy that shares the KV so far, if there is room for one

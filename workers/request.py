@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from ..cache.keys import Key
+from ..models.layout import Pixels
+from ..models.rotary import Rotary
 from ..pipeline.tasks import Outcome, Span, Task, TileSource, TokenSource
 from .readers import Reader
 from .sequence import Sequence
@@ -19,20 +20,20 @@ ReadMedia = Callable[[str], bytes]  # from an item's digest; may block
 
 @dataclass(frozen=True)
 class Cut:
-    """A decoded picture, tile by tile."""
+    """A decoded item, tile by tile."""
 
     keys: list[Key]
-    pixels: list[NDArray[np.uint8]]
+    pixels: list[Pixels]
 
 
 @dataclass(eq=False)
-class Picture:
+class ItemState:
     """One distinct item of a request."""
 
     span: Span
     tile_keys: list[Key] = field(default_factory=list)  # from the cache, or else from decoding
     cut: Future[Cut] | None = None  # only after a miss
-    pixels: list[NDArray[np.uint8]] = field(default_factory=list)  # once `tile_keys` are those of `cut`
+    pixels: list[Pixels] = field(default_factory=list)  # once `tile_keys` are those of `cut`
 
 
 @dataclass(eq=False)
@@ -41,14 +42,14 @@ class Slot:
 
     start: int
     end: int
-    picture: Picture
+    item: ItemState
     tile: int
     embedding: NDArray[Any] | None = None  # held here, so that no eviction can come between lookup and use
     source: TileSource = "prefix_hits"
 
     @property
     def key(self) -> Key | None:
-        return self.picture.tile_keys[self.tile] if self.picture.tile_keys else None
+        return self.item.tile_keys[self.tile] if self.item.tile_keys else None
 
 
 @dataclass(eq=False)
@@ -56,6 +57,7 @@ class Request:
     task: Task
     read_media: ReadMedia
     reader: Reader
+    rotary: InitVar[Rotary]
     chunks: int = 0
     tokens: Counter[TokenSource] = field(default_factory=Counter)
     tiles: dict[Key, NDArray[Any]] = field(default_factory=dict)  # those it has met, for repeats
@@ -64,17 +66,18 @@ class Request:
     restoring: Future[list[NDArray[Any]]] | None = None  # more of its prefix, on the way from Redis
     called_for_help: bool = False
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, rotary: Rotary) -> None:
         prompt = self.task.prompt
         self.prompt_length = len(prompt.token_ids)
         self.trunk = Sequence(list(prompt.token_ids), first_read=self.prompt_length - 1)
         self.sequences = [self.trunk]  # more only for choices
-        self.pictures = {span.digest: Picture(span) for span in prompt.spans}
+        items = {span.digest: ItemState(span) for span in prompt.spans}
         self.slots = [
-            Slot(start, start + span.tile_tokens, self.pictures[span.digest], tile)
+            Slot(start, start + span.layout.tile_tokens, items[span.digest], tile)
             for span in prompt.spans
             for tile, start in enumerate(span.tile_starts)
         ]
+        self.positions = rotary.positions(self.kv_tokens, ((slot.start, slot.item.span.layout) for slot in self.slots))
 
     @property
     def kv_tokens(self) -> int:
@@ -99,8 +102,8 @@ class Request:
     def drop_tiles(self) -> None:
         self.tiles.clear()
         for slot in self.slots:
-            slot.embedding = slot.picture.cut = None
-            slot.picture.pixels = []
+            slot.embedding = slot.item.cut = None
+            slot.item.pixels = []
 
     def outcome(self, worker: str) -> Outcome:
         sources = (slot.source for slot in self.slots)

@@ -36,9 +36,10 @@ class Job:
         length = len(prompt.token_ids)
         # What a worker could hold of it, and the work that each part would save.
         self.parts: dict[Hashable, int] = {
-            (prompt.cache_salt, span.digest): span.grid.tiles * (_TILE_WORK + span.tile_tokens) for span in prompt.spans
+            (prompt.cache_salt, span.digest): span.layout.tiles * (_TILE_WORK + span.layout.tile_tokens)
+            for span in prompt.spans
         }
-        self.own_work = length - sum(span.grid.tiles * span.tile_tokens for span in prompt.spans)
+        self.own_work = length - sum(span.layout.tiles * span.layout.tile_tokens for span in prompt.spans)
         if not prompt.spans and length > _TEXT_PREFIX_TOKENS:
             self.parts[prompt.cache_salt, hash(tuple(prompt.token_ids[:_TEXT_PREFIX_TOKENS]))] = _TEXT_PREFIX_TOKENS
         self.group: Hashable = tuple(self.parts) or self.task.id

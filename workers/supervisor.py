@@ -15,7 +15,7 @@ from .actor import Blueprint
 from .cache_health import CacheHealth
 from .fleet import Fleet, Listener
 from .nodes import Survey
-from .placement import Node, capacity, place, precision_fault, resolve_precision
+from .placement import Node, capacity, device_fault, place, resolve_precisions
 from .redis_link import is_local_only
 from .redis_service import RedisService
 from .scaling import Scaler
@@ -44,13 +44,13 @@ class Supervisor:
         nodes = await self._survey.nodes()
         if not nodes and self._survey.failures:
             raise SetupError("; ".join(self._survey.failures.values()))
-        precision = resolve_precision(nodes, self._settings)
+        precisions = resolve_precisions(nodes, self._settings)
         if fault := next(filter(None, map(self._redis_fault, nodes)), None):
             raise SetupError(fault)
         self._redis = await asyncio.to_thread(RedisService, self._settings, self._here)
         kv_bytes = await asyncio.to_thread(self._redis.kv_budget_bytes, self._settings)
         settings = self._settings.model_copy(update={"redis_kv_bytes": kv_bytes})
-        self.fleet = Fleet(Blueprint(settings, model, template, precision, self._redis.address), self._listener)
+        self.fleet = Fleet(Blueprint(settings, model, template, precisions, self._redis.address), self._listener)
         await self._sift_nodes()
         if self._settings.workers and not self._scaler.follows_queue:
             self._check_room(self._settings.workers)
@@ -97,9 +97,9 @@ class Supervisor:
 
     async def _arrange(self) -> None:
         await self._sift_nodes()
-        wanted, device = self._scaler.wanted, self._settings.device
-        count = wanted and min(wanted, capacity(self._usable, device))
-        self.fleet.arrange(place(self._usable, device, count, self.fleet.blueprint.precision) if self._usable else [])
+        wanted, pool = self._scaler.wanted, self.fleet.blueprint
+        count = wanted and min(wanted, capacity(self._usable, self._settings.device))
+        self.fleet.arrange(place(self._usable, self._settings, count, pool.precisions, pool.model.weight_bytes))
         if self._scaler.follows_queue and wanted != self._requested:
             self._requested = wanted
             await asyncio.to_thread(request_resources, bundles=[{"CPU": 1}] * (wanted or 0))
@@ -120,8 +120,8 @@ class Supervisor:
         ]
 
     def _fault(self, node: Node) -> str | None:
-        lacks_precision = precision_fault(node, self._settings, self.fleet.blueprint.precision)
-        return self.fleet.refusals.get(node.id) or lacks_precision or self._redis_fault(node)
+        unfit = device_fault(node, self._settings, self.fleet.blueprint.precisions)
+        return self.fleet.refusals.get(node.id) or unfit or self._redis_fault(node)
 
     def _redis_fault(self, node: Node) -> str | None:
         if self._settings.redis and is_local_only(self._settings.redis) and node.address != self._here:

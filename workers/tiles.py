@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
 from typing import Literal
 from weakref import WeakValueDictionary
 
@@ -11,11 +10,11 @@ from ..cache.entry import Entry
 from ..cache.keys import Key, Producer, item_digest
 from ..cache.store import EmbeddingStore, Hit, Tier
 from ..configs.errors import RequestError
-from ..models.registry import Family
-from ..pipeline.pictures import decode
+from ..models.family import Family
+from ..pipeline.items import open_item
 from ..pipeline.tasks import Span, TileSource
 from .encoder import Encoder
-from .request import Cut, Picture, ReadMedia, Request, Slot
+from .request import Cut, ItemState, ReadMedia, Request, Slot
 
 # "claimed": other workers are encoding all that is missing. "pending": it waits for pixels, or for its turn.
 Gathered = Literal["complete", "encoded", "claimed", "pending"]
@@ -35,21 +34,21 @@ class TileSupply:
 
     def gather(self, request: Request, slots: list[Slot], may_encode: bool) -> Gathered:
         """Fills what it can of `slots` without waiting, and encodes one tile at most."""
-        for picture in dict.fromkeys(slot.picture for slot in slots):
-            self._learn_keys(request, picture)
+        for item in dict.fromkeys(slot.item for slot in slots):
+            self._learn_keys(request, item)
         self._fill(
             request, slots, self._store.get(slot.key for slot in slots if slot.key and slot.key not in request.tiles)
         )
         missing = [slot for slot in slots if slot.embedding is None]
         for slot in missing:
-            self._start_decoding(request, slot.picture)
+            self._start_decoding(request, slot.item)
         for slot in missing if may_encode else []:
-            if slot.picture.pixels and (hits := self._encode(request, slot)):
+            if slot.item.pixels and (hits := self._encode(request, slot)):
                 self._fill(request, missing, hits)
                 return "encoded"
         if not missing:
             return "complete"
-        return "claimed" if may_encode and all(slot.picture.pixels for slot in missing) else "pending"
+        return "claimed" if may_encode and all(slot.item.pixels for slot in missing) else "pending"
 
     def _encode(self, request: Request, slot: Slot) -> dict[Key, Hit]:
         """Nothing, if another worker is at it."""
@@ -59,7 +58,7 @@ class TileSupply:
                 return {}
             if hits := self._store.get([slot.key]):  # the last holder finished between our lookup and our claim
                 return hits
-            entry = Entry(self._encoder.encode(slot.picture.pixels[slot.tile]), cause=request.task.id)
+            entry = Entry(self._encoder.encode(slot.item.pixels[slot.tile]), cause=request.task.id)
             self.encoded += 1
             self._store.put(slot.key, entry)
             return {slot.key: Hit(entry, "local")}
@@ -72,26 +71,26 @@ class TileSupply:
                 slot.embedding = request.tiles[slot.key] = hit.entry.tensor
                 slot.source = "encoded" if hit.entry.cause == request.task.id else _SOURCES[hit.tier]
 
-    def _learn_keys(self, request: Request, picture: Picture) -> None:
-        if picture.cut is None and not picture.tile_keys:
-            picture.tile_keys = self._store.get_tile_keys(self._item_key(request, picture))
-        elif picture.cut and picture.cut.done() and not picture.pixels:
-            cut = picture.cut.result()
+    def _learn_keys(self, request: Request, item: ItemState) -> None:
+        if item.cut is None and not item.tile_keys:
+            item.tile_keys = self._store.get_tile_keys(self._item_key(request, item))
+        elif item.cut and item.cut.done() and not item.pixels:
+            cut = item.cut.result()
             # The pixels have the last word: another build of a decoder may have listed other tiles.
-            picture.tile_keys, picture.pixels = cut.keys, cut.pixels
-            self._store.put_tile_keys(self._item_key(request, picture), cut.keys)
+            item.tile_keys, item.pixels = cut.keys, cut.pixels
+            self._store.put_tile_keys(self._item_key(request, item), cut.keys)
 
-    def _start_decoding(self, request: Request, picture: Picture) -> None:
-        if picture.cut is None:
-            identity = self._item_key(request, picture), picture.span.name  # an error would name the file
-            picture.cut = self._cuts.get(identity) or self._decoding.submit(
-                self._timed_cut, picture.span, request.task.prompt.cache_salt, request.read_media
+    def _start_decoding(self, request: Request, item: ItemState) -> None:
+        if item.cut is None:
+            identity = self._item_key(request, item), item.span.name  # an error would name the file
+            item.cut = self._cuts.get(identity) or self._decoding.submit(
+                self._timed_cut, item.span, request.task.prompt.cache_salt, request.read_media
             )
-            self._cuts[identity] = picture.cut
-            picture.cut.add_done_callback(lambda _: self._wake())
+            self._cuts[identity] = item.cut
+            item.cut.add_done_callback(lambda _: self._wake())
 
-    def _item_key(self, request: Request, picture: Picture) -> Key:
-        return self._producer.item_key(request.task.prompt.cache_salt, picture.span.digest)
+    def _item_key(self, request: Request, item: ItemState) -> Key:
+        return self._producer.item_key(request.task.prompt.cache_salt, item.span.digest)
 
     def _timed_cut(self, span: Span, salt: str, read_media: ReadMedia) -> Cut:
         self.decoding_began_s = time.monotonic()
@@ -102,12 +101,10 @@ class TileSupply:
 
     def _cut(self, span: Span, salt: str, read_media: ReadMedia) -> Cut:
         data = read_media(span.digest)
-        if item_digest(data, asdict(span.tiling)) != span.digest:
+        if item_digest(data, span.tiling.options) != span.digest:
             raise RequestError(f"the bytes of {span.name} are not those that were hashed", 500, "internal_error")
-        picture = decode(data, span.name)
-        if (grid := self._family.grid(picture.size, span.tiling)) != span.grid:
-            raise RequestError(
-                f"the header of {span.name} gives {span.grid}, but its pixels {grid}", code="media_error"
-            )
-        pixels = self._family.cut(picture, span.tiling)
+        item = open_item(data, span.name, span.tiling)
+        if self._family.layout(item, span.tiling) != span.layout:
+            raise RequestError(f"the driver and a worker read different headers in {span.name}", code="media_error")
+        pixels = list(self._family.tiles(item, span.tiling))
         return Cut([self._producer.tile_key(salt, tile) for tile in pixels], pixels)

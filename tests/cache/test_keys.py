@@ -18,12 +18,12 @@ def test_a_digest_is_blake3_over_length_delimited_fields():
 
 
 def test_the_same_bytes_at_another_shape_get_another_key():
-    producer, pixels = Producer.of("v", "l", "f32"), np.zeros(48, np.uint8)
+    producer, pixels = Producer.of("v", "l", "f32", "f32"), np.zeros(48, np.uint8)
     assert producer.tile_key("", pixels.reshape(2, 8, 3)) != producer.tile_key("", pixels.reshape(4, 4, 3))
 
 
 def test_keys_are_those_that_users_caches_hold():
-    producer = Producer.of("v", "l", "f32")
+    producer = Producer.of("v", "l", "f32", "f32")
     item = item_digest(b"file", {"split": True, "longest_edge": 64})
     assert producer.item_key("salt", item) == (
         "item:fc563658:ceec4fba677ed6a9833912c36a17dca3c6275ff0e58e881847108dd666fa278e"

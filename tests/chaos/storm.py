@@ -87,10 +87,6 @@ class Run:
     def rows(self):
         return self._content().count(b"\n")
 
-    @property
-    def redis_is_sound(self):
-        return self._mend is None
-
     def break_redis(self, mend, for_s):
         self._mend, self._mend_at_s = mend, time.monotonic() + for_s
 

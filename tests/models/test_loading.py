@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.models.layout import Tiling
 from prefill_pool.models.registry import load_model
-from prefill_pool.models.tiling import Tiling
-from tests.support.samples import drawing
+from prefill_pool.pipeline.pictures import Picture
+from tests.support.samples import drawing, file_bytes
 from tests.support.tiny_model import write_tiny_model
 
 
@@ -54,7 +55,8 @@ def test_each_digest_follows_its_own_half_of_the_model_however_it_is_sharded(tmp
 @given(st.integers(1, 700), st.integers(1, 700), st.booleans(), st.integers(1, 192))
 def test_the_layout_from_the_header_has_a_place_for_each_tile(tiny_model, width, height, split, edge):
     model, tiling = load_model(str(tiny_model)), Tiling(split, edge)
-    tiles = model.family.cut(drawing(0, (width, height)), tiling)
-    pieces = model.tokenizer.special_pattern.split(model.family.layout(model.family.grid((width, height), tiling)))
+    picture = Picture(file_bytes(drawing(0, (width, height))), "x")
+    tiles = model.family.tiles(picture, tiling)
+    pieces = model.tokenizer.special_pattern.split(model.family.layout(picture, tiling).text)
     assert [tile.shape for tile in tiles] == [(32, 32, 3)] * pieces.count("<image>")
     assert not "".join(pieces[::2]).strip()

@@ -9,7 +9,7 @@ from tests.support.samples import REAL_MODEL, numbers, read_rows
 
 
 def assert_parity(rig, name, tolerance):
-    bodies = cases(rig.model.family.tile_edge)
+    bodies = cases(len(rig.model.family.blank_tile()))
     expected = read_rows(Path(__file__).with_name(f"{name}.jsonl"))
     assert [row["case"] for row in expected] == list(bodies)
     responses = rig.together(*(body | {"return_token_ids": True} for body in bodies.values()))

@@ -14,7 +14,7 @@ from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.pipeline.batch import Batch
 from prefill_pool.pipeline.batch_input import parse_line, raw_lines
 from prefill_pool.pipeline.batch_output import answered_row
-from prefill_pool.pipeline.pictures import FORMATS, decode, upright_size
+from prefill_pool.pipeline.pictures import FORMATS, Picture
 from prefill_pool.pipeline.planner import kinship
 from tests.support.samples import batch_line, chat, choose, drawing, file_bytes, image, read_rows, write_batch
 
@@ -121,8 +121,8 @@ def test_an_input_that_changes_during_the_run_stops_it(tmp_path):
 @given(st.sampled_from([file_bytes(drawing(1, (16, 8)), format) for format in FORMATS]).flatmap(with_bytes_replaced))
 def test_any_picture_is_rgb_or_refused(data):
     with contextlib.suppress(RequestError):
-        if max(upright_size(data, "x")) < 2000:
-            assert decode(data, "x").mode == "RGB"
+        if max(Picture(data, "x").size) < 2000:
+            assert next(Picture(data, "x").frames()).mode == "RGB"
 
 
 PAST_THE_LIMITS = """
@@ -161,7 +161,7 @@ def test_input_past_a_limit_is_refused_under_a_cap_on_memory_and_time(tiny_model
         ("4096", lambda: batch_line("many parts", chat(*["a"] * 300_000))),
         ("1000", lambda: batch_line("choices", choose("?", choices=[*map(str, range(500_000))]))),
         ("200 fields", lambda: batch_line("fields", chat("?") | dict.fromkeys(map(str, range(500_000)), 1))),
-        ("256 MiB", lambda: batch_line("file", chat(image(tmp_path / "huge.png")))),
+        ("1024 MiB", lambda: batch_line("file", chat(image(tmp_path / "huge.png")))),
     ]
     with (tmp_path / "in").open("w") as file:
         file.writelines(f"{line()}\n" for _, line in cases)

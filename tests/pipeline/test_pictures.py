@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.pipeline.pictures import FORMATS, decode, upright_size
+from prefill_pool.pipeline.pictures import FORMATS, Picture
 from tests.support.samples import drawing, file_bytes
 
 UPRIGHT = drawing(1, (160, 48))
@@ -24,8 +24,8 @@ STORED = {
 
 
 def assert_shows(data, wanted):
-    assert upright_size(data, "x") == wanted.size
-    assert np.abs(np.asarray(decode(data, "x"), float) - np.asarray(wanted.convert("RGB"))).mean() < 12
+    assert Picture(data, "x").size == wanted.size
+    assert np.abs(np.asarray(next(Picture(data, "x").frames()), float) - np.asarray(wanted.convert("RGB"))).mean() < 12
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -104,18 +104,18 @@ def test_of_several_frames_the_first_is_shown(format):
 )
 def test_what_is_no_whole_picture_is_refused_by_name(data):
     with pytest.raises(RequestError, match=r"photo\.png") as refusal:
-        decode(data, "photo.png")
+        next(Picture(data, "photo.png").frames())
     assert refusal.value.status == 400
 
 
 def test_the_size_is_known_without_decoding(monkeypatch):
     files = [file_bytes(UPRIGHT, format) for format in FORMATS]
     monkeypatch.setattr(ImageFile.ImageFile, "load", lambda _: pytest.fail("decoded"))
-    assert {upright_size(data, "x") for data in files} == {UPRIGHT.size}
+    assert {Picture(data, "x").size for data in files} == {UPRIGHT.size}
 
 
 def test_a_small_file_that_declares_a_huge_picture_is_refused():
     data = file_bytes(UPRIGHT)
     header = b"IHDR" + struct.pack(">II", 60000, 60000) + data[24:29]
     with pytest.raises(RequestError, match="limit"):
-        upright_size(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:], "x")
+        _ = Picture(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:], "x").size

@@ -94,7 +94,7 @@ def test_another_model_is_a_404(rig):
 
 def test_an_images_own_detail_beats_the_default(new_rig):
     prepared = new_rig(detail="low").prepare(chat(image(1), image(1, detail="high"), image(1, detail="auto")))
-    assert [span.grid.tiles for span in prepared.tasks[0].prompt.spans] == [1, 5, 1]
+    assert [span.layout.tiles for span in prepared.tasks[0].prompt.spans] == [1, 5, 1]
 
 
 def test_a_longer_choice_can_beat_the_one_that_begins_it():

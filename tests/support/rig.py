@@ -13,21 +13,23 @@ from prefill_pool.configs.settings import Settings
 from prefill_pool.models.registry import load_model
 from prefill_pool.pipeline.answering import Pipeline, load_template
 from prefill_pool.pipeline.media import ALLOW_ALL, MediaReader
-from prefill_pool.workers.devices import Device
+from prefill_pool.workers.devices import Device, Devices
 from prefill_pool.workers.engine import Engine
 from prefill_pool.workers.events import Finished
 from tests.support.samples import url_of
 
 
 class Rig:
-    def __init__(self, model, redis=None, transport=None, **settings):
+    def __init__(self, model, redis=None, transport=None, encoder=None, **settings):
         self.settings = Settings(**{"model": str(model), "precision": "f32", "kv_cache_bytes": 4 << 20} | settings)
-        self.model = load_model(self.settings.model)
+        self.model = load_model(self.settings.model, self.settings.weights)
         self.redis = redis or fakeredis.FakeRedis(server=fakeredis.FakeServer())
         self.redis_tier = RedisTier(transport or partial(pipelined, self.redis))
-        self.engine = Engine("rig", self.model, Device("CPU", self.settings.precision), self.settings, self.redis_tier)
+        device = Device("CPU", self.settings.precision)
+        devices = Devices(device, encoder or device)
+        self.engine = Engine("rig", self.model, devices, self.settings, self.redis_tier)
         self.template = load_template(self.model, self.settings)
-        self.pipeline = Pipeline(self.model, self.template, self.settings, self.settings.precision, self)
+        self.pipeline = Pipeline(self.model, self.template, self.settings, devices.precisions, self)
         self.reader = MediaReader(ALLOW_ALL, Path.cwd())
         self.counts, self.media_reads, self.events = Counter(), 0, []
         self._futures = {}

@@ -77,7 +77,8 @@ def test_requests_that_waited_on_a_failed_ones_blocks_fill_them_themselves(rig, 
 
 
 def test_a_sick_language_model_shares_nothing(rig):
-    rig.engine._language_model._token_embeddings[ord("x")] = np.nan
+    embed = rig.engine.language_model.embed
+    rig.engine.language_model.embed = lambda token_ids: embed(token_ids) * np.nan
     with pytest.raises(FloatingPointError):
         rig.answer(chat("x" * 100))
     rig.engine.kv.flush()

@@ -3,7 +3,7 @@ from itertools import count
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefill_pool.models.tiling import Grid, Tiling
+from prefill_pool.models.layout import Layout, Tiling
 from prefill_pool.pipeline.tasks import Generate, Prompt, Span, Task
 from prefill_pool.workers.router import Job, Router
 
@@ -11,7 +11,7 @@ _ids = count()
 
 
 def job(*photos, max_tokens=1, client="client", urgent=False):
-    spans = tuple(Span(str(photo), "", Tiling(True, 2048), Grid(3, 4), tuple(range(13)), 64) for photo in photos)
+    spans = tuple(Span(str(photo), "", Tiling(True, 2048), Layout("", 13, 8, 8), tuple(range(13))) for photo in photos)
     return Job(
         Task(str(next(_ids)), Prompt([0] * (832 * len(photos) + 48), spans), Generate(max_tokens), urgent), {}, client
     )

@@ -118,7 +118,7 @@ def test_another_tiling_is_no_hit(rig, alone):
 
 
 def test_another_precision_is_no_hit(rig, new_rig):
-    f32, bf16 = (Producer.of("v", "l", precision) for precision in ("f32", "bf16"))
+    f32, bf16 = (Producer.of("v", "l", precision, precision) for precision in ("f32", "bf16"))
     assert f32.encoder != bf16.encoder and f32.language_model != bf16.language_model
     rig.answer(GROUPINGS[0])
     best = native_precisions()["CPU"][0]
@@ -201,6 +201,6 @@ def test_eviction_between_lookup_and_use_does_no_harm(new_rig, alone, flush_ever
 def test_a_worker_that_finds_another_grid_fails_the_line(rig):
     prepared = rig.prepare(GROUPINGS[0])
     task = prepared.tasks[0]
-    span = replace(task.prompt.spans[0], grid=replace(task.prompt.spans[0].grid, rows=4, columns=1))
+    span = replace(task.prompt.spans[0], layout=replace(task.prompt.spans[0].layout, rows=4, columns=1))
     with pytest.raises(RequestError, match="header"):
         rig.finish([rig.submit(replace(task, prompt=replace(task.prompt, spans=(span,))), prepared.media)])

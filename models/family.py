@@ -1,0 +1,47 @@
+"""What a model family provides. docs/families.md explains how to add one."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import openvino as ov
+from numpy.typing import NDArray
+
+from .decoder import Decoder
+from .layout import Item, Kind, Layout, Pixels, Tiling
+
+
+class Placeholder(NamedTuple):
+    part: dict[str, str]  # what the chat template is given for an item
+    text: str  # what it then writes, which the item's layout replaces
+
+
+class Family(Protocol):
+    @property
+    def decoder(self) -> Decoder: ...
+
+    @property
+    def placeholders(self) -> Mapping[Kind, Placeholder]:
+        """For each kind of item that the model takes."""
+
+    @property
+    def tile_markers(self) -> frozenset[str]:
+        """Special tokens, each repeated in the prompt for all positions that a tile fills."""
+
+    def vision_digest(self) -> str:
+        """Of all that decides a layout or an embedding, apart from the item and its tiling."""
+
+    def tiling(self, kind: Kind, asked: Tiling, low_detail: bool) -> Tiling: ...
+
+    def layout(self, item: Item, tiling: Tiling) -> Layout:
+        """Must not ask for frames."""
+
+    def tiles(self, item: Item, tiling: Tiling) -> Iterator[Pixels]:
+        """In the prompt's order."""
+
+    def blank_tile(self) -> Pixels:
+        """To warm up with."""
+
+    def encoder_graph(self) -> ov.Model:
+        """From `encoder_inputs` to a [1, tokens, decoder.input_width] embedding."""
+
+    def encoder_inputs(self, tile: Pixels) -> dict[str, NDArray[Any]]: ...

@@ -1,0 +1,65 @@
+"""Qwen3-VL: inner vision layers feed the decoder's first layers too, and a video's time is written as text."""
+
+import math
+from typing import Any, Literal
+
+import numpy as np
+import openvino.opset13 as op
+from numpy.typing import NDArray
+
+from .checkpoint import Checkpoint
+from .layers import Layers, Node, parameter
+from .layout import Layout, Pixels, Sampling
+from .qwen_vl import NORM_EPSILON, VIDEO, QwenVL, VisionConfig
+from .weights import Weights
+
+
+class Vision(VisionConfig, frozen=True):
+    deepstack_visual_indexes: tuple[int, ...]
+    hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
+
+
+class Qwen3VL(QwenVL):
+    _vision: Vision
+
+    def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
+        vision = Vision.model_validate(checkpoint.json("config.json").get("vision_config"))
+        rope = {"mrope_section": (24, 20, 20), "mrope_interleaved": True}
+        super().__init__(checkpoint, weights, vision, rope, deep_features=len(vision.deepstack_visual_indexes))
+
+    def encoder_inputs(self, tile: Pixels) -> dict[str, NDArray[Any]]:
+        """The learnt positions are a square table, stretched over the patches."""
+        table, (rows, columns) = self._weights[f"{self._prefix}pos_embed.weight"], self._patch_places(tile)
+        side = math.isqrt(len(table))
+        down, across = _stretch(side, rows.max() + 1), _stretch(side, columns.max() + 1)
+        stretched = across @ (down @ table.astype(np.float32).reshape(side, -1)).reshape(len(down), side, -1)
+        return super().encoder_inputs(tile) | {"positions": stretched[rows, columns][None]}
+
+    def _video_layout(self, sampling: Sampling, rows: int, columns: int) -> Layout:
+        times_s = sampling.times_s
+        pairs = list(zip(times_s[::2], [*times_s[1::2], times_s[-1]], strict=False))
+        text = "".join(f"<{(first + second) / 2:.1f} seconds>{VIDEO}" for first, second in pairs)
+        return Layout(text, len(pairs), rows, columns)
+
+    def _tower(self, layers: Layers, x: Node, rotation: tuple[Node, Node]) -> Node:
+        x, features = op.add(x, parameter("positions", [1, -1, self._vision.hidden_size])), list[Node]()
+        for index in range(self._vision.depth):
+            block = layers.under(f"blocks.{index}")
+            x = op.add(x, self._attention(block, block.layer_norm("norm1", x, NORM_EPSILON), rotation))
+            x = op.add(x, _mlp(block.under("mlp"), block.layer_norm("norm2", x, NORM_EPSILON), "tanh"))
+            if index in self._vision.deepstack_visual_indexes:
+                merger = layers.under(f"deepstack_merger_list.{self._vision.deepstack_visual_indexes.index(index)}")
+                features.append(_mlp(merger, merger.layer_norm("norm", self._merge_patches(x), NORM_EPSILON), "erf"))
+        merged = self._merge_patches(layers.layer_norm("merger.norm", x, NORM_EPSILON))
+        return op.concat([_mlp(layers.under("merger"), merged, "erf"), *features], -1)
+
+
+def _mlp(layers: Layers, x: Node, gelu: str) -> Node:
+    return layers.linear("linear_fc2", op.gelu(layers.linear("linear_fc1", x), gelu))
+
+
+def _stretch(side: int, count: int) -> NDArray[np.float32]:
+    """The [count, side] matrix of linear interpolation, from corner to corner."""
+    distances = np.abs(np.linspace(0, side - 1, count)[:, None] - np.arange(side))
+    weights: NDArray[np.float32] = np.maximum(1 - distances, 0).astype(np.float32)
+    return weights

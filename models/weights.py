@@ -1,0 +1,129 @@
+"""A checkpoint's tensors, mapped from its safetensors files.
+
+Plugins repack weights into memory of their own. A mapped page can be let go as soon as it has been read, and comes
+back from the file if it is ever needed again, so a worker holds one copy where loaded arrays would make two.
+"""
+
+import contextlib
+import json
+import mmap
+import os
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from blake3 import blake3
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from ..configs.errors import SetupError
+from ..configs.settings import WeightFormat
+
+_DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_SHED_INTERVAL_S = 0.05
+_PIECE_VALUES = 1 << 20  # quantised at a time
+
+
+class Weights:
+    def __init__(self, paths: Iterable[Path], format: WeightFormat) -> None:
+        self.format = format
+        self._tensors: dict[str, NDArray[Any]] = {}
+        self._maps: list[mmap.mmap] = []
+        self._lent: list[NDArray[Any]] = []
+        self._files: list[tuple[Path, os.stat_result]] = []
+        for path in paths:
+            try:
+                self._map(path)
+            except (OSError, SafetensorError) as error:
+                raise SetupError(f"cannot read the weights in {path}: {error}") from None
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        """A view of the file, in its stored type."""
+        if name not in self._tensors:
+            raise SetupError(f"the weights in {self._files[0][0].parent} lack {name} in f32, f16 or bf16")
+        return self._tensors[name]
+
+    @property
+    def loaded_bytes(self) -> int:
+        return sum(tensor.size if self.format == "int8" else tensor.nbytes for tensor in self._tensors.values())
+
+    def digest(self, prefixes: tuple[str, ...], config: object) -> str:
+        """Of a config and the tensors under `prefixes`, wherever they lie and however they are sharded."""
+        hasher = blake3(json.dumps([config, self.format], sort_keys=True).encode())
+        with self.shedding():
+            for name in sorted(name for name in self._tensors if name.startswith(prefixes)):
+                tensor = self._tensors[name]
+                hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
+                hasher.update(tensor.reshape(-1).view("u1").data)
+        return hasher.hexdigest()
+
+    def lend(self, matrix: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
+        """Values that live as long as this object, for a graph to point at, and in int8 a scale for each row."""
+        if self.format != "int8":
+            self._lent.append(np.ascontiguousarray(matrix))
+            return self._lent[-1], None
+        values = self._scratch(matrix.size).reshape(matrix.shape)  # in a file, so that they can be let go too
+        scales = np.empty((len(matrix), 1), np.float32)
+        step = max(1, _PIECE_VALUES // matrix.shape[1])
+        for rows in (slice(start, start + step) for start in range(0, len(matrix), step)):
+            piece = matrix[rows].astype(np.float32)
+            scales[rows] = np.maximum(np.abs(piece).max(1, keepdims=True), 1e-12) / 127
+            values[rows] = np.rint(piece / scales[rows])
+        return values, scales
+
+    @contextlib.contextmanager
+    def shedding(self) -> Iterator[None]:
+        """Keeps letting go of mapped pages while the block reads them."""
+        over = threading.Event()
+
+        def shed() -> None:
+            is_last = False
+            while not is_last:
+                is_last = over.wait(_SHED_INTERVAL_S)
+                for mapping in self._maps:
+                    mapping.madvise(mmap.MADV_DONTNEED)
+
+        thread = threading.Thread(target=shed, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join()
+
+    def check_unchanged(self) -> None:
+        """A mapping shows what is written into its file, though not a file that takes its place."""
+        for path, mapped in self._files:
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.samestat(now := path.stat(), mapped) and now.st_mtime_ns != mapped.st_mtime_ns:
+                    raise SetupError(f"{path} was written to while in use")
+
+    def _map(self, path: Path) -> None:
+        safe_open(path, "numpy", backend="pread")  # checks the header and the size, but gives only copies
+        with path.open("rb") as file:
+            self._files.append((path, os.fstat(file.fileno())))
+            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # OpenVINO wants writable arrays
+        self._maps.append(mapping)
+        data_start = 8 + int.from_bytes(mapping[:8], "little")
+        data = np.frombuffer(mapping, np.uint8, offset=data_start)
+        for name, entry in json.loads(mapping[8:data_start]).items():
+            if name != "__metadata__" and entry["dtype"] in _DTYPES:
+                stored = data[slice(*entry["data_offsets"])]
+                self._tensors[name] = stored.view(_DTYPES[entry["dtype"]]).reshape(entry["shape"])
+
+    def _scratch(self, size_bytes: int) -> NDArray[np.int8]:
+        try:
+            with tempfile.TemporaryFile() as file:
+                file.write(bytes(size_bytes))  # or else a full disk would show as a crash
+                file.flush()
+                self._maps.append(mapping := mmap.mmap(file.fileno(), size_bytes))
+        except OSError as error:
+            raise SetupError(f"cannot keep int8 weights in the temporary folder: {error.strerror}") from None
+        return np.frombuffer(mapping, np.int8)

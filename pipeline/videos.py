@@ -1,0 +1,164 @@
+"""A video's frames, chosen by time and as a player shows them. A header's frame count and rate are never believed."""
+
+import contextlib
+import io
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
+from typing import Any
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.reformatter import Interpolation
+from numpy.typing import NDArray
+from PIL import Image
+
+from ..configs.errors import RequestError
+from ..models.layout import Sampling
+from .pictures import MAX_PIXELS
+
+_CONTAINERS = "mov,matroska"  # with MP4 and WebM; others, such as playlists, could name further files
+_TIME_TOLERANCE_S = 0.001  # Matroska rounds times to milliseconds
+_TO_RGB = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT  # the same on every CPU
+
+
+def sample(duration_s: float, fps: float, max_frames: int) -> Sampling:
+    """The stride doubles rather than stretches, so that cuts with the same start share frames."""
+    while (count := math.ceil(round(duration_s * fps, 6))) > max_frames:
+        fps /= 2
+    return Sampling(max(count, 1), 1 / fps, duration_s)
+
+
+@dataclass
+class _Run:
+    """Packets `start` to `stop`, which hold the frames of `times`."""
+
+    start: int
+    stop: int
+    times: list[int]
+
+
+@dataclass(frozen=True)
+class _Index:
+    """What can be known without decoding. Packets are counted in the file's order, and times in `tick_s`."""
+
+    times: NDArray[np.int64]  # of each packet
+    keyframes: NDArray[np.intp]
+    shown: NDArray[np.intp]  # the packets that a player shows, by time
+    tick_s: float
+    duration_s: float
+
+    def runs(self, times_s: Iterable[float]) -> list[_Run]:
+        """What to decode for the frames shown at these times: each one's packet, back to its keyframe."""
+        shown_s = (self.times[self.shown] - self.times[self.shown[0]]) * self.tick_s
+        runs: list[_Run] = []
+        for time_s in times_s:
+            packet = int(self.shown[np.searchsorted(shown_s, time_s + _TIME_TOLERANCE_S, "right") - 1])
+            usable = self.keyframes[(self.keyframes <= packet) & (self.times[self.keyframes] <= self.times[packet])]
+            if (start := int(usable.max(initial=0))) > (runs[-1].stop if runs else -1):
+                runs.append(_Run(start, start, []))
+            runs[-1].stop = max(runs[-1].stop, packet + 1)
+            runs[-1].times.append(int(self.times[packet]))
+        return runs
+
+
+@dataclass(frozen=True)
+class Video:
+    """A `models.layout.Item`. Besides the file's bytes, it holds a frame or two at a time."""
+
+    data: bytes
+    name: str
+    fps: float
+    max_frames: int
+
+    @cached_property
+    def sampling(self) -> Sampling:
+        return sample(self._index.duration_s, self.fps, self.max_frames)
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        """Takes the first frame, since only frames tell their rotation."""
+        [first] = self._frames_at([0.0])
+        return first.size
+
+    def frames(self) -> Iterator[Image.Image]:
+        return self._frames_at(self.sampling.times_s)
+
+    def _frames_at(self, times_s: list[float]) -> Iterator[Image.Image]:
+        runs = self._index.runs(times_s)
+        with self._opened() as (container, stream):
+            packets, passed = _packets(container, stream), 0
+            for run in runs:
+                own, passed = islice(packets, run.start - passed, run.stop - passed), run.stop
+                for frame in _shown_at(run.times, _decode(stream, own)):
+                    yield _upright(frame, stream.sample_aspect_ratio or 1)
+
+    @cached_property
+    def _index(self) -> _Index:
+        with self._opened() as (container, stream):
+            fields = ((p.pts, p.duration or 0, p.is_keyframe, p.is_discard) for p in _packets(container, stream))
+            times, lengths, is_key, is_hidden = np.fromiter(fields, np.dtype((np.int64, 4))).T
+            if any(entry.pos + entry.size > len(self.data) for entry in stream.index_entries):
+                raise ValueError("it is cut short")
+            keyframes, by_time = np.flatnonzero(is_key), np.argsort(times, kind="stable")
+            if not len(keyframes):
+                raise ValueError("it has no frame to start from")
+            shown = by_time[(is_hidden[by_time] == 0) & (times[by_time] >= times[keyframes[0]])]
+            last_length = lengths[shown[-1]] or np.diff(times[shown[-2:]]).sum()
+            tick_s = float(stream.time_base)
+            duration_s = round(float(times[shown[-1]] + last_length - times[shown[0]]) * tick_s, 2)
+        return _Index(times, keyframes, shown, tick_s, duration_s)
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[tuple[InputContainer, Any]]:
+        options = {"format_whitelist": _CONTAINERS, "max_pixels": str(MAX_PIXELS)}
+        cause = "it is not a whole MP4, MOV, WebM or MKV file" if self.data else "it is empty"
+        try:
+            with av.open(io.BytesIO(self.data), "r", options=options, metadata_errors="ignore") as container:
+                cause = ""
+                if (stream := container.streams.best("video")) is None:
+                    raise ValueError("it has no video")
+                yield container, stream
+        except Exception as error:  # damaged files make decoders raise nearly anything
+            cause = cause or getattr(error, "strerror", None) or str(error)
+            raise RequestError(f"cannot read {self.name}: {cause}", code="media_error") from None
+
+
+def _packets(container: InputContainer, stream: Any) -> Iterator[Any]:
+    return (packet for packet in container.demux(stream) if packet.pts is not None)
+
+
+def _decode(stream: Any, packets: Iterable[Any]) -> Iterator[av.VideoFrame]:
+    stream.codec_context.flush_buffers()
+    for packet in chain(packets, [None]):  # None brings out the frames that the decoder holds back
+        yield from stream.decode(packet)
+
+
+def _shown_at(times: Iterable[int], frames: Iterator[Any]) -> Iterator[av.VideoFrame]:
+    """Some packets give no frame, and then the one before stays on show."""
+    shown, coming = None, next(frames, None)
+    for time in times:
+        while coming and coming.pts <= time:
+            shown, coming = coming, next(frames, None)
+        if shown is None:
+            raise ValueError("a frame of it cannot be decoded")
+        yield shown
+    deque(frames, maxlen=0)  # the next run counts on all packets having been taken
+
+
+def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
+    width = round(frame.width * pixel_aspect)
+    if width * frame.height > MAX_PIXELS:
+        raise ValueError(f"its {width} x {frame.height} pixels pass the limit of {MAX_PIXELS:,}")
+    options: dict[str, Any] = {"interpolation": _TO_RGB, "src_color_range": frame.color_range, "threads": 1}
+    pixels = frame.to_ndarray(width=width, height=frame.height, format="rgb24", **options)
+    if matrix := frame.side_data.get("DISPLAYMATRIX"):  # it says how much each old axis adds to each new one
+        (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]
+        if abs(x_to_y) > abs(x_to_x):
+            pixels, x_to_x, y_to_y = pixels.swapaxes(0, 1), y_to_x, x_to_y
+        pixels = pixels[:: -1 if y_to_y < 0 else 1, :: -1 if x_to_x < 0 else 1]
+    return Image.fromarray(pixels)

@@ -1,0 +1,109 @@
+"""Two ways to run the decoder over blocks of KV. Both keep the blocks in one layout, so they can share them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+import openvino as ov
+from numpy.typing import NDArray
+
+from ..configs.settings import MIB
+from ..models.attention import PlainAttention, Window, cache_names
+from ..models.decoder import Decoder, DecoderConfig
+from ..models.layers import shared_tensor
+from ..models.paged_attention import PagedAttention, window_inputs
+from .devices import DTYPES, Device
+
+Floats = NDArray[np.float32]
+
+_DEFAULT_KV_BYTES, _DEFAULT_KV_TOKENS = 768 * MIB, 12288  # whichever is more
+
+
+class Decoding(Protocol):
+    block_size: int  # tokens
+    block_count: int
+    # [layers * 2, blocks, kv_heads, block_size, head_size], or None where the device keeps the cache to itself
+    kv: NDArray[Any] | None
+
+    def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
+        """`inputs` have a row for each token of the windows. Returns the final hidden states of `rows`."""
+
+
+class PagedDecoding:
+    """All windows in one call."""
+
+    def __init__(self, decoder: Decoder, device: Device, kv_bytes: int | None) -> None:
+        config = decoder.config
+        compiled = device.compile(decoder.graph(PagedAttention(config.kv_heads, config.head_size)))
+        self._request = compiled.create_infer_request()
+        ports = [compiled.input(name) for name in _all_cache_names(config)]
+        shapes = [[side.get_length() for side in list(port.partial_shape)[1:]] for port in ports]
+        self.block_size: int = shapes[1][1]  # a block of values is [kv_heads, block_size, head_size] everywhere
+        self.block_count = _block_count(config, device, self.block_size, kv_bytes)
+        self.kv: NDArray[Any] | None = None
+        if device.name == "CPU":
+            self.kv = np.zeros((len(ports), self.block_count, *shapes[0]), DTYPES[device.precision])
+        for index, (port, shape) in enumerate(zip(ports, shapes, strict=True)):
+            if self.kv is None:
+                full_shape = ov.Shape([self.block_count, *shape])
+                tensor = compiled.get_context().create_tensor(port.element_type, full_shape, {})
+            else:
+                tensor = shared_tensor(self.kv[index])
+            self._request.set_tensor(port.any_name, tensor)
+
+    def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
+        for name, array in {**inputs, **window_inputs(windows), "rows": rows}.items():
+            self._request.set_tensor(name, ov.Tensor(array))
+        hidden: Floats = self._request.infer()[0][:, 0]
+        return hidden
+
+
+class PlainDecoding:
+    """One call for each window, with its past copied in and its new KV copied out."""
+
+    block_size = 32  # as paged attention has it on a CPU
+
+    def __init__(self, decoder: Decoder, device: Device, kv_bytes: int | None) -> None:
+        config, dtype = decoder.config, DTYPES[device.precision]
+        attention = PlainAttention(config.num_attention_heads, config.kv_heads, config.head_size, dtype)
+        self._request = device.compile(decoder.graph(attention)).create_infer_request()
+        self._names = _all_cache_names(config)
+        self.block_count = _block_count(config, device, self.block_size, kv_bytes)
+        shape = len(self._names), self.block_count, config.kv_heads, self.block_size, config.head_size
+        self._kv = np.zeros(shape, dtype)
+        self.kv: NDArray[Any] | None = self._kv
+
+    def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
+        hidden, first = dict[int, Floats](), 0
+        for window in windows:  # in order, since one may rest on blocks that an earlier one fills
+            own = slice(first, first := first + window.end - window.start)
+            own_rows = rows[(own.start <= rows) & (rows < own.stop)]
+            own_inputs = {name: array[own] for name, array in inputs.items()} | {"rows": own_rows - own.start}
+            hidden.update(zip(own_rows, self._run_window(own_inputs, window), strict=True))
+        return np.stack([hidden[row] for row in rows])
+
+    def _run_window(self, inputs: Mapping[str, NDArray[Any]], window: Window) -> Floats:
+        tokens = np.arange(window.start, window.end)
+        past = window.blocks[: max(1, math.ceil(window.start / self.block_size))]  # devices dislike empty tensors
+        heads_first = np.ascontiguousarray(self._kv[:, past].swapaxes(1, 2))
+        for name, cache in zip(self._names, heads_first, strict=True):
+            self._request.set_tensor(name, shared_tensor(cache.reshape(1, len(cache), -1, cache.shape[-1])))
+        unwritten = np.arange(len(past) * self.block_size) >= window.start
+        is_hidden = np.hstack([np.tile(unwritten, (len(tokens), 1)), tokens > tokens[:, None]])
+        hidden, *new = self._request.infer({**inputs, "mask": np.where(is_hidden, np.float32("-inf"), 0)}).values()
+        blocks, offsets = np.take(window.blocks, tokens // self.block_size), tokens % self.block_size
+        for cache, written in zip(self._kv, new, strict=True):
+            cache[blocks, :, offsets] = written[0].swapaxes(0, 1)
+        final: Floats = hidden[:, 0]
+        return final
+
+
+def _all_cache_names(config: DecoderConfig) -> list[str]:
+    return [name for layer in range(config.num_hidden_layers) for name in cache_names(layer)]
+
+
+def _block_count(config: DecoderConfig, device: Device, block_size: int, kv_bytes: int | None) -> int:
+    token_bytes = 2 * config.num_hidden_layers * config.kv_heads * config.head_size * DTYPES[device.precision].itemsize
+    default = max(_DEFAULT_KV_BYTES, min(config.max_position_embeddings, _DEFAULT_KV_TOKENS) * token_bytes)
+    return max(2, (default if kv_bytes is None else kv_bytes) // (token_bytes * block_size))  # the warm-up needs two
