@@ -47,5 +47,5 @@ build/peer/installed:
 
 build/reference/installed:
 	$(PYTHON) -m venv build/reference
-	build/reference/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 transformers==5.27.1 av num2words pillow
+	build/reference/bin/pip install --quiet torch==2.14.1 torchvision==0.29.1 transformers==5.27.1 av ml_dtypes num2words pillow
 	touch $@

@@ -1,4 +1,4 @@
-"""What a person sees on stderr."""
+"""What a person sees in the terminal."""
 
 import contextlib
 import logging
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ..api import Progress
 
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+out = Console(markup=False, highlight=False, emoji=False)  # for a command's result
 
 _LOG_INTERVAL_S = 30
 
@@ -78,8 +79,6 @@ def print_summary(progress: "Progress", output: Path) -> None:
 
 
 def print_stats(stats: dict[str, Any]) -> None:
-    """On stdout, since it is the command's result."""
-    out = Console(markup=False, highlight=False, emoji=False)
     columns = ["total", "prefix_hits", "local_hits", "redis_hits", "disk_hits"]
     reuse = Table("", "total", "prefix", "memory", "Redis", "disk", "computed", "hit rate", box=None)
     for name, group, miss in [("tiles", stats["tiles"], "encoded"), ("tokens", stats["prompt_tokens"], "computed")]:

@@ -19,7 +19,7 @@ def main() -> None:
 
 
 @app.command()
-@with_pool_flags
+@with_pool_flags()
 def run(
     input: Input,
     output: Output,
@@ -44,7 +44,7 @@ def run(
 
 
 @app.command()
-@with_pool_flags
+@with_pool_flags()
 def serve(
     host: Annotated[str | None, typer.Option(metavar="H", help="Any but loopback needs an API key.")] = None,
     port: Annotated[int | None, typer.Option(metavar="P")] = None,
@@ -96,3 +96,14 @@ def stats(
         print(json.dumps(document, indent=2))
     else:
         print_stats(document)
+
+
+@app.command()
+@with_pool_flags("config", "address", "precision")
+def devices(**settings: Any) -> None:
+    """List each node's devices, and the precision that a pool on them would use."""
+    with user_errors():
+        from ..configs.settings import load_settings
+        from .devices import print_devices
+
+        print_devices(load_settings(**settings))

@@ -1,12 +1,13 @@
 """Flags that several commands share."""
 
-import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+Command = Callable[..., None]
 
 
 def _pool_flag(kind: Any, metavar: str, text: str) -> Any:
@@ -29,6 +30,7 @@ _POOL_FLAGS = {
     "detail": _pool_flag(str, "low|high", "For images that give none. low is one tile."),
     "address": _pool_flag(str, "ADDRESS", "A Ray cluster. Without it, RAY_ADDRESS or a private Ray."),
     "pool": _pool_flag(str, "NAME", "The pool that `serve` keeps, or that a run joins."),
+    "verbose": _pool_flag(bool, "", "Show Ray's and the workers' logs."),
 }
 
 Server = Annotated[str, typer.Option(metavar="URL", envvar="PREFILL_POOL_SERVER", help="Where `serve` listens.")]
@@ -37,18 +39,17 @@ Input = Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests in Ope
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun goes on with it.")]
 
 
-def with_pool_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the pool's flags in place of the command's `**settings`."""
-
-    @functools.wraps(command)
-    def wrapper(**arguments: Any) -> None:
-        command(**arguments)
-
-    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+def with_pool_flags(*only: str) -> Callable[[Command], Command]:
+    """Shows typer the pool's flags, or some of them, in place of the command's `**settings`."""
     flags = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-        for name, annotation in _POOL_FLAGS.items()
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_POOL_FLAGS[name])
+        for name in only or _POOL_FLAGS
     ]
-    wrapper.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
-    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
-    return wrapper
+
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+        command.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
+        return command
+
+    return decorate

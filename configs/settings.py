@@ -56,6 +56,7 @@ class Settings(BaseSettings):
     attention: Literal["auto", "paged", "plain"] = "auto"
     precision: Precision | Literal["auto"] = "auto"
     mixed_precision: bool = False
+    verbose: bool = False
 
     chunk_tokens: PositiveInt = 1024
     max_running: PositiveInt = 64

@@ -28,6 +28,16 @@ def parameter(name: str, shape: list[int], dtype: object = np.float32) -> Node:
     return node
 
 
+def graph_to(output: Node) -> ov.Model:
+    """With all parameters that it depends on."""
+    seen, pending = dict[int, Node](), [output]
+    while pending:
+        if (node := pending.pop()).get_instance_id() not in seen:
+            seen[node.get_instance_id()] = node
+            pending += [value.get_node() for value in node.input_values()]
+    return ov.Model([output], [node for node in seen.values() if node.get_type_name() == "Parameter"])
+
+
 def shared_tensor(array: NDArray[Any]) -> ov.Tensor:
     """Over the same memory. OpenVINO does not know numpy's bfloat16, so the type goes apart from the bytes."""
     return ov.Tensor(array.view(np.uint8), ov.Shape(array.shape), ELEMENT_TYPES[array.dtype.name])

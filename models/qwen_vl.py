@@ -16,7 +16,7 @@ from ..configs.errors import RequestError
 from .checkpoint import Checkpoint
 from .decoder import Decoder, DecoderConfig
 from .family import Placeholder
-from .layers import Layers, Node, integers, join_heads, normalise, parameter, rotate, split_heads
+from .layers import Layers, Node, graph_to, integers, join_heads, normalise, parameter, rotate, split_heads
 from .layout import Item, Kind, Layout, Pixels, Sampling, Tiling
 from .rotary import frequencies, rotary_inputs
 from .weights import Weights
@@ -127,7 +127,7 @@ class QwenVL(ABC):
         mean, deviation = (np.repeat(values, channel_values) for values in (scaling.image_mean, scaling.image_std))
         layers = Layers(self._weights, self._prefix)
         x = layers.linear("patch_embed.proj", normalise(patches, mean, deviation, scaling.rescale_factor))
-        return ov.Model([self._tower(layers, x, (cos, sin))])
+        return graph_to(self._tower(layers, x, (cos, sin)))
 
     def encoder_inputs(self, tile: Pixels) -> dict[str, NDArray[Any]]:
         """Patches go token by token, so that each four in a row are merged."""

@@ -20,7 +20,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from ..configs.errors import SetupError
+from ..configs.errors import RequestError, SetupError
 from ..configs.settings import WeightFormat
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
@@ -103,7 +103,7 @@ class Weights:
         for path, mapped in self._files:
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(now := path.stat(), mapped) and now.st_mtime_ns != mapped.st_mtime_ns:
-                    raise SetupError(f"{path} was written to while in use")
+                    raise RequestError(f"{path} was written to while in use: start the pool again", 500, "model_changed")
 
     def _map(self, path: Path) -> None:
         safe_open(path, "numpy", backend="pread")  # checks the header and the size, but gives only copies

@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import parameter, ray_constants
+from ray._private import parameter, ray_constants, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from ..configs.errors import SetupError
@@ -31,7 +31,7 @@ _connection = contextlib.ExitStack()
 
 
 @contextlib.contextmanager
-def ray_connection(address: str | None, job_server: bool = False) -> Iterator[None]:
+def ray_connection(address: str | None, job_server: bool = False, verbose: bool = False) -> Iterator[None]:
     """A process has one connection, which its pools share. The last to leave ends what the first started."""
     global _users
     try:
@@ -42,7 +42,10 @@ def ray_connection(address: str | None, job_server: bool = False) -> Iterator[No
                 owner = _connection.enter_context(ThreadPoolExecutor(1, "ray-owner"))
                 home = Path(_connection.enter_context(tempfile.TemporaryDirectory(prefix="prefill-pool-")))
                 _connection.callback(lambda: owner.submit(ray.shutdown).result())
-                owner.submit(_connect, address or os.environ.get("RAY_ADDRESS") or "local", home, job_server).result()
+                address = address or os.environ.get("RAY_ADDRESS") or "local"
+                # Ray would print each death of a worker at length, and on stdout.
+                with contextlib.nullcontext() if verbose else patch.object(worker, "listen_error_messages"):
+                    owner.submit(_connect, address, home, job_server, verbose).result()
         yield
     finally:
         with _lock:
@@ -51,8 +54,9 @@ def ray_connection(address: str | None, job_server: bool = False) -> Iterator[No
                 _connection.close()
 
 
-def _connect(address: str, private_home: Path, job_server: bool) -> None:
-    options: dict[str, Any] = {"namespace": NAMESPACE, "logging_level": logging.ERROR, "log_to_driver": False}
+def _connect(address: str, private_home: Path, job_server: bool, verbose: bool) -> None:
+    level = logging.INFO if verbose else logging.ERROR
+    options: dict[str, Any] = {"namespace": NAMESPACE, "logging_level": level, "log_to_driver": verbose}
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     if address != "local":
         try:

@@ -22,7 +22,7 @@ def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: f
     """A pool with a name is there for others to join, so a private Ray then gets a job server."""
     if settings.redis:
         check_url(settings.redis)
-    with ray_connection(settings.address, job_server=bool(settings.pool)):
+    with ray_connection(settings.address, job_server=bool(settings.pool), verbose=settings.verbose):
         options = on_node(ray.get_runtime_context().get_node_id())
         try:
             actor: Any = ray.remote(PoolActor).options(**options, **_naming(settings.pool)).remote(settings)
@@ -42,7 +42,7 @@ def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: f
 
 @contextlib.contextmanager
 def join_pool(settings: Settings) -> Iterator[PoolClient]:
-    with ray_connection(settings.address or os.environ.get("RAY_ADDRESS") or "auto"):
+    with ray_connection(settings.address or os.environ.get("RAY_ADDRESS") or "auto", verbose=settings.verbose):
         try:
             actor = ray.get_actor(**_naming(settings.pool))
         except ValueError:

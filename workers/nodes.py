@@ -1,6 +1,7 @@
 """What each node of the cluster has. Ray counts cores, but cannot name them, nor Intel's devices."""
 
 import asyncio
+import os
 import uuid
 from typing import Any
 
@@ -8,6 +9,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from .cluster import ray_connection
 from .devices import native_precisions, usable_cpus
 from .placement import Node, Seat
 
@@ -59,3 +61,13 @@ class Survey:
 def _has_free_cores(node_id: str) -> bool:
     other_pool = any(str(name).startswith(f"pinned:{node_id}") for name in ray.util.list_named_actors())
     return not other_pool and available_resources_per_node().get(node_id, {"CPU": 1}).get("CPU", 0) >= 1
+
+
+def look_at_nodes(address: str | None) -> tuple[list[Node], list[str]]:
+    """A cluster's nodes and why others are left out; without a cluster, this machine."""
+    if not (address or os.environ.get("RAY_ADDRESS")):
+        cpus, devices = _look_around()
+        return [Node("", "this machine", tuple(cpus), devices)], []
+    with ray_connection(address):
+        survey = Survey()
+        return asyncio.run(survey.nodes()), list(survey.failures.values())

@@ -1,8 +1,14 @@
 """The requests whose answers must equal transformers'."""
 
+from fractions import Fraction
+from functools import partial
+
 from PIL import Image, ImageDraw
 
-from tests.support.samples import chat, choose, drawing, image, messages
+from tests.support.clips import LOSSLESS, clip_bytes, footage, video
+from tests.support.random_qwen import write_qwen2_5_vl, write_qwen3_vl
+from tests.support.samples import REAL_MODEL, REAL_VIDEO_MODEL, chat, choose, drawing, image, messages
+from tests.support.tiny_model import write_tiny_model
 
 
 def shapes():
@@ -13,12 +19,46 @@ def shapes():
     return picture
 
 
-def cases(tile_edge):
+def smolvlm_cases(tile_edge):
     whole = {"mm_processor_kwargs": {"do_image_splitting": False}}
 
     def edge(tiles):
         return {"mm_processor_kwargs": {"size": {"longest_edge": int(tiles * tile_edge)}}}
 
+    return _common_cases(whole) | {
+        "wide, default tiling": chat(image(drawing(2, (700, 150))), "Describe it.", max_tokens=6),
+        "tall, an edge between tiles": chat(image(drawing(3, (211, 513))), "\nWhat colours?", **edge(1.4)),
+        "too small to split": chat(image(drawing(4, (1, 1))), "What colour?", **edge(0.7)),
+    }
+
+
+def qwen_cases():
+    small = {"mm_processor_kwargs": {"min_pixels": 3136, "max_pixels": 30_000}}
+    clip = video(footage(2, (112, 84)), fps=1)
+    return (
+        _common_cases(small)
+        | video_cases()
+        | {
+            "whole and partial windows": chat(image(drawing(2, (380, 270))), "Describe it.", max_tokens=6),
+            "grown to the least size": chat(image(drawing(4, (3, 5))), "What colour?"),
+            "side by side": chat(image(drawing(5, (60, 200))), image(drawing(6, (200, 60))), "Which?", **small),
+            "pictures around a video": chat(image(drawing(7, (300, 230))), "Then", clip, image(8), "And?"),
+        }
+    )
+
+
+def video_cases():
+    """Each clip holds just the frames that its `fps` picks, so transformers can be given them all."""
+    fast = clip_bytes(footage(6, (90, 120)), rate=4, **LOSSLESS)
+    slow = clip_bytes(footage(5, (100, 70)), rate=Fraction(1, 20), **LOSSLESS)
+    return {
+        "video, an odd count": chat(video(footage(3, (160, 90)), fps=1), "What happens?", max_tokens=6),
+        "video, several frames a second": chat("Look: ", video(fast, fps=4), "And then?"),
+        "video, past a minute": choose(video(slow, fps=0.05), "Any red?", choices=["Yes", "No"]),
+    }
+
+
+def _common_cases(options):
     talk = [
         {"role": "system", "content": [{"type": "text", "text": "Be brief."}]},
         *messages(image(shapes()), "What is this?"),
@@ -27,11 +67,24 @@ def cases(tile_edge):
     ]
     return {
         "text": chat("Zähle: 1, 2, 3, 日本 🙂", max_tokens=6),
-        "wide, default tiling": chat(image(drawing(2, (700, 150))), "Describe it.", max_tokens=6),
-        "tall, an edge between tiles": chat(image(drawing(3, (211, 513))), "\nWhat colours?", **edge(1.4)),
-        "too small to split": chat(image(drawing(4, (1, 1))), "What colour?", **edge(0.7)),
-        "conversation": chat(messages=talk, **whole),
+        "conversation": chat(messages=talk, **options),
         "choices": choose(image(shapes()), "What colour is the square?", choices=["Red", "Dark blue", "1", "10"])
-        | whole,
-        "embedding": {"messages": messages(image(shapes()), "In one word:"), **whole},
+        | options,
+        "embedding": {"messages": messages(image(shapes()), "In one word:"), **options},
     }
+
+
+# By the name of its file of answers: a model's hub id or what writes it, and its cases.
+SUITES = {
+    "tiny": (write_tiny_model, partial(smolvlm_cases, 32)),
+    "tiny-video": (partial(write_tiny_model, takes_video=True), video_cases),
+    "tiny-qwen2.5-vl": (write_qwen2_5_vl, qwen_cases),
+    "tiny-qwen3-vl": (write_qwen3_vl, qwen_cases),
+    "smolvlm-256m": (REAL_MODEL, partial(smolvlm_cases, 512)),
+    "smolvlm2-256m": (REAL_VIDEO_MODEL, video_cases),
+}
+
+
+def suite(name, folder):
+    model, cases = SUITES[name]
+    return model(folder) if callable(model) else model, cases()

@@ -3,30 +3,50 @@
 import base64
 import io
 import json
+import re
+import sys
 import tempfile
 from pathlib import Path
 
+import av
+import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
 
-from tests.parity.cases import cases
-from tests.support.samples import REAL_MODEL
-from tests.support.tiny_model import write_tiny_model
+from tests.parity.cases import SUITES, suite
+
+
+def opened(source):
+    return io.BytesIO(base64.b64decode(source["url"].partition(",")[2]))
+
+
+def video_inputs(processor, sources):
+    with_all_frames = [[frame.to_ndarray(format="rgb24") for frame in av.open(opened(s)).decode()] for s in sources]
+    metadata = [
+        dict(total_num_frames=count, fps=s["fps"], duration=count / s["fps"], frames_indices=[*range(count)])
+        for s, count in zip(sources, map(len, with_all_frames), strict=True)
+    ]
+    inputs = dict(videos=[*map(np.stack, with_all_frames)], video_metadata=metadata, do_sample_frames=False)
+    # transformers overwrites SmolVLM2's published video_size with the size for pictures.
+    is_smolvlm = "SmolVLM" in type(processor).__name__
+    return inputs | ({"size": processor.video_processor.max_image_size} if is_smolvlm else {})
 
 
 def inputs_for(processor, body, reply=None, ask=True):
-    pictures, talk = [], []
-    for message in body["messages"]:
-        urls = [part["image_url"]["url"] for part in message["content"] if "image_url" in part]
-        pictures += [Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2]))) for url in urls]
-        talk.append(message | {"content": [p if "text" in p else {"type": "image"} for p in message["content"]]})
+    talk = [
+        message | {"content": [p if "text" in p else {"type": p["type"][:5]} for p in message["content"]]}
+        for message in body["messages"]
+    ]
     if reply:
         talk.append({"role": "assistant", "content": [{"type": "text", "text": reply}]})
     text = processor.apply_chat_template(talk, add_generation_prompt=ask and not reply)
-    text = text.rpartition("<end_of_utterance>")[0] if reply else text
-    return processor(text=text, images=pictures or None, return_tensors="pt", **body.get("mm_processor_kwargs", {}))
+    text = re.sub(r"(<end_of_utterance>|<\|im_end\|>)\n$", "", text) if reply else text
+    parts = [part for message in body["messages"] for part in message["content"]]
+    pictures = [Image.open(opened(part["image_url"])) for part in parts if "image_url" in part]
+    videos = [part["video_url"] for part in parts if "video_url" in part]
+    options = body.get("mm_processor_kwargs", {}) | (video_inputs(processor, videos) if videos else {})
+    return processor(text=text, images=pictures or None, return_tensors="pt", **options)
 
 
 def answer(model, processor, body):
@@ -48,18 +68,16 @@ def answer(model, processor, body):
     return {"prompt_token_ids": prompt, "numbers": [round(value, 5) for value in values]}
 
 
-def regenerate(name, source):
+def regenerate(name, folder):
+    source, bodies = suite(name, folder)
     model = AutoModelForImageTextToText.from_pretrained(source, dtype=torch.float32)
-    # Put together by hand, since AutoProcessor cannot find the Pillow image processor without torchvision.
-    options = Idefics3Processor.get_processor_dict(source)[0]
-    parts = Idefics3ImageProcessorPil.from_pretrained(source), AutoTokenizer.from_pretrained(source)
-    processor = Idefics3Processor(*parts, options["image_seq_len"], options["chat_template"])
-    bodies = cases(processor.image_processor.max_image_size["longest_edge"])
+    processor = AutoProcessor.from_pretrained(source)
+    processor.image_processor = AutoImageProcessor.from_pretrained(source, backend="pil")
     rows = [{"case": case, **answer(model, processor, body)} for case, body in bodies.items()]
     Path(__file__).with_name(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 if __name__ == "__main__":
-    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
-        regenerate("tiny", write_tiny_model(Path(folder)))
-        regenerate("smolvlm-256m", REAL_MODEL)
+    for name in sys.argv[1:] or SUITES:
+        with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+            regenerate(name, Path(folder))

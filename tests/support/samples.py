@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 REAL_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+REAL_VIDEO_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
 def drawing(seed, size=(64, 48)):

@@ -3,11 +3,11 @@
 A tile is 32 pixels and 16 tokens, and a picture up to 2 x 2 tiles and one more. Each byte of text is a token.
 """
 
-import json
 from pathlib import Path
 
-import numpy as np
 from safetensors.numpy import save_file
+
+from tests.support.checkpoints import RandomTensors, byte_tokenizer, write_json_files
 
 TEMPLATE = (
     "<|im_start|>{% for message in messages %}{{ message.role | capitalize }}:"
@@ -22,9 +22,9 @@ VOCABULARY, CONTEXT = 256 + len(SPECIAL_TOKENS), 1024
 WIDTH, VISION_WIDTH, LAYERS = 64, 32, 2
 
 
-def write_tiny_model(folder: Path, seed=0) -> Path:
+def write_tiny_model(folder: Path, seed=0, takes_video=False) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
-    save_file(_weights(np.random.default_rng(seed)), folder / "model.safetensors", {"format": "pt"})
+    save_file(_weights(seed), folder / "model.safetensors", {"format": "pt"})
     text = dict(model_type="llama", vocab_size=VOCABULARY, hidden_size=WIDTH, intermediate_size=2 * WIDTH)
     text |= dict(num_hidden_layers=LAYERS, num_attention_heads=2, num_key_value_heads=1, head_dim=32)
     text |= dict(max_position_embeddings=CONTEXT, rope_theta=1000.0, pad_token_id=256)
@@ -39,39 +39,20 @@ def write_tiny_model(folder: Path, seed=0) -> Path:
         "generation_config.json": dict(eos_token_id=257),
         "chat_template.json": dict(chat_template=TEMPLATE),
         "tokenizer_config.json": dict(tokenizer_class="PreTrainedTokenizerFast", eos_token="<end_of_utterance>"),
-        "tokenizer.json": _tokenizer(),
+        "tokenizer.json": byte_tokenizer(SPECIAL_TOKENS),
     }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content))
+    if takes_video:
+        files["config.json"]["model_type"] = "smolvlm"
+        sampling = dict(fps=1, max_frames=12, video_size={"longest_edge": 32})
+        files["preprocessor_config.json"] |= dict(image_processor_type="SmolVLMImageProcessor", video_sampling=sampling)
+        files["processor_config.json"]["processor_class"] = "SmolVLMProcessor"
+    write_json_files(folder, files)
     return folder
 
 
-def _tokenizer():
-    printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != 32]
-    others = iter(range(256, 512))
-    vocabulary = {chr(byte if byte in printable else next(others)): byte for byte in range(256)}
-    flags = dict(single_word=False, lstrip=False, rstrip=False, normalized=False, special=True)
-    byte_level = dict(type="ByteLevel", add_prefix_space=False, trim_offsets=True, use_regex=True)
-    return {
-        "version": "1.0",
-        "added_tokens": [dict(id=256 + i, content=token, **flags) for i, token in enumerate(SPECIAL_TOKENS)],
-        "pre_tokenizer": byte_level,
-        "decoder": byte_level,
-        "model": {"type": "BPE", "vocab": vocabulary, "merges": []},
-    }
-
-
-def _weights(random):
-    tensors = {}
-
-    def add(name, *shape, mean=0.0, spread=None):
-        spread = spread or np.prod(shape[1:]) ** -0.5
-        tensors[name] = random.normal(mean, spread, shape).astype(np.float32)
-
-    def add_with_bias(name, *shape, **options):
-        add(f"{name}.weight", *shape, **options)
-        add(f"{name}.bias", shape[0], spread=0.1)
-
+def _weights(seed):
+    tensors = RandomTensors(seed)
+    add, add_with_bias = tensors.add, tensors.add_with_bias
     vision, text = "model.vision_model", "model.text_model"
     add_with_bias(f"{vision}.embeddings.patch_embedding", VISION_WIDTH, 3, 4, 4)
     add(f"{vision}.embeddings.position_embedding.weight", 64, VISION_WIDTH)

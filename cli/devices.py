@@ -1,0 +1,21 @@
+"""The table that `prefill-pool devices` prints."""
+
+from rich.table import Table
+
+from ..configs.settings import Settings
+from ..workers.nodes import look_at_nodes
+from ..workers.placement import device_fault, resolve_precisions
+from .display import out
+
+
+def print_devices(settings: Settings) -> None:
+    nodes, failures = look_at_nodes(settings.address)
+    table = Table("node", "device", "cores", "has", "would use", box=None)
+    for node in nodes:
+        for name, native in node.devices.items():
+            chosen = settings.model_copy(update={"device": name, "encoder_device": None})
+            precisions = resolve_precisions(nodes, chosen)
+            used = device_fault(node, chosen, precisions) or node.device(name, precisions.decoder, None).precision
+            table.add_row(node.address, name, str(len(node.cpus)) if name == "CPU" else "", ", ".join(native), used)
+    for part in [table, *failures]:
+        out.print(part)

@@ -1,0 +1,141 @@
+import math
+import struct
+import subprocess
+import sys
+from fractions import Fraction
+
+import av
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from prefill_pool.configs.errors import RequestError
+from prefill_pool.pipeline.videos import Video, sample
+from tests.support.clips import LOSSLESS, clip_bytes, footage
+from tests.support.samples import drawing, file_bytes
+
+KINDS = {
+    "mp4": dict(format="mp4", codec="libx264"),
+    "mov": dict(format="mov", codec="libx265"),
+    "webm": dict(format="webm", codec="libvpx-vp9"),
+    "mkv": dict(format="matroska", codec="libx264"),
+}
+STEP = 20
+
+
+def numbered(count):
+    """Each frame spells its number in two levels of grey, which survive lossy coding."""
+    digits = (np.array([divmod(number, 12)], np.uint8) * STEP + 10 for number in range(count))
+    return [Image.fromarray(pair).resize((64, 48), Image.Resampling.NEAREST).convert("RGB") for pair in digits]
+
+
+def numbers_shown(data, fps=1, max_frames=64):
+    pairs = (np.asarray(frame)[24, [16, 48], 1] for frame in Video(data, "clip", fps, max_frames).frames())
+    return [int(high // STEP * 12 + low // STEP) for high, low in pairs]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("keyframe_every", [7, 250])
+def test_each_frame_is_the_one_shown_at_its_time(kind, keyframe_every):
+    data = clip_bytes(numbered(100), 30, adjust=lambda stream: setattr(stream, "gop_size", keyframe_every), **KINDS[kind])
+    assert numbers_shown(data) == [0, 30, 60, 90]
+    assert numbers_shown(data, fps=4, max_frames=8) == [0, 15, 30, 45, 60, 75, 90]
+    assert numbers_shown(data, fps=30, max_frames=100) == list(range(100))
+
+
+def test_a_rate_of_29_97_shows_the_frame_before():
+    assert numbers_shown(clip_bytes(numbered(100), Fraction(30000, 1001)), fps=0.5) == [0, 59]
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mkv"])
+def test_a_variable_rate_and_a_late_start_are_sampled_by_time(kind):
+    times_ms = [500 + time for time in (0, 100, 200, 2500, 2990, 3010, 3900, 4100)]
+    assert numbers_shown(clip_bytes(numbered(8), 30, times_ms, **KINDS[kind]))[:5] == [0, 2, 2, 4, 6]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_one_frame_is_a_video(kind):
+    assert numbers_shown(clip_bytes(numbered(6)[5:], 30, **KINDS[kind])) == [5]
+
+
+@pytest.mark.parametrize("claimed_ms", [1.0, 1e7])
+def test_a_wrong_length_in_the_header_changes_nothing(claimed_ms):
+    data = clip_bytes(numbered(30), 10, **KINDS["mkv"])
+    true_length = b"\x44\x89\x88" + struct.pack(">d", 3000)
+    assert true_length in data
+    assert numbers_shown(data.replace(true_length, true_length[:3] + struct.pack(">d", claimed_ms))) == [0, 10, 20]
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("degrees", [0, 90, 180, 270])
+def test_frames_are_upright(degrees, mirrored):
+    def turn(stream):
+        stream.set_display_rotation(degrees, hflip=mirrored)
+
+    clip = Video(clip_bytes([drawing(1)], format="mov", codec="png", pixel_format="rgb24", adjust=turn), "clip", 1, 1)
+    wanted = np.rot90(np.asarray(drawing(1)), degrees // 90)[:, :: -1 if mirrored else 1]
+    assert np.array_equal(next(clip.frames()), wanted) and clip.size == wanted.shape[1::-1]
+
+
+@pytest.mark.parametrize("pixel_format", ["yuv420p", "yuvj420p", "yuv420p10le"])
+def test_colours_are_those_that_were_filmed(pixel_format):
+    data = clip_bytes([Image.new("RGB", (64, 48), (240, 30, 10))], pixel_format=pixel_format)
+    np.testing.assert_allclose(next(Video(data, "clip", 1, 1).frames()).getpixel((9, 9)), (240, 30, 10), atol=4)
+
+
+@given(st.floats(0.01, 5000), st.floats(0, 5000), st.sampled_from([0.3, 1, 2, 30]), st.integers(1, 100))
+def test_a_longer_cut_takes_no_frame_that_the_shorter_passed_over(duration_s, more_s, fps, max_frames):
+    short, long = sample(duration_s, fps, max_frames), sample(duration_s + more_s, fps, max_frames)
+    assert 1 <= long.count <= max_frames and math.log2(long.stride_s * fps) == pytest.approx(
+        round(math.log2(long.stride_s * fps))
+    )
+    assert {time_s for time_s in long.times_s if time_s < duration_s - 1e-3} <= set(short.times_s)
+
+
+@pytest.mark.parametrize(
+    "data, cause",
+    [
+        (b"", "it is empty"),
+        (file_bytes(drawing(1)), "not a whole MP4"),
+        (b"ffconcat version 1.0\nfile other.mp4\n", "not a whole MP4"),
+        (clip_bytes(footage(9))[:900], "not a whole MP4"),
+    ],
+    ids=["empty", "a picture", "a playlist", "cut"],
+)
+def test_what_is_no_video_is_named(data, cause):
+    with pytest.raises(RequestError, match=f"cannot read clip.mp4: .*{cause}"):
+        list(Video(data, "clip.mp4", 1, 8).frames())
+
+
+def test_a_download_that_broke_off_is_not_taken_for_a_shorter_clip(tmp_path):
+    (tmp_path / "plain.mp4").write_bytes(clip_bytes(footage(30)))
+    with av.open(tmp_path / "plain.mp4") as source, av.open(tmp_path / "web.mp4", "w", options={"movflags": "faststart"}) as web:
+        stream = web.add_stream_from_template(source.streams.video[0])
+        for packet in (packet for packet in source.demux() if packet.size):
+            packet.stream = stream
+            web.mux(packet)
+    with pytest.raises(RequestError, match="cut short"):
+        list(Video((tmp_path / "web.mp4").read_bytes()[:-2000], "clip", 1, 64).frames())
+
+
+def test_memory_does_not_follow_the_number_of_frames(tmp_path):
+    script = """
+import pathlib, sys
+from prefill_pool.pipeline.videos import Video
+count = sum(1 for _ in Video(pathlib.Path(sys.argv[1]).read_bytes(), "clip", 30, 768).frames())
+print(count, pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+"""
+    peaks_kib = []
+    for count in (30, 600):  # held at once, 600 frames would take 550 MB
+        (tmp_path / "clip").write_bytes(clip_bytes([drawing(1, (640, 480))] * count, 30, codec="mpeg4"))
+        seen, peak_kib = map(int, subprocess.check_output([sys.executable, "-c", script, tmp_path / "clip"]).split())
+        assert seen == count
+        peaks_kib.append(peak_kib)
+    assert peaks_kib[1] - peaks_kib[0] < 30_000
+
+
+def test_lossless_frames_keep_their_pixels():
+    frames = Video(clip_bytes(footage(3), **LOSSLESS), "clip", 1, 8).frames()
+    assert [frame.tobytes() for frame in frames] == [frame.tobytes() for frame in footage(3)]
