@@ -20,7 +20,7 @@ from ..workers.launch import join_pool, launch_pool
 OnProgress = Callable[[Progress], object]
 
 _LINES_A_WORKER = 256  # in the pool at once
-_OWN_SETTINGS = {"address", "pool", "detail", "chat_template"}  # of a run that joins a pool
+_OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "verbose"}  # of a run that joins a pool
 
 
 @dataclass(frozen=True)

@@ -150,6 +150,8 @@ class PoolActor:
         self._dispatch()
 
     def worker_lost(self, member: Member) -> None:
+        for client in self._clients if member.state == "ready" else ():
+            self._tell(client, Notice(f"A worker on {member.seat.node} died or hung. Its requests run again."))
         for job in self._router.remove_worker(member.id):
             job.deaths += member.state != "stopping"
             self._call_off(job, job.helpers)
