@@ -103,7 +103,9 @@ class Weights:
         for path, mapped in self._files:
             with contextlib.suppress(FileNotFoundError):
                 if os.path.samestat(now := path.stat(), mapped) and now.st_mtime_ns != mapped.st_mtime_ns:
-                    raise RequestError(f"{path} was written to while in use: start the pool again", 500, "model_changed")
+                    raise RequestError(
+                        f"{path} was written to while in use: start the pool again", 500, "model_changed"
+                    )
 
     def _map(self, path: Path) -> None:
         safe_open(path, "numpy", backend="pread")  # checks the header and the size, but gives only copies

@@ -17,7 +17,7 @@ from tests.support.samples import assert_same, chat, image, read_bodies, read_ro
 pytestmark = pytest.mark.ray
 
 
-def test_a_request_that_kills_workers_fails_alone(tiny_model, tmp_path, alone):
+def test_a_request_that_kills_workers_fails_alone(tiny_model, tmp_path, alone, caplog, capfd):
     weights = load_file(shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors")
     weights["model.text_model.embed_tokens.weight"][ord("~")] = np.nan
     save_file(weights, tmp_path / "model" / "model.safetensors")
@@ -26,6 +26,7 @@ def test_a_request_that_kills_workers_fails_alone(tiny_model, tmp_path, alone):
         pool.run(write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl")
     rows = read_rows(tmp_path / "out.jsonl")
     assert rows.pop(10)["error"]["code"] == "worker_died"
+    assert caplog.text.count("died or hung. Its requests") == 1 and capfd.readouterr().out == ""
     assert_same([row["response"]["body"] for row in rows], alone(*bodies[:10], *bodies[11:]))
 
 

@@ -12,13 +12,20 @@ import av
 import numpy as np
 import torch
 from PIL import Image
-from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor
+from transformers import AutoImageProcessor, AutoModelForImageTextToText, AutoProcessor, BaseVideoProcessor
 
 from tests.parity.cases import SUITES, suite
 
 
 def opened(source):
     return io.BytesIO(base64.b64decode(source["url"].partition(",")[2]))
+
+
+def resize_with_pillow(_, image, size, resample, **__):
+    """transformers can do so for pictures only, and PyTorch rounds some pixels otherwise."""
+    frames = image.flatten(0, -4).permute(0, 2, 3, 1).numpy()
+    resized = np.stack([Image.fromarray(frame).resize((size.width, size.height), resample) for frame in frames])
+    return torch.from_numpy(resized).permute(0, 3, 1, 2).unflatten(0, image.shape[:-3]).contiguous()
 
 
 def video_inputs(processor, sources):
@@ -78,6 +85,7 @@ def regenerate(name, folder):
 
 
 if __name__ == "__main__":
+    BaseVideoProcessor.resize = resize_with_pillow
     for name in sys.argv[1:] or SUITES:
         with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
             regenerate(name, Path(folder))

@@ -39,7 +39,9 @@ def numbers_shown(data, fps=1, max_frames=64):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("keyframe_every", [7, 250])
 def test_each_frame_is_the_one_shown_at_its_time(kind, keyframe_every):
-    data = clip_bytes(numbered(100), 30, adjust=lambda stream: setattr(stream, "gop_size", keyframe_every), **KINDS[kind])
+    data = clip_bytes(
+        numbered(100), 30, adjust=lambda stream: setattr(stream, "gop_size", keyframe_every), **KINDS[kind]
+    )
     assert numbers_shown(data) == [0, 30, 60, 90]
     assert numbers_shown(data, fps=4, max_frames=8) == [0, 15, 30, 45, 60, 75, 90]
     assert numbers_shown(data, fps=30, max_frames=100) == list(range(100))
@@ -111,7 +113,10 @@ def test_what_is_no_video_is_named(data, cause):
 
 def test_a_download_that_broke_off_is_not_taken_for_a_shorter_clip(tmp_path):
     (tmp_path / "plain.mp4").write_bytes(clip_bytes(footage(30)))
-    with av.open(tmp_path / "plain.mp4") as source, av.open(tmp_path / "web.mp4", "w", options={"movflags": "faststart"}) as web:
+    with (
+        av.open(tmp_path / "plain.mp4") as source,
+        av.open(tmp_path / "web.mp4", "w", options={"movflags": "faststart"}) as web,
+    ):
         stream = web.add_stream_from_template(source.streams.video[0])
         for packet in (packet for packet in source.demux() if packet.size):
             packet.stream = stream

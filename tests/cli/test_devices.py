@@ -1,0 +1,14 @@
+import pytest
+
+from prefill_pool.workers.devices import native_precisions, usable_cpus
+from tests.support.processes import cli
+
+
+@pytest.mark.parametrize(
+    "flags, node",
+    [([], "this machine"), pytest.param(["--address", "local"], "127.0.0.1", marks=pytest.mark.ray)],
+)
+def test_each_device_is_listed_with_the_precision_that_a_pool_would_use(flags, node):
+    native = native_precisions()["CPU"]
+    rows = [" ".join(row.split()) for row in cli("devices", *flags).stdout.splitlines()]
+    assert f"{node} CPU {len(usable_cpus())} {', '.join(native)} {native[0]}" in rows
