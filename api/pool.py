@@ -2,17 +2,23 @@
 
 import contextlib
 import os
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from ..asking.questions import Answer, questions_from
+from ..asking.stream import Medium, stream_answers
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import load_settings
 from ..pipeline.batch import Batch
 from ..pipeline.bodies import CHAT_URL
 from ..pipeline.media import ALLOW_ALL, MediaReader
-from .session import OnProgress, Result, Session
+from ..pipeline.runner import OnProgress, Result
+from .session import Session
 
 PathLike = str | os.PathLike[str]
+
+_ITEMS_A_WORKER = 16  # that `ask` holds at once
 
 
 class Pool:
@@ -21,7 +27,7 @@ class Pool:
     def __init__(self, config: PathLike | None = None, **settings: Any) -> None:
         loaded = load_settings(Path(config) if config else None, **settings)
         with contextlib.ExitStack() as stack:
-            self._session = Session.join(loaded, stack) if loaded.pool else Session.launch(loaded, stack)
+            self._session = Session.start(loaded, stack)
             self._pipeline, self._client = self._session.pipeline, self._session.client
             self._resources = stack.pop_all()
 
@@ -37,6 +43,19 @@ class Pool:
         """Answers a batch file, keeping whatever `output` already holds for it."""
         with Batch(Path(input), Path(output)) as batch:
             return self._run(batch, limit, on_progress)
+
+    def ask(
+        self,
+        media: Medium | Iterable[Medium],
+        question: str,
+        *more_questions: str,
+        choices: Sequence[str] | None = None,
+        max_tokens: int | None = None,
+    ) -> Iterator[Answer]:
+        """One answer for each item and question, in that order. `media` is a folder, one item or any number."""
+        questions = questions_from([question, *more_questions], choices, max_tokens)
+        window = _ITEMS_A_WORKER * max(1, len(self._client.snapshot().workers))
+        return stream_answers(self._pipeline, media, questions, window)
 
     def answer(self, body: dict[str, Any], url: str = CHAT_URL) -> dict[str, Any]:
         """Answers one request body, or raises `RequestError`. Calls from several threads run side by side."""

@@ -2,9 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
@@ -12,27 +10,23 @@ from ..models.registry import load_model, load_same_model
 from ..pipeline.answering import Pipeline, load_template
 from ..pipeline.batch import Batch
 from ..pipeline.media import MediaReader
-from ..pipeline.runner import Progress, Runner
+from ..pipeline.runner import OnProgress, Result, Runner
 from ..pipeline.templates import ChatTemplate
 from ..workers.client import PoolClient
 from ..workers.launch import join_pool, launch_pool
-
-OnProgress = Callable[[Progress], object]
 
 _LINES_A_WORKER = 256  # in the pool at once
 _OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "verbose"}  # of a run that joins a pool
 
 
 @dataclass(frozen=True)
-class Result:
-    progress: Progress
-    stats: dict[str, Any]  # of this run alone
-
-
-@dataclass(frozen=True)
 class Session:
     client: PoolClient
     pipeline: Pipeline
+
+    @classmethod
+    def start(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
+        return cls.join(settings, stack) if settings.pool else cls.launch(settings, stack)
 
     @classmethod
     def launch(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":

@@ -3,44 +3,74 @@
 import contextlib
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..configs.errors import SetupError
 from .display import console, print_stats, print_summary, progress_bar, user_errors
-from .options import ApiKey, Input, Output, Server, with_pool_flags
+from .options import SERVER_OPTION, ApiKey, Input, Limit, Output, Server, Stats, with_pool_flags
+
+if TYPE_CHECKING:
+    from ..api import Result
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print("prefill-pool", version("prefill-pool"))
+        raise typer.Exit
+
+
 @app.callback()
-def main() -> None:
+def main(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
     """Ask a vision-language model many questions about many pictures, and encode each picture once."""
 
 
 @app.command()
 @with_pool_flags()
-def run(
-    input: Input,
-    output: Output,
-    stats: Annotated[Path | None, typer.Option(metavar="FILE", help="Write this run's stats as JSON.")] = None,
-    limit: Annotated[int | None, typer.Option(metavar="N", min=1, help="Answer N lines, and project the rest.")] = None,
+def ask(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Pictures and videos, in subfolders too.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.csv", help="Or .html, or .jsonl.")],
+    texts: Annotated[list[str] | None, typer.Argument(metavar="QUESTION...", help="Asked of each file.")] = None,
+    choices: Annotated[str | None, typer.Option(metavar="A,B,C", help="The only answers allowed.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest free answer.")] = None,
+    questions: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Each with its own choices.")] = None,
+    stats: Stats = None,
+    limit: Limit = None,
+    server: Annotated[str | None, SERVER_OPTION] = None,
+    api_key: ApiKey = None,
     **settings: Any,
 ) -> None:
+    """Ask questions about each picture in a folder, and write a spreadsheet or a gallery."""
+    with user_errors():
+        from .ask import Ask, gather_questions
+        from .remote import Remote
+
+        _check_stats_path(stats, output, questions or folder)
+        asked = gather_questions(texts or [], choices, max_tokens, questions)
+        with progress_bar("uploading" if server else "starting workers") as show:
+            job = Ask(folder, asked, output, limit, show)
+            result = job.on_server(Remote(server, api_key), settings) if server else job.here(settings)
+        _conclude(result, output, stats)
+
+
+@app.command()
+@with_pool_flags()
+def run(input: Input, output: Output, stats: Stats = None, limit: Limit = None, **settings: Any) -> None:
     """Answer a batch file."""
     with user_errors():
         from .. import api
 
-        if stats and (
-            stats.is_dir() or not stats.parent.is_dir() or stats.resolve() in (input.resolve(), output.resolve())
-        ):
-            raise api.SetupError(f"--stats {stats} must be a file of its own, in a folder that exists")
+        _check_stats_path(stats, input, output)
         with progress_bar("starting workers") as show:
             result = api.run(input, output, limit=limit, on_progress=show, **settings)
-        print_summary(result.progress, output)
-        if stats:
-            stats.write_text(json.dumps(result.stats, indent=2) + "\n")
-    raise typer.Exit(1 if result.progress.failed else 0)
+        _conclude(result, output, stats)
 
 
 @app.command()
@@ -68,9 +98,8 @@ def submit(input: Input, output: Output, server: Server, api_key: ApiKey = None)
         from .submit import submit
 
         with progress_bar("uploading") as show:
-            progress = submit(input, output, Remote(server, api_key), show)
-        print_summary(progress, output)
-    raise typer.Exit(1 if progress.failed else 0)
+            result = submit(input, output, Remote(server, api_key), show)
+        _conclude(result, output, None)
 
 
 @app.command()
@@ -107,3 +136,15 @@ def devices(**settings: Any) -> None:
         from .devices import print_devices
 
         print_devices(load_settings(**settings))
+
+
+def _check_stats_path(stats: Path | None, *others: Path) -> None:
+    if stats and (stats.is_dir() or not stats.parent.is_dir() or stats.resolve() in map(Path.resolve, others)):
+        raise SetupError(f"--stats {stats} must be a file of its own, in a folder that exists")
+
+
+def _conclude(result: "Result", output: Path, stats: Path | None) -> None:
+    print_summary(result.progress, output)
+    if stats:
+        stats.write_text(json.dumps(result.stats, indent=2) + "\n")
+    raise typer.Exit(1 if result.progress.failed else 0)

@@ -33,10 +33,13 @@ _POOL_FLAGS = {
     "verbose": _pool_flag(bool, "", "Show Ray's and the workers' logs."),
 }
 
-Server = Annotated[str, typer.Option(metavar="URL", envvar="PREFILL_POOL_SERVER", help="Where `serve` listens.")]
+SERVER_OPTION = typer.Option(metavar="URL", envvar="PREFILL_POOL_SERVER", help="Where `serve` listens.")
+Server = Annotated[str, SERVER_OPTION]
 ApiKey = Annotated[str | None, typer.Option(metavar="K", help="Or PREFILL_POOL_API_KEY, which `ps` does not show.")]
 Input = Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun goes on with it.")]
+Stats = Annotated[Path | None, typer.Option(metavar="FILE", help="Write this run's stats as JSON.")]
+Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Give N answers, and project the rest.")]
 
 
 def with_pool_flags(*only: str) -> Callable[[Command], Command]:

@@ -5,7 +5,6 @@ import io
 import json
 import tempfile
 import time
-from collections.abc import Callable
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,14 +16,14 @@ from ..pipeline.batch import Batch
 from ..pipeline.batch_input import parse_line
 from ..pipeline.bodies import CHAT_URL, MEDIA_FIELDS
 from ..pipeline.media import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local
-from ..pipeline.runner import Progress
+from ..pipeline.runner import OnProgress, Progress, Result
 from .remote import NotFound, Remote
 
 _POLL_S = 0.5
 _SAFE_LIFETIME_S = 24 * 3600  # an upload with less left is sent again
 
 
-def submit(input_path: Path, output_path: Path, remote: Remote, on_progress: Callable[[Progress], object]) -> Progress:
+def submit(input_path: Path, output_path: Path, remote: Remote, on_progress: OnProgress) -> Result:
     """A note beside the output names the batch until its rows are home, so that a rerun finds it again."""
     note = output_path.with_name(f"{output_path.name}.batch")
     with Batch(input_path, output_path) as batch, tempfile.TemporaryFile() as scratch:
@@ -48,7 +47,7 @@ def submit(input_path: Path, output_path: Path, remote: Remote, on_progress: Cal
     if record["status"] != "completed":
         cause = f": {record['errors']['data'][0]['message']}" if record["errors"] else ""
         raise SetupError(f"the batch ended as {record['status']} after {progress.answered} answers{cause}")
-    return progress
+    return Result(progress, record.get("stats", {}))
 
 
 def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
@@ -104,7 +103,7 @@ def _reattach(note: Path, content: str, remote: Remote) -> Any:
     return None
 
 
-def _follow(record: Any, total: int, remote: Remote, on_progress: Callable[[Progress], object]) -> tuple[Any, Progress]:
+def _follow(record: Any, total: int, remote: Remote, on_progress: OnProgress) -> tuple[Any, Progress]:
     started_s = time.monotonic()
     while True:
         record = remote.call("GET", f"/v1/batches/{record['id']}")

@@ -46,7 +46,8 @@ class Pipeline:
         self._model, self._template, self._pool = model, template, pool
         self._precision = " and ".join(precisions) + " or others" * settings.mixed_precision
         self._prompts = PromptBuilder(model, template, settings.detail)
-        self.model_name = settings.model
+        self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder == "f32" else 2)
+        self.model_name, self.kinds = settings.model, tuple(model.family.placeholders)
         self._model_aliases = {None, settings.model, model.id.source, Path(model.id.source).name}
 
     def check_model(self, name: str | None) -> None:
@@ -91,6 +92,10 @@ class Pipeline:
         for part in parts:
             part.add_done_callback(gather)
         return response
+
+    def embedding_bytes(self, prepared: Prepared) -> int:
+        layouts = (span.layout for task in prepared.tasks for span in task.prompt.spans)
+        return self._token_bytes * sum(layout.tiles * layout.tile_tokens for layout in layouts)
 
     def count_failure(self) -> None:
         self._count(Counter({"requests.failed": 1}))

@@ -4,7 +4,8 @@ import base64
 import re
 import stat
 import time
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from pathlib import Path
@@ -59,8 +60,11 @@ def _scheme(url: str) -> str:
 class MediaReader:
     policy: MediaPolicy
     base: Path  # of relative paths
+    held: Mapping[str, bytes] = field(default_factory=dict)  # already in memory, by a name that stands as its URL
 
     def read(self, url: str) -> bytes:
+        if url in self.held:
+            return self.held[url]
         try:
             if self.policy.uploads and UPLOAD_ID.fullmatch(file_id := url[:100].partition("#")[0]):
                 return _read_regular_file(self.policy.uploads / file_id)

@@ -47,34 +47,58 @@ class Picture:
     def frames(self) -> Iterator[Image.Image]:
         """Upright 8-bit RGB, on white. Of an animation or a document, only the first frame."""
         with _opened(self.data, self.name) as picture:
-            turn = _UPRIGHT.get(_orientation(picture, self.data))
-            rgb = _to_rgb(picture) if turn is None else _to_rgb(picture).transpose(turn)
+            rgb = _upright_rgb(picture, self.data)
             if rgb.size != self.size:
                 raise ValueError(f"its header gives the size {self.size}, but its pixels {rgb.size}")
         del picture  # or else it would stay in memory beside `rgb`
         yield rgb
 
+    def preview(self, least_pixels: int) -> Image.Image:
+        """Like its frame, but smaller where that is quicker to decode."""
+        with _opened(self.data, self.name) as picture:
+            picture.draft(None, (least_pixels, least_pixels))
+            return _upright_rgb(picture, self.data)
+
+
+def picture_bytes(picture: Image.Image, name: str) -> bytes:
+    """A file with the very pixels that the picture's own file would give."""
+    with _explaining(name):
+        _upright_rgb(picture).save(file := io.BytesIO(), "BMP")
+    return file.getvalue()
+
 
 @contextlib.contextmanager
 def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
-    try:
-        with Image.open(io.BytesIO(data), formats=FORMATS) as picture:
+    with _explaining(name):
+        try:
+            picture = Image.open(io.BytesIO(data), formats=FORMATS)
+        except UnidentifiedImageError:
+            raise ValueError(f"it is not one of {', '.join(FORMATS)}" if data else "it is empty") from None
+        with picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise ValueError(f"its {picture.width} x {picture.height} pixels pass the limit of {MAX_PIXELS:,}")
             yield picture
-    except UnidentifiedImageError:
-        cause = f"it is not one of {', '.join(FORMATS)}" if data else "it is empty"
-        raise RequestError(f"cannot read {name}: {cause}", code="media_error") from None
+
+
+@contextlib.contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # damaged files make decoders raise nearly anything
         raise RequestError(f"cannot read {name}: {error}", code="media_error") from None
 
 
-def _orientation(picture: Image.Image, data: bytes) -> int:
+def _upright_rgb(picture: Image.Image, data: bytes | None = None) -> Image.Image:
+    turn = _UPRIGHT.get(_orientation(picture, data))
+    return _to_rgb(picture) if turn is None else _to_rgb(picture).transpose(turn)
+
+
+def _orientation(picture: Image.Image, data: bytes | None) -> int:
     if picture.format == "TIFF":  # its decoder turns it
         return 1
     try:
         # PNG's own getexif decodes the whole file in search of a late chunk.
-        needless_search = picture.format == "PNG" and b"eXIf" not in data
+        needless_search = picture.format == "PNG" and data is not None and b"eXIf" not in data
         exif = Image.Image.getexif(picture) if needless_search else picture.getexif()
         orientation = exif.get(ExifTags.Base.Orientation)
         return int(orientation) if orientation in _UPRIGHT else 1

@@ -57,6 +57,15 @@ class Progress:
         return replace(self, answered=self.answered + 1, tiles=tiles, tiles_encoded=encoded, seconds=seconds)
 
 
+OnProgress = Callable[[Progress], object]
+
+
+@dataclass(frozen=True)
+class Result:
+    progress: Progress
+    stats: Json  # of this run alone
+
+
 class Runner:
     def __init__(self, batch: Batch, pipeline: Pipeline, reader: MediaReader, window: int) -> None:
         self._batch, self._pipeline, self._reader, self._window = batch, pipeline, reader, window
@@ -65,7 +74,7 @@ class Runner:
         self._in_pool: set[Future[Json]] = set()
         self._stopped = threading.Event()
 
-    def run(self, limit: int | None = None, on_progress: Callable[[Progress], object] | None = None) -> Progress:
+    def run(self, limit: int | None = None, on_progress: OnProgress | None = None) -> Progress:
         """Runs until every line has a row, or `limit` lines have got a new one."""
         progress, started_s = Progress(self._batch.total), time.monotonic()
         entries, unfinished = self._batch.entries(), 0

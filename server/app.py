@@ -78,7 +78,8 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
     app.include_router(storage_router(files, batches))
     for kind in (RequestError, SetupError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explain)
-    model = {"id": settings.model, "object": "model", "created": 0, "owned_by": "prefill-pool"}
+    model: Json = {"id": settings.model, "object": "model", "created": 0, "owned_by": "prefill-pool"}
+    model["media"] = session.pipeline.kinds
 
     @app.get("/v1/models")
     def list_models() -> Json:

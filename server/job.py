@@ -12,6 +12,7 @@ from ..configs.errors import SetupError
 from ..configs.settings import Settings, load_settings
 from ..pipeline.batch import Batch
 from ..pipeline.media import MediaPolicy, MediaReader
+from ..pipeline.responses import Json
 from ..pipeline.runner import Progress
 from .state import save
 
@@ -60,13 +61,7 @@ def run_batch(batch_id: str) -> int:
         nonlocal reported_s
         if not progress.left or time.monotonic() - reported_s > _REPORT_INTERVAL_S:
             reported_s = time.monotonic()
-            counts = {
-                "total": progress.total,
-                "completed": progress.answered + progress.kept,
-                "failed": progress.failed,
-            }
-            tiles = {"total": progress.tiles, "encoded": progress.tiles_encoded}
-            save(folder.report, {"request_counts": counts, "tiles": tiles})
+            save(folder.report, _report(progress))
 
     with contextlib.ExitStack() as stack:
         session = Session.join(Settings.model_construct(pool=load_settings().pool), stack)
@@ -75,12 +70,18 @@ def run_batch(batch_id: str) -> int:
         try:
             batch = stack.enter_context(Batch(folder.input, folder.rows))
             report(Progress(batch.total))
-            session.run(batch, server_reader(settings), None, report)
+            result = session.run(batch, server_reader(settings), None, report)
+            save(folder.report, _report(result.progress) | {"stats": result.stats})
         except SetupError as error:
             save(folder.report, {"error": str(error).replace(f"{folder.path}/", "")})
             print(f"error: {error}", file=sys.stderr)
             return 2
     return 0
+
+
+def _report(progress: Progress) -> Json:
+    counts = {"total": progress.total, "completed": progress.answered + progress.kept, "failed": progress.failed}
+    return {"request_counts": counts, "tiles": {"total": progress.tiles, "encoded": progress.tiles_encoded}}
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""Questions about files, as requests; and their answers, as tables."""

@@ -1,0 +1,56 @@
+"""Answers beside thumbnails, in one HTML file that needs nothing else."""
+
+import base64
+import dataclasses
+import io
+import itertools
+import json
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from importlib.resources import files as package_files
+from operator import itemgetter
+from typing import TextIO
+
+from ..configs.errors import RequestError
+from ..models.layout import Tiling
+from ..pipeline.items import open_item
+from ..pipeline.media import ALLOW_ALL, MediaReader
+from ..pipeline.pictures import Picture
+from .folder import MediaFile
+from .survey import Finding
+
+_THUMBNAIL_PIXELS = 200  # along the longer edge
+_THREADS = 4
+_FILES_AT_ONCE = 64
+
+
+def write_gallery(findings: Iterable[Finding], target: TextIO) -> None:
+    """One block of JSON for each file, since a browser limits the length of a single string."""
+    page = (package_files("prefill_pool.asking") / "gallery.html").read_text(encoding="utf-8")
+    head, _, tail = page.partition("<!-- files -->")
+    by_file = (
+        (file, [dataclasses.asdict(answer) for _, answer in group])
+        for file, group in itertools.groupby(findings, itemgetter(0))
+    )
+    target.write(head)
+    with ThreadPoolExecutor(_THREADS) as threads:
+        while some := dict(itertools.islice(by_file, _FILES_AT_ONCE)):
+            for answers, thumbnail in zip(some.values(), threads.map(_thumbnail, some), strict=True):
+                data = json.dumps({"thumbnail": thumbnail, "answers": answers}).replace("<", "\\u003c")
+                target.write(f'<script type="application/json">{data}</script>\n')
+    target.write(tail)
+
+
+def _thumbnail(file: MediaFile) -> str | None:
+    """A data: URL. None for a file that cannot be read, which its answers say already."""
+    try:
+        data = MediaReader(ALLOW_ALL, file.path.parent).read(file.url)
+        if file.kind == "video":
+            picture = next(open_item(data, file.name, Tiling(fps=1, max_frames=1)).frames())
+        else:
+            picture = Picture(data, file.name).preview(_THUMBNAIL_PIXELS)
+    except RequestError:
+        return None
+    picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+    picture.save(encoded := io.BytesIO(), "WEBP", quality=60)
+    return f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}"

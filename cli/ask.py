@@ -1,0 +1,89 @@
+"""From a folder to a table, on a pool of its own or on a server."""
+
+import contextlib
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..asking.disk_cache import warn_if_outgrown, with_user_cache
+from ..asking.folder import find_media, of_kinds
+from ..asking.questions import Question, questions_from, read_questions, split_choices
+from ..asking.survey import Survey
+from ..asking.table import Table
+from ..configs.errors import SetupError
+from ..configs.settings import load_settings
+from ..pipeline.batch import Batch
+from ..pipeline.media import ALLOW_ALL, MediaReader
+from ..pipeline.runner import OnProgress, Result
+from .remote import Remote
+from .submit import submit
+
+
+def gather_questions(
+    texts: list[str], choices: str | None, max_tokens: int | None, file: Path | None
+) -> list[Question]:
+    if misplaced := [text for text in texts if text.endswith(".toml") and Path(text).is_file()]:
+        raise SetupError(f"{misplaced[0]} is a file: give it as --questions {misplaced[0]}")
+    if not texts and (choices is not None or max_tokens):
+        raise SetupError("--choices and --max-tokens need a QUESTION on the command line; a file gives its own")
+    questions = questions_from(texts, None if choices is None else split_choices(choices), max_tokens)
+    questions += read_questions(file) if file else []
+    if not questions:
+        raise SetupError("there is no question: give one after the folder, or --questions FILE.toml")
+    return list(dict.fromkeys(questions))
+
+
+@dataclasses.dataclass(frozen=True)
+class Ask:
+    folder: Path
+    questions: list[Question]
+    output: Path
+    limit: int | None
+    on_progress: OnProgress
+
+    def here(self, flags: dict[str, Any]) -> Result:
+        from ..api.session import Session  # a client of a server has no use for Ray
+
+        settings, files = with_user_cache(load_settings(**flags)), find_media(self.folder)
+        table, reader = Table(self.output), MediaReader(ALLOW_ALL, self.folder)
+        rows = table.state / "rows.jsonl"
+        with contextlib.ExitStack() as stack:
+            session = Session.start(settings, stack)
+            survey = Survey(of_kinds(files, session.pipeline.kinds), self.questions)
+            if (pool := session.client.blueprint.settings).cache_dir:
+                warn_if_outgrown(survey, session.pipeline, reader, pool.disk_cache_bytes)
+            survey.write_requests(requests := _scratch_file(stack))
+            result = session.run(stack.enter_context(Batch(requests, rows)), reader, self.limit, self.on_progress)
+        return _tabulate(survey, rows, table, result)
+
+    def on_server(self, remote: Remote, flags: dict[str, Any]) -> Result:
+        if given := [name for name, value in flags.items() if value is not None and name not in ("model", "detail")]:
+            raise SetupError(f"--{given[0].replace('_', '-')} does not go with --server: the server has its own")
+        files, table = find_media(self.folder), Table(self.output)
+        model = remote.call("GET", f"/v1/models/{flags['model']}") if flags["model"] else None
+        model = model or remote.call("GET", "/v1/models")["data"][0]
+        detail = load_settings(detail=flags["detail"]).detail if flags["detail"] else None
+        survey = Survey(of_kinds(files, model["media"]), self.questions, detail)
+        rows = table.state / "server-rows.jsonl"  # a server answers every line anew, so these are not kept
+        with contextlib.ExitStack() as stack:
+            survey.write_requests(requests := _scratch_file(stack), self.limit)
+            result = submit(requests, rows, remote, self.on_progress)
+            stack.callback(rows.unlink)
+            progress = dataclasses.replace(result.progress, total=len(survey.files) * len(survey.questions))
+            return _tabulate(survey, rows, table, Result(progress, result.stats))
+
+
+def _scratch_file(stack: contextlib.ExitStack) -> Path:
+    return Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ask.jsonl"
+
+
+def _tabulate(survey: Survey, rows: Path, table: Table, result: Result) -> Result:
+    """Writes the table, and names the first failure by its file, since the user has seen no lines."""
+    progress = result.progress
+    done = progress.total - progress.left
+    table.write(survey.findings(rows, done))
+    if progress.failed:
+        first = next(answer for _, answer in survey.findings(rows, done) if answer.error)
+        progress = dataclasses.replace(progress, first_error=f"{first.file}: {first.error}")
+    return Result(progress, result.stats)
