@@ -43,7 +43,7 @@ def find_media(folder: Path) -> list[MediaFile]:
     if folder.is_file():
         return [MediaFile.at(folder, Path(folder.name))]
     if not folder.is_dir():
-        raise SetupError(f"{folder} is not a folder")
+        raise SetupError(f"there is no folder or file {folder}")
     files, others = [], Counter[str]()
     for path in sorted(_walk(folder)):
         if path.suffix.lower() in _PICTURES + _VIDEOS:

@@ -34,10 +34,9 @@ class Question(BaseModel):
         return choices
 
     def body(self, url: str, kind: Kind, detail: Detail | None = None) -> Json:
-        """The picture comes first, so that all questions about it share its KV."""
-        text = f"{self.text}\nAnswer with one of: {', '.join(self.choices)}." if self.choices else self.text
+        """The picture comes first, so that questions share its KV. Listing the choices would cost accuracy."""
         source = {"url": url, "detail": detail or "auto"}
-        content = [{"type": f"{kind}_url", f"{kind}_url": source}, {"type": "text", "text": text}]
+        content = [{"type": f"{kind}_url", f"{kind}_url": source}, {"type": "text", "text": self.text}]
         goal = (
             {"structured_outputs": {"choice": list(self.choices)}} if self.choices else {"max_tokens": self.max_tokens}
         )

@@ -1,6 +1,8 @@
 """The tier that outlasts Redis's memory. Safe for several processes at once."""
 
+import contextlib
 import sqlite3
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +10,7 @@ import diskcache
 
 from ..configs.errors import SetupError
 from .entry import Entry, pack, unpack
-from .keys import Key
+from .keys import Key, kind_and_producer
 
 _FAULTS = (OSError, sqlite3.Error, diskcache.Timeout)
 
@@ -47,3 +49,17 @@ class DiskTier:
                 self._cache.set(key, pack(key, entry))
         except _FAULTS:
             self.errors += 1
+
+    def sizes(self) -> list[tuple[Key, int]]:
+        """Of our entries, in bytes. Small values lie in the index itself, and large ones in files."""
+        with contextlib.closing(sqlite3.connect(Path(self._cache.directory, diskcache.core.DBNAME))) as index:
+            rows = index.execute("SELECT key, size + coalesce(length(value), 0) FROM Cache")
+            return [(key, size) for key, size in rows if isinstance(key, str) and kind_and_producer(key)]
+
+    def delete(self, keys: Iterable[Key]) -> None:
+        for key in keys:
+            self._cache.delete(key, retry=True)
+
+
+def holds_cache(folder: Path) -> bool:
+    return (folder / str(diskcache.core.DBNAME)).is_file()

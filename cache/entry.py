@@ -25,6 +25,14 @@ class Entry:
     tensor: NDArray[Any]
     cause: str = ""  # the task that this was computed for, so that stats credit it whichever worker did the work
 
+    @classmethod
+    def of_text(cls, text: str) -> "Entry":
+        return cls(np.frombuffer(text.encode(errors="backslashreplace"), np.uint8))
+
+    @property
+    def text(self) -> str:
+        return self.tensor.tobytes().decode()
+
 
 def pack(key: Key, entry: Entry) -> bytes:
     header = json.dumps({"dtype": entry.tensor.dtype.name, "shape": entry.tensor.shape, "cause": entry.cause}).encode()

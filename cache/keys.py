@@ -5,6 +5,7 @@ Changing what a function hashes orphans users' entries: do that only to correct 
 """
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -70,6 +71,17 @@ class Producer:
             block = tokens[first : first + block_size].tobytes()
             keys.append(_key("kv", self.language_model, keys[-1], salt, block, canonical(overlapped)))
         return keys[1:]
+
+
+def label_key(producer: str) -> Key:
+    """Of the model's name, which only people read."""
+    return f"label:{producer[:8]}"
+
+
+def kind_and_producer(key: str) -> tuple[str, str] | None:
+    """None for what is no entry of ours."""
+    parsed = re.fullmatch(r"(item|tile|kv):([0-9a-f]{8}):[0-9a-f]{64}|(label):([0-9a-f]{8})", key)
+    return (parsed[1] or parsed[3], parsed[2] or parsed[4]) if parsed else None
 
 
 def _key(kind: str, producer: str, *fields: str | bytes) -> Key:

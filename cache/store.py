@@ -4,12 +4,11 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
-import numpy as np
-
+from ..configs.settings import Precisions
 from .claims import claim
 from .disk import DiskTier
 from .entry import Entry
-from .keys import Key
+from .keys import Key, Producer, label_key
 from .memory import MemoryTier
 from .redis_tier import RedisTier
 
@@ -58,7 +57,12 @@ class EmbeddingStore:
     def get_tile_keys(self, item_key: Key) -> list[Key]:
         """Empty for an item that is not known."""
         hit = self.get([item_key]).get(item_key)
-        return hit.entry.tensor.tobytes().decode().split() if hit else []
+        return hit.entry.text.split() if hit else []
 
     def put_tile_keys(self, item_key: Key, tile_keys: list[Key]) -> None:
-        self.put(item_key, Entry(np.frombuffer(" ".join(tile_keys).encode(), np.uint8)))
+        self.put(item_key, Entry.of_text(" ".join(tile_keys)))
+
+    def label(self, producer: Producer, model: str, precisions: Precisions) -> None:
+        """Lets `cache info` say whose entries these are."""
+        self.put(label_key(producer.encoder), Entry.of_text(f"{model} ({precisions.encoder})"))
+        self.put(label_key(producer.language_model), Entry.of_text(f"{model} ({precisions.decoder})"))

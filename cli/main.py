@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..configs.errors import SetupError
+from . import cache
 from .display import console, print_stats, print_summary, progress_bar, user_errors
 from .options import SERVER_OPTION, ApiKey, Input, Limit, Output, Server, Stats, with_pool_flags
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from ..api import Result
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(cache.app, name="cache")
 
 
 def _print_version(asked: bool) -> None:

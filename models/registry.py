@@ -38,6 +38,10 @@ class ModelId:
     vision_digest: str
     language_digest: str
 
+    @property
+    def name(self) -> str:
+        return self.source if self.weight_format == "stored" else f"{self.source}, {self.weight_format}"
+
 
 @dataclass(frozen=True)
 class Model:

@@ -60,6 +60,7 @@ class Worker:
         self._redis = RedisTier(connect(blueprint.redis))
         self._redis.probe_soon()  # so that no request has to find out that it is down
         self._engine = Engine(name, model, seat.devices, blueprint.settings, self._redis)
+        self._engine.store.label(self._engine.producer, model.id.name, seat.devices.precisions)
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         threading.Thread(target=self._run_or_die, name="engine", daemon=True).start()

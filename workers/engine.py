@@ -53,7 +53,7 @@ class Engine:
     def __init__(self, name: str, model: Model, devices: Devices, settings: Settings, redis: RedisTier) -> None:
         self._name, self._model, self._settings, self._redis = name, model, settings, redis
         self.wake = threading.Event()
-        producer = Producer.of(model.id.vision_digest, model.id.language_digest, *devices.precisions)
+        self.producer = producer = Producer.of(model.id.vision_digest, model.id.language_digest, *devices.precisions)
         disk = DiskTier(settings.cache_dir, settings.disk_cache_bytes) if settings.cache_dir else None
         self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk)
         with model.weights.shedding(), ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core

@@ -63,11 +63,14 @@ def _has_free_cores(node_id: str) -> bool:
     return not other_pool and available_resources_per_node().get(node_id, {"CPU": 1}).get("CPU", 0) >= 1
 
 
+def this_machine() -> Node:
+    return Node("", "this machine", tuple(usable_cpus()), native_precisions())
+
+
 def look_at_nodes(address: str | None) -> tuple[list[Node], list[str]]:
     """A cluster's nodes and why others are left out; without a cluster, this machine."""
     if not (address or os.environ.get("RAY_ADDRESS")):
-        cpus, devices = _look_around()
-        return [Node("", "this machine", tuple(cpus), devices)], []
+        return [this_machine()], []
     with ray_connection(address):
         survey = Survey()
         return asyncio.run(survey.nodes()), list(survey.failures.values())

@@ -42,6 +42,11 @@ class Link:
             reports = [server.info() for server in servers]
         return {name: sum(report.get(name, 0) for report in reports) for name in _MEMORY_FIELDS}
 
+    def our_keys(self) -> set[bytes]:
+        """With their namespace."""
+        with self._connected() as client:
+            return set(client.scan_iter(f"{NAMESPACE}*", 1000))
+
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Client]:
         try:

@@ -13,9 +13,11 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 from prometheus_client.parser import text_string_to_metric_families
 
+from prefill_pool.asking.questions import Answer, Question
+from tests.support.browser import open_page
 from tests.support.processes import COMMAND, RedisServer, cli, free_port, wait_for
 from tests.support.samples import (
     assert_same,
@@ -26,7 +28,9 @@ from tests.support.samples import (
     image,
     read_bodies,
     read_rows,
+    read_table,
     write_batch,
+    write_pictures,
 )
 from tests.support.server import KEY, Server
 
@@ -200,17 +204,7 @@ def test_the_commands_scale_and_show_stats(server):
 @pytest.mark.chromium
 def test_the_page_shows_live_figures_and_keeps_text_as_text(server, tmp_path):
     create_batch(server, tmp_path / "in.jsonl", [chat("Hi")], metadata={"name": "<b>bold</b>"})
-    quiet = [
-        "--disable-background-networking",
-        "--disable-component-update",
-        "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-    ]
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page()
-        fetched, errors = [], []
-        page.on("request", lambda request: fetched.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.goto(server.url)
+    with open_page(server.url) as page:
         page.get_by_label("API key").fill(KEY)
         page.get_by_role("button").click()
         expect(page.locator("#workers")).to_contain_text("worker-", timeout=30_000)
@@ -218,7 +212,6 @@ def test_the_page_shows_live_figures_and_keeps_text_as_text(server, tmp_path):
         server.http.post("/v1/chat/completions", json=chat(image(50)))
         expect(page.locator("#tiers rect").first).to_be_attached(timeout=30_000)
         expect(page.locator("#figures")).to_contain_text(f"of {server.stats()['tiles']['total']} tiles")
-    assert not errors and all(url.startswith(server.url) for url in fetched)
 
 
 def test_another_address_needs_a_key_and_a_state_folder_serves_one_server(server, folder):
@@ -260,3 +253,25 @@ def test_a_batch_goes_on_after_the_server_is_killed_and_redis_may_need_tls_and_a
         assert 0 < server.stats()["requests"]["completed"] < 400
         assert encoded(server.http.post("/v1/chat/completions", json=chat(image(1))).json()) == 0
         assert "hush" not in server.log.read_text() + str(server.stats()) + ray_job(server, "list")
+
+
+def test_ask_on_a_server_gives_the_answers_of_requests_alone(server, tmp_path, alone):
+    photos = write_pictures(tmp_path / "photos", "a.png", "b/c #1.png", "d.png")
+    (photos / "broken.jpg").write_text("no picture")
+    (photos / "clip.mp4").write_text("passed over")
+    table, stats = tmp_path / "answers.csv", tmp_path / "stats.json"
+    arguments = ["ask", photos, "Which?", "--choices", "cat,dog", "-o", table, "--detail", "low", *server.flags]
+    result = cli(*arguments, "--stats", stats, "--limit", 3)
+    assert result.returncode == 1 and "broken.jpg: cannot read broken.jpg" in result.stderr, result.stderr
+    rows = read_table(table)
+    assert [row["file"] for row in rows] == ["a.png", "b/c #1.png", "broken.jpg"]
+    question = Question(text="Which?", choices=["cat", "dog"])
+    for row in rows[:2]:
+        [response] = alone(question.body(str(photos / row["file"]), "image", "low"))
+        wanted = Answer.given(row["file"], question, response)
+        assert (row["answer"], float(row["probability"])) == (
+            wanted.answer,
+            pytest.approx(wanted.probability, abs=1e-3),
+        )
+    assert json.loads(stats.read_text())["tiles"]["total"] == 2
+    assert "--workers does not go with --server" in cli(*arguments, "--workers", 2).stderr

@@ -1,6 +1,7 @@
 """Pictures drawn by code, requests about them, and ways to compare answers."""
 
 import base64
+import csv
 import io
 import json
 
@@ -69,6 +70,18 @@ def write_batch(path, bodies):
 
 def read_rows(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def read_table(path):
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def write_pictures(folder, *names):
+    for seed, name in enumerate(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        drawing(seed).save(folder / name, "PNG")
+    return folder
 
 
 def read_bodies(path):

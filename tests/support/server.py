@@ -14,8 +14,8 @@ KEY = "key-for-tests"
 
 
 class Server:
-    def __init__(self, model, state_dir, **settings):
-        port = free_port()
+    def __init__(self, model, state_dir, command=COMMAND, **settings):
+        port, self._command = free_port(), command
         self.url, self.log = f"http://127.0.0.1:{port}", state_dir.with_suffix(".log")
         self.flags = ["--server", self.url, "--api-key", KEY]
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
@@ -27,7 +27,7 @@ class Server:
 
     def start(self):
         with self.log.open("w") as log:
-            self.process = subprocess.Popen([COMMAND, "serve"], env=self._environment, stderr=log)
+            self.process = subprocess.Popen([self._command, "serve"], env=self._environment, stderr=log)
         wait_for(self._is_healthy)
         self.ray_address, self.job_server = re.search(
             r"Ray at (\S+), with jobs at (\S+)", self.log.read_text()
