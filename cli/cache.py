@@ -71,7 +71,8 @@ def export(
             for path in paths
             for file in find_media(path)
         ]
-        exporter, reader, tensors = Exporter(_settings(flags)), MediaReader(ALLOW_ALL, Path.cwd()), {}
+        exporter, reader = Exporter(_settings(flags)), MediaReader(ALLOW_ALL, Path.cwd())
+        tensors: dict[str, Any] = {}
         try:
             with console.status("exporting"):
                 for file in of_kinds(files, exporter.kinds):

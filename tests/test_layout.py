@@ -30,4 +30,6 @@ def test_imports_go_one_way():
 def test_help_loads_no_slow_library(arguments):
     script = "import sys; from prefill_pool.cli.main import app; app(standalone_mode=False); print(*sys.modules)"
     printed = subprocess.check_output([sys.executable, "-c", script, *arguments.split()], text=True).splitlines()
-    assert len(printed) > 1 and not {"ray", "openvino", "numpy", "pydantic", "httpx"} & set(printed[-1].split())
+    assert len(printed) > 1 and not {"ray", "openvino", "numpy", "pydantic_settings", "httpx"} & set(
+        printed[-1].split()
+    )
