@@ -6,7 +6,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from ..asking.disk_cache import warn_if_outgrown, with_user_cache
+from ..asking.advice import advise
+from ..asking.disk_cache import with_user_cache
 from ..asking.folder import find_media, of_kinds
 from ..asking.questions import Question, questions_from, read_questions, split_choices
 from ..asking.survey import Survey
@@ -51,8 +52,8 @@ class Ask:
         with contextlib.ExitStack() as stack:
             session = Session.start(settings, stack)
             survey = Survey(of_kinds(files, session.pipeline.kinds), self.questions)
-            if (pool := session.client.blueprint.settings).cache_dir:
-                warn_if_outgrown(survey, session.pipeline, reader, pool.disk_cache_bytes)
+            pool = session.client.blueprint.settings
+            advise(survey, session.pipeline, reader, pool.disk_cache_bytes if pool.cache_dir else None)
             survey.write_requests(requests := _scratch_file(stack))
             result = session.run(stack.enter_context(Batch(requests, rows)), reader, self.limit, self.on_progress)
         return _tabulate(survey, rows, table, result)

@@ -51,11 +51,11 @@ def clear(**flags: Any) -> None:
 @app.command()
 @with_pool_flags(*_PLACES, "model", "weights", "device", "precision", "detail")
 def export(
-    paths: Annotated[list[Path], typer.Argument(metavar="FILE...", help="Pictures, videos, or folders of them.")],
+    paths: Annotated[list[Path], typer.Argument(metavar="FILE", help="Pictures, videos, or folders of them.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.safetensors")],
     **flags: Any,
 ) -> None:
-    """Write files' embeddings for transformers' inputs_embeds, and encode what the cache lacks."""
+    """Write files' embeddings for transformers. What the cache lacks is encoded."""
     with user_errors():
         from safetensors import SafetensorError
         from safetensors.numpy import save_file

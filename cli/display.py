@@ -56,7 +56,7 @@ def progress_bar(first_step: str) -> Iterator[Callable[["Progress"], None]]:
         def show(progress: "Progress") -> None:
             nonlocal logged_s
             done = progress.total - progress.left
-            text = f"{done}/{progress.total}  {progress.answered / progress.seconds:.2f} lines/s"
+            text = f"{done}/{progress.total}  {progress.answered / progress.seconds:.2f} answers/s"
             text += f"  {progress.hit_rate:.0%} tile hits  {_duration(progress.seconds_left)} left"
             bar.update(task, completed=done, total=progress.total, description=text)
             if not console.is_terminal and time.monotonic() - logged_s > _LOG_INTERVAL_S:
@@ -75,7 +75,7 @@ def print_summary(progress: "Progress", output: Path) -> None:
         console.print(f"{progress.tiles} tiles, {progress.tiles_encoded} encoded: {progress.hit_rate:.0%} hits")
     if progress.left and progress.seconds_left is not None:
         whole = _duration(progress.seconds + progress.seconds_left)
-        console.print(f"{progress.left} lines are left. At this rate the whole batch takes {whole}.")
+        console.print(f"{progress.left} are left. At this rate the whole run takes {whole}.")
 
 
 def print_stats(stats: dict[str, Any]) -> None:

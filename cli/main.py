@@ -15,7 +15,7 @@ from .options import SERVER_OPTION, ApiKey, Input, Limit, Output, Server, Stats,
 if TYPE_CHECKING:
     from ..api import Result
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(cache.app, name="cache")
 
 
@@ -39,7 +39,7 @@ def main(
 def ask(
     folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Pictures and videos, in subfolders too.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.csv", help="Or .html, or .jsonl.")],
-    texts: Annotated[list[str] | None, typer.Argument(metavar="QUESTION...", help="Asked of each file.")] = None,
+    texts: Annotated[list[str] | None, typer.Argument(metavar="QUESTION", help="Asked of each file.")] = None,
     choices: Annotated[str | None, typer.Option(metavar="A,B,C", help="The only answers allowed.")] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest free answer.")] = None,
     questions: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Each with its own choices.")] = None,
@@ -49,7 +49,7 @@ def ask(
     api_key: ApiKey = None,
     **settings: Any,
 ) -> None:
-    """Ask questions about each picture in a folder, and write a spreadsheet or a gallery."""
+    """Turn a folder and some questions into a spreadsheet or a gallery."""
     with user_errors():
         from .ask import Ask, gather_questions
         from .remote import Remote
@@ -94,7 +94,7 @@ def serve(
 
 @app.command()
 def submit(input: Input, output: Output, server: Server, api_key: ApiKey = None) -> None:
-    """Run a batch file, with the local media that it names, as a Ray job on a server."""
+    """Run a batch file, with its local media, as a job on a server."""
     with user_errors():
         from .remote import Remote
         from .submit import submit
@@ -132,7 +132,7 @@ def stats(
 @app.command()
 @with_pool_flags("config", "address", "precision")
 def devices(**settings: Any) -> None:
-    """List each node's devices, and the precision that a pool on them would use."""
+    """List each node's devices, and the precision a pool would use."""
     with user_errors():
         from ..configs.settings import load_settings
         from .devices import print_devices

@@ -11,7 +11,7 @@ Command = Callable[..., None]
 
 
 def _pool_flag(kind: Any, metavar: str, text: str) -> Any:
-    return Annotated[kind | None, typer.Option(metavar=metavar, help=text, rich_help_panel="Pool")]
+    return Annotated[kind | None, typer.Option(metavar=metavar, help=text)]
 
 
 # Their defaults stand in the settings, so each is None here.

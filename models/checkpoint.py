@@ -1,6 +1,8 @@
 """A model's files, from a folder or the hub."""
 
 import json
+import logging
+import time
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +16,25 @@ CONFIG_FILES = ["config.json"]
 ALL_FILES = ["*.json", "*.jinja", "model*.safetensors"]
 
 
-class _SlowOnlyBar(tqdm):
-    """Shows a real download, and stays away when the files are already here."""
+log = logging.getLogger(__name__)
+
+_NOTICE_FROM_BYTES = 10**7  # of a download
+_NOTICE_INTERVAL_S = 5
+
+
+class _DownloadNotices(tqdm):
+    """In place of the hub's bars, which appear for files that are here already, and hide under a bar of ours."""
+
+    _next_at_s = 0.0  # shared, since the hub counts the same bytes in two bars
 
     def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"delay": 1.0})  # type: ignore[no-untyped-call]
+        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
+
+    def update(self, n: float | None = 1) -> None:
+        self.n += n or 0
+        if self.n > _NOTICE_FROM_BYTES and time.monotonic() > self._next_at_s:
+            _DownloadNotices._next_at_s = time.monotonic() + _NOTICE_INTERVAL_S
+            log.warning("Downloading the model: %.0f of %.0f MB", self.n / 1e6, (self.total or 0) / 1e6)
 
 
 class Checkpoint:
@@ -32,7 +48,7 @@ class Checkpoint:
         if Path(name).expanduser().is_dir():
             return cls(Path(name).expanduser().absolute())
         try:
-            folder = Path(snapshot_download(name, revision=commit, allow_patterns=files, tqdm_class=_SlowOnlyBar))
+            folder = Path(snapshot_download(name, revision=commit, allow_patterns=files, tqdm_class=_DownloadNotices))
         except Exception as error:  # the hub's client raises errors of many unrelated kinds
             cause = str(error).strip().partition("\n")[0]
             raise SetupError(f"model {name!r} is not a folder, and the hub did not give it: {cause}") from None

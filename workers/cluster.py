@@ -64,7 +64,8 @@ def _connect(address: str, private_home: Path, job_server: bool, verbose: bool) 
         except Exception as error:
             raise SetupError(f"cannot join the Ray cluster at {address}: {error}") from None
         return
-    ensure_token_if_auth_enabled()  # in the user's real home, where Ray's own commands look for it
+    with contextlib.nullcontext() if verbose else _muted_stderr():
+        ensure_token_if_auth_enabled()  # in the user's real home, where Ray's own commands look for it
     watcher = _connection.enter_context(_watcher(private_home))
     with (
         _naming_agents(watcher),
@@ -113,6 +114,17 @@ def _naming_agents(watcher: IO[bytes]) -> Iterator[None]:
             yield
         finally:
             over.set()
+
+
+@contextlib.contextmanager
+def _muted_stderr() -> Iterator[None]:
+    """For Ray's C++, which heeds no log level before Ray has started."""
+    with os.fdopen(os.dup(2)) as original, Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
 
 
 @contextlib.contextmanager

@@ -4,14 +4,15 @@ import os
 
 import pytest
 
-from prefill_pool.asking.disk_cache import warn_if_outgrown, with_user_cache
+from prefill_pool.asking.advice import advise
+from prefill_pool.asking.disk_cache import with_user_cache
 from prefill_pool.asking.folder import find_media, of_kinds
 from prefill_pool.asking.questions import Question, split_choices
 from prefill_pool.asking.survey import Survey
 from prefill_pool.cli.ask import gather_questions
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Settings
-from tests.support.samples import chat, image, write_pictures
+from tests.support.samples import chat, drawing, image, write_pictures
 
 TOML = '[[question]]\ntext = "Café?"\nchoices = ["yes", 2]\n\n[[question]]\ntext = "Why?"\nmax_tokens = 9\n'
 
@@ -92,5 +93,13 @@ def test_the_warning_comes_when_the_embeddings_would_pass_the_cap(tmp_path, rig,
     tiles = rig.engine.store.get(key.decode().partition(":")[2] for key in rig.redis.keys("*:tile:*"))
     needed = 70 * sum(hit.entry.tensor.nbytes for hit in tiles.values())
     for cap, warnings in [(needed, 0), (needed - 1, 1)]:
-        warn_if_outgrown(Survey(files, [Question(text="Q")]), rig.pipeline, rig.reader, cap)
+        advise(Survey(files, [Question(text="Q")]), rig.pipeline, rig.reader, cap)
         assert caplog.text.count("will encode them again") == warnings
+
+
+@pytest.mark.parametrize(("edge", "detail", "warned"), [(28, "high", True), (28, "low", False), (900, "high", False)])
+def test_small_pictures_that_cost_many_tiles_get_a_hint(tmp_path, new_rig, caplog, edge, detail, warned):
+    drawing(1, (edge, edge)).save(tmp_path / "a.png")
+    rig = new_rig(detail=detail)
+    advise(Survey(find_media(tmp_path), [Question(text="Q")]), rig.pipeline, rig.reader, None)
+    assert ("--detail low" in caplog.text) == warned

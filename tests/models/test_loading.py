@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.models.checkpoint import Checkpoint
 from prefill_pool.models.layout import Tiling
 from prefill_pool.models.registry import load_model
 from prefill_pool.pipeline.pictures import Picture
@@ -60,3 +61,16 @@ def test_the_layout_from_the_header_has_a_place_for_each_tile(tiny_model, width,
     pieces = model.tokenizer.special_pattern.split(model.family.layout(picture, tiling).text)
     assert [tile.shape for tile in tiles] == [(32, 32, 3)] * pieces.count("<image>")
     assert not "".join(pieces[::2]).strip()
+
+
+def test_a_download_is_shown_and_files_that_are_here_are_not(tmp_path, monkeypatch, caplog):
+    def hub(name, tqdm_class, **_):
+        with tqdm_class(total=500_000_000, unit="B") as bar:
+            bar.update(120_000_000 if name == "some/new" else 0)
+        return tmp_path
+
+    monkeypatch.setattr("prefill_pool.models.checkpoint.snapshot_download", hub)
+    monkeypatch.setattr("prefill_pool.models.checkpoint._DownloadNotices._next_at_s", 0)
+    for name, notices in [("some/old", []), ("some/new", ["Downloading the model: 120 of 500 MB"])]:
+        Checkpoint.fetch(name, ["*"])
+        assert caplog.messages == notices

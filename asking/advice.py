@@ -1,0 +1,39 @@
+"""Warns, from a sample of the files, of what would waste hours."""
+
+import contextlib
+import logging
+
+from pydantic import ByteSize
+
+from ..configs.errors import RequestError
+from ..pipeline.answering import Pipeline
+from ..pipeline.bodies import CHAT_URL
+from ..pipeline.media import MediaReader
+from ..pipeline.pictures import Picture
+from .survey import Survey
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_FILES = 32
+_SMALL_PIXELS = 512  # along the longer edge: one tile holds all of such a picture
+
+
+def advise(survey: Survey, pipeline: Pipeline, reader: MediaReader, cache_bytes: int | None) -> None:
+    sample = survey.files[:: -(-len(survey.files) // _SAMPLED_FILES)]
+    sampled_bytes, enlarged = 0, 0
+    for file in sample:
+        with contextlib.suppress(RequestError):  # its row will say so
+            prepared = pipeline.prepare(CHAT_URL, survey.questions[0].body(file.url, file.kind), reader)
+            sampled_bytes += pipeline.embedding_bytes(prepared)
+            [span] = prepared.tasks[0].prompt.spans
+            if file.kind == "image" and span.layout.tiles > 1:
+                enlarged += max(Picture(prepared.media[span.digest], file.name).size) <= _SMALL_PIXELS
+    if enlarged > len(sample) / 2:
+        log.warning("Most of these pictures would fit one tile, but are enlarged to many: --detail low is far quicker.")
+    # Past the cap, a pass over the folder drops each entry before the next pass comes to it.
+    if cache_bytes and (needed := sampled_bytes * len(survey.files) // len(sample)) > cache_bytes:
+        log.warning(
+            "These files need about %s of cache, but its cap is %s, so a later question will encode them again. "
+            "Raise PREFILL_POOL_DISK_CACHE_BYTES, use --detail low, or ask all questions in one run.",
+            *(ByteSize(size).human_readable(decimal=True, separator=" ") for size in (needed, cache_bytes)),
+        )
