@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..cache.keys import canonical
+from ..configs.errors import SetupError
 from ..configs.settings import Detail
 from ..pipeline.bodies import CHAT_URL
 from .folder import MediaFile
@@ -22,17 +23,17 @@ class Survey:
     detail: Detail | None = None  # None leaves it to the pool
 
     def write_requests(self, path: Path, limit: int | None = None) -> None:
-        """Users' saved rows hold these ids, so they must stay as they are."""
         with path.open("w") as target:
             for file, question in self._pairs(limit):
-                custom_id = canonical([file.name, question.text, question.choices, question.max_tokens])
                 body = question.body(file.url, file.kind, self.detail)
-                print(json.dumps({"custom_id": custom_id, "url": CHAT_URL, "body": body}), file=target)
+                print(json.dumps({"custom_id": _custom_id(file, question), "url": CHAT_URL, "body": body}), file=target)
 
     def findings(self, rows_path: Path, count: int) -> Iterator[Finding]:
         """Of the first `count` lines: a run that stopped there has not checked later rows against their files."""
         with rows_path.open("rb") as rows:
             for (file, question), row in zip(self._pairs(count), map(json.loads, rows), strict=False):
+                if row["custom_id"] != _custom_id(file, question):
+                    raise SetupError(f"another run has changed {rows_path}: run again")
                 if row["error"]:
                     message = row["error"]["message"].removeprefix(f"line {row['line']}: ")
                     yield file, Answer.failed(file.name, question, file.url, message)
@@ -41,3 +42,8 @@ class Survey:
 
     def _pairs(self, limit: int | None) -> Iterator[tuple[MediaFile, Question]]:
         return itertools.islice(itertools.product(self.files, self.questions), limit)
+
+
+def _custom_id(file: MediaFile, question: Question) -> str:
+    """Users' saved rows hold these, so they must stay as they are."""
+    return canonical([file.name, question.text, question.choices, question.max_tokens])
