@@ -43,7 +43,8 @@ def stream_answers(
     asked: deque[_Asked] = deque()
     try:
         for source in _sources(media, pipeline):
-            asked += (_Asked(source, question, _submit(pipeline, source, question)) for question in questions)
+            named = source._replace(content=None)  # the pool holds the bytes for as long as it needs them
+            asked += (_Asked(named, question, _submit(pipeline, source, question)) for question in questions)
             while asked and (asked[0].response.done() or len(asked) >= window * len(questions)):
                 yield _take_first(asked, pipeline)
         while asked:

@@ -1,7 +1,10 @@
 """The two errors that users see."""
 
+import logging
 from collections.abc import Sequence
 from typing import Any, Protocol
+
+log = logging.getLogger(__name__)
 
 
 class SetupError(Exception):
@@ -17,6 +20,14 @@ class RequestError(Exception):
 
     def __str__(self) -> str:
         return self.message
+
+
+def as_request_error(error: BaseException) -> RequestError:
+    """Any other error is a fault of ours, and is logged."""
+    if isinstance(error, RequestError):
+        return RequestError(*error.args)  # without the traceback, which holds pixels
+    log.error("a request met a fault in prefill-pool", exc_info=error)
+    return RequestError(f"internal error: {error!r}", 500, "internal_error")
 
 
 class Invalid(Protocol):

@@ -1,6 +1,5 @@
 """Runs a batch: keeps a bounded window of lines in the pool, and writes each row as it arrives."""
 
-import logging
 import queue
 import threading
 import time
@@ -8,14 +7,12 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from ..configs.errors import RequestError, SetupError
+from ..configs.errors import SetupError, as_request_error
 from .answering import Pipeline
 from .batch import Batch, Entry
 from .batch_output import answered_row, failed_row
 from .media import MediaReader
 from .responses import Json
-
-log = logging.getLogger(__name__)
 
 _READERS = 8  # threads that read, download and hash
 
@@ -139,8 +136,5 @@ class Runner:
         if isinstance(error, SetupError) or self._stopped.is_set():
             self._finished.put(error)
             return
-        if not isinstance(error, RequestError):
-            log.error("line %d met a fault in prefill-pool", entry.number, exc_info=error)
-            error = RequestError(f"internal error: {error!r}", 500, "internal_error")
         self._pipeline.count_failure()
-        self._finished.put(failed_row(entry.number, custom_id, error))
+        self._finished.put(failed_row(entry.number, custom_id, as_request_error(error)))

@@ -1,6 +1,5 @@
 """Runs tasks on one device, a short step at a time. Knows nothing of Ray."""
 
-import logging
 import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +13,7 @@ from ..cache.keys import Producer
 from ..cache.memory import MemoryTier
 from ..cache.redis_tier import RedisTier
 from ..cache.store import EmbeddingStore
-from ..configs.errors import RequestError
+from ..configs.errors import RequestError, as_request_error
 from ..configs.settings import Settings
 from ..models.attention import Window
 from ..models.registry import Model
@@ -30,8 +29,6 @@ from .request import ReadMedia, Request
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
 from .tiles import TileSupply
-
-log = logging.getLogger(__name__)
 
 _CLAIM_POLL_S = 0.01
 
@@ -137,7 +134,7 @@ class Engine:
                 may_encode = not encoded and (request.task.urgent or not self._has_urgent_work())
                 gathered = self.tiles.gather(request, slots, may_encode)
             except Exception as error:
-                self._finish(request, _as_request_error(error))
+                self._finish(request, as_request_error(error))
                 return True  # that may have sent others back to wait
             encoded |= gathered == "encoded"
             if gathered != "complete" and not request.called_for_help:
@@ -227,10 +224,3 @@ class Engine:
                     stranded.append(other)
             self._running = [other for other in self._running if other not in stranded]
             self._waiting.extendleft(reversed(stranded))
-
-
-def _as_request_error(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return RequestError(*error.args)  # without the traceback, which holds pixels
-    log.error("a request met a fault in prefill-pool", exc_info=error)
-    return RequestError(f"internal error: {error!r}", 500, "internal_error")

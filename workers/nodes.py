@@ -28,7 +28,7 @@ def _look_around() -> tuple[list[int], Any]:
     return usable_cpus(), native_precisions()
 
 
-class Survey:
+class Census:
     def __init__(self) -> None:
         self._known: dict[str, Node] = {}
         self.failures: dict[str, str] = {}  # by node id
@@ -72,5 +72,5 @@ def look_at_nodes(address: str | None) -> tuple[list[Node], list[str]]:
     if not (address or os.environ.get("RAY_ADDRESS")):
         return [this_machine()], []
     with ray_connection(address):
-        survey = Survey()
-        return asyncio.run(survey.nodes()), list(survey.failures.values())
+        census = Census()
+        return asyncio.run(census.nodes()), list(census.failures.values())

@@ -14,7 +14,7 @@ from ..models.registry import ModelId
 from .actor import Blueprint
 from .cache_health import CacheHealth
 from .fleet import Fleet, Listener
-from .nodes import Survey
+from .nodes import Census
 from .placement import Node, capacity, device_fault, place, resolve_precisions
 from .redis_link import is_local_only
 from .redis_service import RedisService
@@ -26,7 +26,7 @@ class Supervisor:
 
     def __init__(self, settings: Settings, listener: Listener) -> None:
         self._settings, self._listener = settings, listener
-        self._survey, self._scaler, self._health = Survey(), Scaler(settings), CacheHealth()
+        self._census, self._scaler, self._health = Census(), Scaler(settings), CacheHealth()
         self._redis: RedisService | None = None
         self._usable: list[Node] = []
         self._requested: int | None = None
@@ -41,9 +41,9 @@ class Supervisor:
 
     async def start(self, model: ModelId, template: str) -> None:
         """Returns once the first workers are all warmed up."""
-        nodes = await self._survey.nodes()
-        if not nodes and self._survey.failures:
-            raise SetupError("; ".join(self._survey.failures.values()))
+        nodes = await self._census.nodes()
+        if not nodes and self._census.failures:
+            raise SetupError("; ".join(self._census.failures.values()))
         precisions = resolve_precisions(nodes, self._settings)
         if fault := next(filter(None, map(self._redis_fault, nodes)), None):
             raise SetupError(fault)
@@ -106,10 +106,10 @@ class Supervisor:
 
     async def _sift_nodes(self) -> None:
         """Fails if there are nodes, but all are refused. If there are none, more may yet join."""
-        nodes = [node for node in await self._survey.nodes() if node.matching(self._settings.device)]
+        nodes = [node for node in await self._census.nodes() if node.matching(self._settings.device)]
         faults = {node.id: self._fault(node) for node in nodes}
         self._usable = [node for node in nodes if not faults[node.id]]
-        refusals = [*filter(None, faults.values()), *self._survey.failures.values()]
+        refusals = [*filter(None, faults.values()), *self._census.failures.values()]
         if nodes and not self._usable and not self.fleet.members:
             raise SetupError("; ".join(refusals))
         self._node_notices = [f"Refused: {fault}" for fault in refusals]
