@@ -39,6 +39,10 @@ def memory(folder: Path) -> None:
 def dead_redis(folder: Path) -> None:
     """Redis fails just as each batch begins, so the time to find that out is counted."""
     numbers, seconds = count(), {"up": [], "frozen": [], "killed": []}
+
+    def new_block():
+        return {"input": f"{next(numbers)} " + "word " * 40}
+
     with RedisServer() as redis, Pool(model=REAL_MODEL, workers=2, redis=redis.url) as pool:
         for state in [*seconds, *reversed(seconds)]:
             batch = write_questions(folder / "in", [(write_photo(folder, next(numbers)), "What?") for _ in range(2)])
@@ -47,7 +51,7 @@ def dead_redis(folder: Path) -> None:
             seconds[state].append(pool.run(batch, folder / f"{next(numbers)}.out").progress.seconds)
             redis.stop()
             redis.start()
-            wait_for(lambda: pool.answer({"input": f"{next(numbers):>99}"}, "/v1/embeddings") and redis.client.dbsize())
+            wait_for(lambda: pool.answer(new_block(), "/v1/embeddings") and redis.client.dbsize())
     means = {state: statistics.mean(times) for state, times in seconds.items()}
     print_table(
         ["Redis", "s", "against up"], [[k, f"{s:.1f}", f"{s / means['up'] - 1:+.1%}"] for k, s in means.items()]
