@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import parameter, ray_constants, worker
+from ray._private import parameter, ray_constants, services, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from ..configs.errors import SetupError
@@ -42,7 +42,7 @@ def ray_connection(address: str | None, job_server: bool = False, verbose: bool 
                 owner = _connection.enter_context(ThreadPoolExecutor(1, "ray-owner"))
                 home = Path(_connection.enter_context(tempfile.TemporaryDirectory(prefix="prefill-pool-")))
                 _connection.callback(lambda: owner.submit(ray.shutdown).result())
-                address = address or os.environ.get("RAY_ADDRESS") or "local"
+                address = address or inherited_address() or "local"
                 # Ray would print each death of a worker at length, and on stdout.
                 with contextlib.nullcontext() if verbose else patch.object(worker, "listen_error_messages"):
                     owner.submit(_connect, address, home, job_server, verbose).result()
@@ -54,10 +54,27 @@ def ray_connection(address: str | None, job_server: bool = False, verbose: bool 
                 _connection.close()
 
 
+def inherited_address() -> str | None:
+    """Ray tells a job the address of any one Ray on its machine, so a job asks the raylet that it runs under."""
+    raylets = (parent for parent in psutil.Process().parents() if parent.name() == "raylet")
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and (raylet := next(raylets, None)):
+        return next(flag for flag in raylet.cmdline() if flag.startswith("--gcs-address=")).partition("=")[2]
+    return os.environ.get("RAY_ADDRESS")
+
+
+def _refuse_to_guess() -> None:
+    """Among several, Ray prefers the last that `ray start` made, and otherwise takes any."""
+    running = services.find_gcs_addresses()
+    if len(running) > 1 and services.find_bootstrap_address(None) not in running:
+        raise SetupError(f"several Rays run on this machine ({', '.join(sorted(running))}): name one with --address")
+
+
 def _connect(address: str, private_home: Path, job_server: bool, verbose: bool) -> None:
     level = logging.INFO if verbose else logging.ERROR
     options: dict[str, Any] = {"namespace": NAMESPACE, "logging_level": level, "log_to_driver": verbose}
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    if address == "auto":
+        _refuse_to_guess()
     if address != "local":
         try:
             ray.init(address, **options)

@@ -1,7 +1,6 @@
 """Starts a pool and stops it again, or joins one that a server keeps."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +10,7 @@ from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..models.registry import ModelId
 from .client import PoolClient, call
-from .cluster import NAMESPACE, ray_connection
+from .cluster import NAMESPACE, inherited_address, ray_connection
 from .nodes import on_node
 from .pool import PoolActor
 from .redis_link import check_url
@@ -42,7 +41,7 @@ def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: f
 
 @contextlib.contextmanager
 def join_pool(settings: Settings) -> Iterator[PoolClient]:
-    with ray_connection(settings.address or os.environ.get("RAY_ADDRESS") or "auto", verbose=settings.verbose):
+    with ray_connection(settings.address or inherited_address() or "auto", verbose=settings.verbose):
         try:
             actor = ray.get_actor(**_naming(settings.pool))
         except ValueError:

@@ -1,7 +1,6 @@
 """What each node of the cluster has. Ray counts cores, but cannot name them, nor Intel's devices."""
 
 import asyncio
-import os
 import uuid
 from typing import Any
 
@@ -9,7 +8,7 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from .cluster import ray_connection
+from .cluster import inherited_address, ray_connection
 from .devices import native_precisions, usable_cpus
 from .placement import Node, Seat
 
@@ -69,7 +68,7 @@ def this_machine() -> Node:
 
 def look_at_nodes(address: str | None) -> tuple[list[Node], list[str]]:
     """A cluster's nodes and why others are left out; without a cluster, this machine."""
-    if not (address or os.environ.get("RAY_ADDRESS")):
+    if not (address or inherited_address()):
         return [this_machine()], []
     with ray_connection(address):
         census = Census()

@@ -183,11 +183,12 @@ def test_submit_uploads_each_picture_once_and_reattaches(server, tmp_path, alone
 
 def test_plain_ray_jobs_run_on_the_named_pool_or_their_own(server, tiny_model, tmp_path, alone):
     batch, before = write_batch(tmp_path / "in.jsonl", [chat(image(1))]), server.stats()["requests"]["completed"]
+    misled = ["env", f"RAY_ADDRESS=127.0.0.1:{free_port()}"]  # as by Ray itself, where a machine runs several
     for name, flags in [
         ("named", ["--pool", "default"]),
         ("own", ["--model", tiny_model, "--precision", "f32", "--workers", 1]),
     ]:
-        ray_job(server, "submit", "--", COMMAND, "run", batch, "-o", tmp_path / name, *flags)
+        ray_job(server, "submit", "--", *misled, COMMAND, "run", batch, "-o", tmp_path / name, *flags)
         assert_same(read_bodies(tmp_path / name), alone(chat(image(1))))
         assert server.stats()["requests"]["completed"] == before + 1
 
@@ -221,7 +222,8 @@ def test_another_address_needs_a_key_and_a_state_folder_serves_one_server(server
 
 
 @pytest.mark.redis_server
-def test_a_batch_goes_on_after_the_server_is_killed_and_redis_may_need_tls_and_a_password(tiny_model, tmp_path):
+@pytest.mark.usefixtures("server")
+def test_a_second_server_goes_on_after_it_is_killed_and_its_redis_may_need_tls_and_a_password(tiny_model, tmp_path):
     key, certificate, port = tmp_path / "key.pem", tmp_path / "certificate.pem", free_port()
     request = [
         "openssl",
@@ -245,6 +247,8 @@ def test_a_batch_goes_on_after_the_server_is_killed_and_redis_may_need_tls_and_a
         assert wrong.returncode == 2 and "password" in wrong.stderr and "hush" not in wrong.stderr
         server.http.post("/v1/chat/completions", json=chat(image(1)))
         batch = create_batch(server, tmp_path / "in.jsonl", LONG[:400])
+        unsure = cli("run", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--pool", "default")
+        assert unsure.returncode == 2 and server.ray_address in unsure.stderr and "--address" in unsure.stderr
         await_batch(server, batch, lambda now: now.request_counts.completed)
         server.stop("kill")
         server.start()
