@@ -15,7 +15,7 @@ from unittest.mock import patch
 
 import psutil
 import ray
-from ray._private import parameter, ray_constants, services, worker
+from ray._private import node, parameter, ray_constants, services, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
 from ..configs.errors import SetupError
@@ -84,12 +84,16 @@ def _connect(address: str, private_home: Path, job_server: bool, verbose: bool) 
     with contextlib.nullcontext() if verbose else _muted_stderr():
         ensure_token_if_auth_enabled()  # in the user's real home, where Ray's own commands look for it
     watcher = _connection.enter_context(_watcher(private_home))
+    # The dashboard and the monitors of logs and demand add a third to a start, and serve only jobs and debugging.
+    is_bare = not (job_server or verbose)
+    # Jobs go through an agent on a fixed port, which another Ray may hold.
+    unexposed = {"dashboard_agent_listen_port": 0, "no_monitor": is_bare, "include_log_monitor": not is_bare}
     with (
         _naming_agents(watcher),
         _environment(quiet_head_environment(private_home)),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read from its variable on import, long past
-        # Jobs go through an agent on a fixed port, which `ray.init` cannot set and another Ray may hold.
-        patch.object(parameter, "RayParams", partial(parameter.RayParams, dashboard_agent_listen_port=0)),
+        patch.object(parameter, "RayParams", partial(parameter.RayParams, **unexposed)),
+        patch.object(node.Node, "start_api_server") if is_bare else contextlib.nullcontext(),
     ):
         ray.init("local", include_dashboard=job_server, object_store_memory=_OBJECT_STORE_BYTES, **options)
 

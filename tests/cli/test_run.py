@@ -85,9 +85,8 @@ def test_a_run_contacts_nothing_but_loopback(arguments, tmp_path):
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", tmp_path / "trace"]
     isolated = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
     noisy = {name: value for name, value in os.environ.items() if not re.match("CI$|RAY_|OPENVINO_", name)}
-    subprocess.run(
-        [*isolated, *trace, COMMAND, *arguments([chat(image(1))])], env=noisy | {"HOME": tmp_path}, check=True
-    )
+    command = [COMMAND, *arguments([chat(image(1))]), "--verbose"]  # with Ray's dashboard, which would call out
+    subprocess.run([*isolated, *trace, *command], env=noisy | {"HOME": tmp_path}, check=True)
     targets = re.findall(r'port=htons\((\d+)\).*?"([\d.:a-f]+)"', (tmp_path / "trace").read_text())
     assert targets and {host for _, host in targets} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
     assert "53" not in {port for port, _ in targets}
