@@ -57,9 +57,10 @@ def try_commands(command, scratch):
 
 def main():
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(scratch := Path(name)):
-        venv.create(scratch / "venv", with_pip=True, symlinks=True)
+        venv.create(scratch / "venv", symlinks=True)
         programs = scratch / "venv" / "bin"
-        succeed(programs / "pip", "install", "--quiet", sys.argv[1] if sys.argv[1:] else build_wheel(scratch))
+        package = sys.argv[1] if sys.argv[1:] else build_wheel(scratch)
+        succeed(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", programs / "python", package)
         try_commands(programs / "prefill-pool", scratch)
         mypy = [sys.executable, "-m", "mypy", "--python-executable", programs / "python", "-c", TYPED_PROGRAM]
         assert "float | None" in subprocess.check_output(mypy, text=True)

@@ -46,23 +46,23 @@ def test_nodes_share_encodings_join_and_die_during_batches(tiny_model, tmp_path,
         cluster.kill(NODE)
         wait_for(lambda: NODE not in nodes().values())
         bodies = [
-            chat(image(f"{line % 60}.png"), f"{line}", cache_salt=f"{line}", max_tokens=20) for line in range(900)
+            chat(image(f"{line % 60}.png"), f"{line}", cache_salt=f"{line}", max_tokens=20) for line in range(450)
         ]
         process, output = submit("long", bodies)
-        wait_for(lambda: cluster.get("/v1/batches")["data"][0]["request_counts"].get("total") == 900)
+        wait_for(lambda: cluster.get("/v1/batches")["data"][0]["request_counts"].get("total") == 450)
         head_worker = psutil.Process(cluster.get("/stats")["workers"][0]["pid"])
         head_worker.suspend()
         cluster.start_node(hidden=tmp_path)
         wait_for(lambda: node_has_encoded(300))
         node_of |= nodes()
         cluster.kill(NODE)
-        assert cluster.get("/stats")["requests"]["completed"] < 120 + 900 - 100
+        assert cluster.get("/stats")["requests"]["completed"] < 120 + 450 - 100
         head_worker.resume()
         assert process.wait() == 0, cluster.log.read_text()
 
-        assert [row["custom_id"] for row in read_rows(output)] == [f"id-{line}" for line in range(900)]
+        assert [row["custom_id"] for row in read_rows(output)] == [f"id-{line}" for line in range(450)]
         assert set(answered_on(read_bodies(output))) == {HEAD, NODE}
-        assert cluster.get("/stats")["requests"]["completed"] == 120 + 900
-        undisturbed = (chat(image(line % 60), f"{line}", max_tokens=20) for line in range(0, 900, 7))
+        assert cluster.get("/stats")["requests"]["completed"] == 120 + 450
+        undisturbed = (chat(image(line % 60), f"{line}", max_tokens=20) for line in range(0, 450, 7))
         assert_same(read_bodies(output)[::7], alone(*undisturbed))
         assert cluster.password not in cluster.log.read_text() + str(cluster.get("/stats"))

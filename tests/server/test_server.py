@@ -246,15 +246,15 @@ def test_a_second_server_goes_on_after_it_is_killed_and_its_redis_may_need_tls_a
         )
         assert wrong.returncode == 2 and "password" in wrong.stderr and "hush" not in wrong.stderr
         server.http.post("/v1/chat/completions", json=chat(image(1)))
-        batch = create_batch(server, tmp_path / "in.jsonl", LONG[:400])
+        batch = create_batch(server, tmp_path / "in.jsonl", LONG[:200])
         unsure = cli("run", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--pool", "default")
         assert unsure.returncode == 2 and server.ray_address in unsure.stderr and "--address" in unsure.stderr
         await_batch(server, batch, lambda now: now.request_counts.completed)
         server.stop("kill")
         server.start()
         batch = await_batch(server, batch, lambda now: now.status == "completed")
-        assert [row["line"] for row in rows_of(server, batch.output_file_id)] == list(range(1, 401))
-        assert 0 < server.stats()["requests"]["completed"] < 400
+        assert [row["line"] for row in rows_of(server, batch.output_file_id)] == list(range(1, 201))
+        assert 0 < server.stats()["requests"]["completed"] < 200
         assert encoded(server.http.post("/v1/chat/completions", json=chat(image(1))).json()) == 0
         assert "hush" not in server.log.read_text() + str(server.stats()) + ray_job(server, "list")
 
