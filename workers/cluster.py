@@ -86,13 +86,16 @@ def _connect(address: str, private_home: Path, job_server: bool, verbose: bool) 
     watcher = _connection.enter_context(_watcher(private_home))
     # The dashboard and the monitors of logs and demand add a third to a start, and serve only jobs and debugging.
     is_bare = not (job_server or verbose)
-    # Jobs go through an agent on a fixed port, which another Ray may hold.
-    unexposed = {"dashboard_agent_listen_port": 0, "no_monitor": is_bare, "include_log_monitor": not is_bare}
+    node_options: dict[str, Any] = {  # that `ray.init` does not take
+        "no_monitor": is_bare,
+        "include_log_monitor": not is_bare,
+        "dashboard_agent_listen_port": 0,  # jobs go through this agent, whose usual port another Ray may hold
+    }
     with (
         _naming_agents(watcher),
         _environment(quiet_head_environment(private_home)),
         patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),  # read from its variable on import, long past
-        patch.object(parameter, "RayParams", partial(parameter.RayParams, **unexposed)),
+        patch.object(parameter, "RayParams", partial(parameter.RayParams, **node_options)),
         patch.object(node.Node, "start_api_server") if is_bare else contextlib.nullcontext(),
     ):
         ray.init("local", include_dashboard=job_server, object_store_memory=_OBJECT_STORE_BYTES, **options)
