@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -56,7 +57,10 @@ with Pool(model={str(tiny_model)!r}) as pool:
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_leaves_no_process_behind(arguments, tmp_path, how):
     command = [COMMAND, *arguments([chat(f"{line}", max_tokens=900) for line in range(3000)])]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as run:
+    heed_ctrl_c = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, start_new_session=True, preexec_fn=heed_ctrl_c
+    ) as run:
         wait_for(lambda: (tmp_path / "batch.out").exists() and (tmp_path / "batch.out").stat().st_size)
         children = psutil.Process(run.pid).children(recursive=True)
         (os.killpg if how == signal.SIGINT else os.kill)(run.pid, how)  # a terminal signals the whole group
