@@ -56,9 +56,10 @@ def ray_connection(address: str | None, job_server: bool = False, verbose: bool 
 
 def inherited_address() -> str | None:
     """Ray tells a job the address of any one Ray on its machine, so a job asks the raylet that it runs under."""
-    raylets = (parent for parent in psutil.Process().parents() if parent.name() == "raylet")
-    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ and (raylet := next(raylets, None)):
-        return next(flag for flag in raylet.cmdline() if flag.startswith("--gcs-address=")).partition("=")[2]
+    if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:
+        for parent in psutil.Process().parents():
+            if parent.name() == "raylet":
+                return next(flag for flag in parent.cmdline() if flag.startswith("--gcs-address=")).partition("=")[2]
     return os.environ.get("RAY_ADDRESS")
 
 
