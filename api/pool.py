@@ -10,9 +10,9 @@ from ..asking.questions import Answer, questions_from
 from ..asking.stream import Medium, stream_answers
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import load_settings
+from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.batch import Batch
 from ..pipeline.bodies import CHAT_URL
-from ..pipeline.media import ALLOW_ALL, MediaReader
 from ..pipeline.runner import OnProgress, Result
 from .session import Session
 

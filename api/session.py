@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
+from ..media.reader import MediaReader
 from ..models.registry import load_model, load_same_model
 from ..pipeline.answering import Pipeline, load_template
 from ..pipeline.batch import Batch
-from ..pipeline.media import MediaReader
 from ..pipeline.runner import OnProgress, Result, Runner
 from ..pipeline.templates import ChatTemplate
 from ..workers.client import PoolClient

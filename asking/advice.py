@@ -6,10 +6,10 @@ import logging
 from pydantic import ByteSize
 
 from ..configs.errors import RequestError
+from ..media.pictures import Picture
+from ..media.reader import MediaReader
 from ..pipeline.answering import Pipeline
 from ..pipeline.bodies import CHAT_URL
-from ..pipeline.media import MediaReader
-from ..pipeline.pictures import Picture
 from .survey import Survey
 
 log = logging.getLogger(__name__)

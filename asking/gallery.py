@@ -12,10 +12,10 @@ from operator import itemgetter
 from typing import TextIO
 
 from ..configs.errors import RequestError
+from ..media.items import open_item
+from ..media.pictures import Picture
+from ..media.reader import ALLOW_ALL, MediaReader
 from ..models.layout import Tiling
-from ..pipeline.items import open_item
-from ..pipeline.media import ALLOW_ALL, MediaReader
-from ..pipeline.pictures import Picture
 from .folder import MediaFile
 from .survey import Finding
 

@@ -11,11 +11,11 @@ from typing import NamedTuple
 from PIL import Image
 
 from ..configs.errors import RequestError
+from ..media.pictures import Picture, picture_bytes
+from ..media.reader import ALLOW_ALL, MediaReader, is_local, media_name
 from ..models.layout import Kind
 from ..pipeline.answering import Pipeline
 from ..pipeline.bodies import CHAT_URL
-from ..pipeline.media import ALLOW_ALL, MediaReader, is_local, media_name
-from ..pipeline.pictures import Picture, picture_bytes
 from ..pipeline.responses import Json
 from .folder import MediaFile, find_media, kind_by_name, of_kinds
 from .questions import Answer, Question

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from prefill_pool.workers.devices import native_precisions, ov, usable_cpus
+from prefill_pool.engine.devices import native_precisions, ov, usable_cpus
 from tests.support.processes import COMMAND
 from tests.support.samples import REAL_MODEL, image, messages, write_batch
 

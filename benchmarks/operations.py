@@ -11,13 +11,13 @@ import numpy as np
 
 from benchmarks.harness import machine, print_table
 from prefill_pool.configs.settings import Settings
+from prefill_pool.engine.devices import Device, native_precisions
+from prefill_pool.engine.encoder import Encoder
+from prefill_pool.engine.language_model import LanguageModel
 from prefill_pool.models.attention import Window
 from prefill_pool.models.layers import Layers, ov, parameter
 from prefill_pool.models.registry import load_model
 from prefill_pool.models.weights import Weights
-from prefill_pool.workers.devices import Device, native_precisions
-from prefill_pool.workers.encoder import Encoder
-from prefill_pool.workers.language_model import LanguageModel
 from tests.support.samples import REAL_MODEL, drawing
 
 ROUNDS, PROMPT = 7, 880

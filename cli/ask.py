@@ -14,8 +14,8 @@ from ..asking.survey import Survey
 from ..asking.table import Table
 from ..configs.errors import SetupError
 from ..configs.settings import load_settings
+from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.batch import Batch
-from ..pipeline.media import ALLOW_ALL, MediaReader
 from ..pipeline.runner import OnProgress, Result
 from .remote import Remote
 from .submit import submit

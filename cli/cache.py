@@ -24,7 +24,7 @@ _PLACES = ("config", "redis", "cache_dir")
 def info(**flags: Any) -> None:
     """Count entries and bytes, by model and kind."""
     with user_errors():
-        from ..workers.inventory import holdings, shelves
+        from ..cache.inventory import holdings, shelves
 
         for place, shelf in shelves(_settings(flags)):
             held = holdings(shelf) if shelf else []
@@ -42,7 +42,7 @@ def info(**flags: Any) -> None:
 def clear(**flags: Any) -> None:
     """Delete prefill-pool's entries, and nothing else."""
     with user_errors():
-        from ..workers.inventory import clear, shelves
+        from ..cache.inventory import clear, shelves
 
         for place, shelf in shelves(_settings(flags)):
             print(f"{place}: freed {decimal(clear(shelf) if shelf else 0)}")
@@ -61,7 +61,7 @@ def export(
         from safetensors.numpy import save_file
 
         from ..asking.folder import MediaFile, find_media, of_kinds
-        from ..pipeline.media import ALLOW_ALL, MediaReader
+        from ..media.reader import ALLOW_ALL, MediaReader
         from ..workers.export import Exporter
 
         if output.suffix != ".safetensors" or not output.parent.is_dir():

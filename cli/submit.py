@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 from blake3 import blake3
 
 from ..configs.errors import RequestError, SetupError
+from ..media.reader import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local
 from ..pipeline.batch import Batch
 from ..pipeline.batch_input import parse_line
 from ..pipeline.bodies import CHAT_URL, MEDIA_FIELDS
-from ..pipeline.media import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local
 from ..pipeline.runner import OnProgress, Progress, Result
 from .remote import NotFound, Remote
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Precisions, Settings
+from ..engine.tasks import Embed, Generate, Goal, OnText, Outcome, Pool, Prompt, Score, Task
+from ..media.reader import MediaReader
 from ..models.registry import Model
 from .bodies import Body, ChatBody, EmbeddingsBody, parse_body
-from .media import MediaReader
 from .prompts import PromptBuilder
 from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
-from .tasks import Embed, Generate, Goal, OnText, Outcome, Pool, Prompt, Score, Task
 from .templates import ChatTemplate
 
 DEFAULT_MAX_TOKENS = 256

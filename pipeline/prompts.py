@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 from ..cache.keys import item_digest
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
+from ..engine.tasks import Prompt, Span
+from ..media.items import open_item
+from ..media.reader import MAX_MEDIA_BYTES, MediaReader, media_name
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
 from .bodies import CommonBody, MediaPart, Message, TextPart, VideoPart
-from .items import open_item
-from .media import MAX_MEDIA_BYTES, MediaReader, media_name
-from .tasks import Prompt, Span
 from .templates import ChatTemplate
 
 # Set after each character of users' text that could begin a special token, until the template's own special tokens

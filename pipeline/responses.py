@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from ..configs.errors import RequestError
+from ..engine.tasks import Embedded, Generated, Outcome, Sampled, Score, Scored, Task
 from ..models.tokenizer import Tokenizer
 from .bodies import ChatBody, EmbeddingsBody
-from .tasks import Embedded, Generated, Outcome, Sampled, Score, Scored, Task
 
 Json = dict[str, Any]
 

@@ -8,10 +8,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from ..configs.errors import SetupError, as_request_error
+from ..media.reader import MediaReader
 from .answering import Pipeline
 from .batch import Batch, Entry
 from .batch_output import answered_row, failed_row
-from .media import MediaReader
 from .responses import Json
 
 _READERS = 8  # threads that read, download and hash

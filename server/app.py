@@ -16,10 +16,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 
 from ..api.session import Session
+from ..cache.redis_link import is_loopback
 from ..configs.errors import RequestError, SetupError, describe
 from ..configs.settings import Settings
 from ..pipeline.responses import Json
-from ..workers.redis_link import is_loopback
 from .batches import Batches
 from .files import FileStore
 from .gate import Gate, refusal

@@ -9,7 +9,7 @@ from pathlib import Path
 from blake3 import blake3
 
 from ..configs.errors import RequestError
-from ..pipeline.media import UPLOAD_ID
+from ..media.reader import UPLOAD_ID
 from ..pipeline.responses import Json, new_id
 from .state import load, save
 

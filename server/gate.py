@@ -8,10 +8,10 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..cache.redis_link import is_loopback
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..pipeline.responses import error_response
-from ..workers.redis_link import is_loopback
 
 _OPEN_PATHS = ("/", "/health")  # they tell nothing
 

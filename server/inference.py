@@ -16,11 +16,11 @@ from starlette.types import Send
 
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
+from ..engine.tasks import Generate
 from ..pipeline.answering import Pipeline
 from ..pipeline.batch_input import parse_object
 from ..pipeline.bodies import CHAT_URL, EMBEDDINGS_URL
 from ..pipeline.responses import Json, error_response
-from ..pipeline.tasks import Generate
 from .job import server_reader
 
 

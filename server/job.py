@@ -10,8 +10,8 @@ from pathlib import Path
 from ..api.session import Session
 from ..configs.errors import SetupError
 from ..configs.settings import Settings, load_settings
+from ..media.reader import MediaPolicy, MediaReader
 from ..pipeline.batch import Batch
-from ..pipeline.media import MediaPolicy, MediaReader
 from ..pipeline.responses import Json
 from ..pipeline.runner import Progress
 from .state import save

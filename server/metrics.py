@@ -8,7 +8,7 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..pipeline.tasks import TileSource, TokenSource
+from ..engine.tasks import TileSource, TokenSource
 from ..workers.stats import Snapshot
 
 _COUNTERS = [  # a group of the stats, its label, the label's values, and what it counts

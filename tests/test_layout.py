@@ -3,27 +3,33 @@
 import ast
 import subprocess
 import sys
+from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["configs", "cache", "models", "pipeline", "asking", "workers", "api", "server", "cli"]
+PACKAGES = ["configs", "cache", "models", "media", "engine", "pipeline", "asking", "workers", "api", "server", "cli"]
+SOURCES = [path.relative_to(ROOT) for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
 
 
-def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level == 2:
-            yield from [node.module.partition(".")[0]] if node.module else (alias.name for alias in node.names)
-        elif isinstance(node, ast.Import | ast.ImportFrom):
+def imports(path):
+    """The full dotted name of all that a source file imports."""
+    for node in ast.walk(ast.parse((ROOT / path).read_text())):
+        if isinstance(node, ast.Import | ast.ImportFrom):
             assert "prefill_pool" not in ast.unparse(node), f"{path} must import its own project relatively"
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = resolve_name("." * node.level + (node.module or ""), ".".join(["prefill_pool", *path.parts[:-1]]))
+            yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
 def test_imports_go_one_way():
     assert {path.parent.name for path in ROOT.glob("*/__init__.py")} == set(PACKAGES)
-    for rank, package in enumerate(PACKAGES):
-        for path in (ROOT / package).glob("*.py"):
-            assert set(imported_packages(path)) <= set(PACKAGES[:rank]), path
+    for path in SOURCES:
+        used = {name.split(".")[1] for name in imports(path) if name.startswith("prefill_pool.")}
+        assert used <= set(PACKAGES[: PACKAGES.index(path.parts[0]) + 1]), path
 
 
 @pytest.mark.parametrize("arguments", ["--help", "--version", "ask --help", "cache export --help"])

@@ -1,4 +1,4 @@
-"""The engine that runs tasks on one device, and the pool of Ray actors around it."""
+"""The two ways to run engines: as a pool of Ray actors, or one in this process."""
 
 from ..configs.quiet import silence_libraries
 

@@ -13,11 +13,11 @@ from typing import Any
 import ray
 
 from ..configs.errors import SetupError
-from ..pipeline.tasks import OnText, Outcome, Task
-from .actor import Blueprint
-from .events import Finished, Wrote
+from ..engine.events import Finished, Wrote
+from ..engine.tasks import OnText, Outcome, Task
 from .pool import Letter, News, Notice
 from .stats import Snapshot
+from .worker import Blueprint
 
 log = logging.getLogger(__name__)
 

@@ -9,17 +9,17 @@ from ..cache.disk import DiskTier
 from ..cache.entry import Entry
 from ..cache.keys import Producer, item_digest
 from ..cache.memory import MemoryTier
+from ..cache.redis_link import Link, check_url
 from ..cache.redis_tier import RedisTier
 from ..cache.store import EmbeddingStore
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
+from ..engine.encoder import Encoder
+from ..media.items import open_item
 from ..models.layout import Kind, Tiling
 from ..models.registry import load_model
-from ..pipeline.items import open_item
-from .encoder import Encoder
-from .nodes import this_machine
-from .placement import device_fault, place, resolve_precisions
-from .redis_link import Link, check_url
+from .cluster.nodes import this_machine
+from .cluster.placement import device_fault, place, resolve_precisions
 
 _NO_SALT = ""
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import ray
 
+from ..cache.redis_link import check_url
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..models.registry import ModelId
 from .client import PoolClient, call
-from .cluster import NAMESPACE, inherited_address, ray_connection
-from .nodes import on_node
+from .cluster.connection import NAMESPACE, inherited_address, ray_connection
+from .cluster.nodes import on_node
 from .pool import PoolActor
-from .redis_link import check_url
 
 
 @contextlib.contextmanager

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field
 
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
+from ..engine.events import Cold, Finished, Prefilled, Wrote
+from ..engine.tasks import Task
 from ..models.registry import ModelId
-from ..pipeline.tasks import Task
-from .actor import Blueprint, Media, Report
-from .events import Cold, Finished, Prefilled, Wrote
-from .fleet import Member
+from .cluster.fleet import Member
+from .cluster.supervisor import Supervisor
 from .router import Job, Router
 from .stats import Histogram, Snapshot
-from .supervisor import Supervisor
+from .worker import Blueprint, Media, Report
 
 _MAX_DEATHS = 3
 _HEARTBEAT_S = 1.0

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
 
-from ..pipeline.tasks import Task
+from ..engine.tasks import Task
 
 _TILE_WORK = 880
 _DECODE_WORK = 4  # of one token, packed with others

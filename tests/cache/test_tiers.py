@@ -10,7 +10,7 @@ from prefill_pool.cache.entry import MAGIC, Entry, pack, unpack
 from prefill_pool.cache.keys import digest
 from prefill_pool.cache.memory import MemoryTier
 from prefill_pool.cache.redis_tier import RedisTier, pipelined
-from prefill_pool.workers.redis_service import StandIn
+from prefill_pool.workers.cluster.redis_service import StandIn
 from tests.support.processes import wait_for
 
 ENTRY = Entry(np.arange(6, dtype=np.float32).reshape(2, 3), "task")

@@ -1,6 +1,6 @@
 import pytest
 
-from prefill_pool.workers.devices import native_precisions, usable_cpus
+from prefill_pool.engine.devices import native_precisions, usable_cpus
 from tests.support.processes import cli
 
 

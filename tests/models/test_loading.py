@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file, save_file
 
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.media.pictures import Picture
 from prefill_pool.models.checkpoint import Checkpoint
 from prefill_pool.models.layout import Tiling
 from prefill_pool.models.registry import load_model
-from prefill_pool.pipeline.pictures import Picture
 from tests.support.samples import drawing, file_bytes
 from tests.support.tiny_model import write_tiny_model
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from prefill_pool.workers.devices import Device
+from prefill_pool.engine.devices import Device
 from tests.parity.cases import SUITES, suite
 from tests.support.rig import Rig
 from tests.support.samples import cached_tokens, encoded, numbers, read_rows

@@ -10,12 +10,12 @@ import fakeredis
 
 from prefill_pool.cache.redis_tier import RedisTier, pipelined
 from prefill_pool.configs.settings import Settings
+from prefill_pool.engine.devices import Device, Devices
+from prefill_pool.engine.engine import Engine
+from prefill_pool.engine.events import Finished
+from prefill_pool.media.reader import ALLOW_ALL, MediaReader
 from prefill_pool.models.registry import load_model
 from prefill_pool.pipeline.answering import Pipeline, load_template
-from prefill_pool.pipeline.media import ALLOW_ALL, MediaReader
-from prefill_pool.workers.devices import Device, Devices
-from prefill_pool.workers.engine import Engine
-from prefill_pool.workers.events import Finished
 from tests.support.samples import url_of
 
 

@@ -3,8 +3,8 @@ from itertools import count
 from hypothesis import given
 from hypothesis import strategies as st
 
+from prefill_pool.engine.tasks import Generate, Prompt, Span, Task
 from prefill_pool.models.layout import Layout, Tiling
-from prefill_pool.pipeline.tasks import Generate, Prompt, Span, Task
 from prefill_pool.workers.router import Job, Router
 
 _ids = count()

@@ -8,15 +8,15 @@ from typing import Any
 import ray
 from ray.autoscaler.sdk import request_resources
 
-from ..configs.errors import SetupError
-from ..configs.settings import Settings
-from ..models.registry import ModelId
-from .actor import Blueprint
-from .cache_health import CacheHealth
+from ...cache.health import CacheHealth
+from ...cache.redis_link import is_local_only
+from ...configs.errors import SetupError
+from ...configs.settings import Settings
+from ...models.registry import ModelId
+from ..worker import Blueprint
 from .fleet import Fleet, Listener
 from .nodes import Census
 from .placement import Node, capacity, device_fault, place, resolve_precisions
-from .redis_link import is_local_only
 from .redis_service import RedisService
 from .scaling import Scaler
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.workers.request import Request
+from prefill_pool.engine.request import Request
 from tests.support.samples import assert_same, chat, choose, drawing, encoded, file_bytes, image, messages, numbers
 
 BLOCK_BYTES = 2 * 2 * 32 * 32 * 4  # of the tiny model in f32

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ..configs.errors import RequestError
-from ..pipeline.tasks import Outcome
+from .tasks import Outcome
 
 
 @dataclass(frozen=True)

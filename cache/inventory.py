@@ -10,13 +10,13 @@ from urllib.parse import urlsplit
 from pydantic import SecretStr
 from redis import RedisError
 
-from ..cache.disk import DiskTier, holds_cache
-from ..cache.entry import Entry
-from ..cache.keys import Key, kind_and_producer, label_key
-from ..cache.redis_tier import NAMESPACE, RedisTier
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
+from .disk import DiskTier, holds_cache
+from .entry import Entry
+from .keys import Key, kind_and_producer, label_key
 from .redis_link import Link, check_url
+from .redis_tier import NAMESPACE, RedisTier
 
 _KEYS_A_TRIP = 1000
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, Protocol
 
 import ray
 
-from ..configs.errors import SetupError
-from .actor import Blueprint, Report, Worker
+from ...configs.errors import SetupError
+from ..worker import Blueprint, Report, Worker
 from .nodes import actor_name, on_node
 from .placement import Seat
 

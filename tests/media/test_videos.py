@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.pipeline.videos import Video, sample
+from prefill_pool.media.videos import Video, sample
 from tests.support.clips import LOSSLESS, clip_bytes, footage
 from tests.support.samples import drawing, file_bytes
 
@@ -128,7 +128,7 @@ def test_a_download_that_broke_off_is_not_taken_for_a_shorter_clip(tmp_path):
 def test_memory_does_not_follow_the_number_of_frames(tmp_path):
     script = """
 import pathlib, sys
-from prefill_pool.pipeline.videos import Video
+from prefill_pool.media.videos import Video
 count = sum(1 for _ in Video(pathlib.Path(sys.argv[1]).read_bytes(), "clip", 30, 768).frames())
 print(count, pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """

@@ -18,8 +18,8 @@ import ray
 from ray._private import node, parameter, ray_constants, services, worker
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 
-from ..configs.errors import SetupError
-from ..configs.quiet import quiet_head_environment
+from ...configs.errors import SetupError
+from ...configs.quiet import quiet_head_environment
 
 NAMESPACE = "prefill-pool"
 _OBJECT_STORE_BYTES = 1 << 30

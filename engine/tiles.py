@@ -10,11 +10,11 @@ from ..cache.entry import Entry
 from ..cache.keys import Key, Producer, item_digest
 from ..cache.store import EmbeddingStore, Hit, Tier
 from ..configs.errors import RequestError
+from ..media.items import open_item
 from ..models.family import Family
-from ..pipeline.items import open_item
-from ..pipeline.tasks import Span, TileSource
 from .encoder import Encoder
 from .request import Cut, ItemState, ReadMedia, Request, Slot
+from .tasks import Span, TileSource
 
 # "claimed": other workers are encoding all that is missing. "pending": it waits for pixels, or for its turn.
 Gathered = Literal["complete", "encoded", "claimed", "pending"]

@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefill_pool.workers.scheduler import Chunk, Demand, plan_step
+from prefill_pool.engine.scheduler import Chunk, Demand, plan_step
 
 BLOCK = 4
 demands = st.lists(st.tuples(st.integers(0, 50), st.integers(0, 100)).map(lambda pair: Demand(*pair)), max_size=8)

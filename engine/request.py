@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from ..cache.keys import Key
 from ..models.layout import Pixels
 from ..models.rotary import Rotary
-from ..pipeline.tasks import Outcome, Span, Task, TileSource, TokenSource
-from .readers import Reader
+from .samplers import Reader
 from .sequence import Sequence
+from .tasks import Outcome, Span, Task, TileSource, TokenSource
 
 ReadMedia = Callable[[str], bytes]  # from an item's digest; may block
 

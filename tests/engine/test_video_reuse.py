@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.pipeline import videos
+from prefill_pool.media import videos
 from tests.support.clips import LOSSLESS, clip_bytes, footage, video
 from tests.support.random_qwen import write_qwen2_5_vl, write_qwen3_vl
 from tests.support.rig import Rig

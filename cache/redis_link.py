@@ -13,8 +13,8 @@ from redis.backoff import NoBackoff
 from redis.exceptions import RedisClusterException
 from redis.retry import Retry
 
-from ..cache.redis_tier import NAMESPACE, Command, pipelined
 from ..configs.errors import SetupError
+from .redis_tier import NAMESPACE, Command, pipelined
 
 _MEMORY_FIELDS = ("used_memory", "maxmemory", "evicted_keys")
 _TIMEOUT_S = 2.0

@@ -8,8 +8,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.pipeline import media
-from prefill_pool.pipeline.media import ALLOW_ALL, MediaPolicy, MediaReader
+from prefill_pool.media import reader as media
+from prefill_pool.media.reader import ALLOW_ALL, MediaPolicy, MediaReader
 
 DATA = bytes(range(256)) + b"\xff"
 

@@ -10,9 +10,9 @@ from typing import Literal, Protocol
 import numpy as np
 
 from ..models.registry import Model
-from ..pipeline.tasks import Answer, Embedded, Generate, Generated, Goal, Sampled, Score, Scored
-from .decoding import Floats
+from .attention import Floats
 from .sequence import Sequence
+from .tasks import Answer, Embedded, Generate, Generated, Goal, Sampled, Score, Scored
 
 Fork = Callable[[Sequence], Sequence | None]  # a copy that shares the KV so far, if there is room for one
 

@@ -16,13 +16,13 @@ import ray
 
 from ..cache.redis_tier import RedisTier
 from ..configs.settings import Precisions, Settings
+from ..engine.devices import pin_process
+from ..engine.engine import Engine
+from ..engine.events import Event
+from ..engine.tasks import Task
 from ..models.registry import ModelId, load_same_model
-from ..pipeline.tasks import Task
-from .devices import pin_process
-from .engine import Engine
-from .events import Event
-from .placement import Seat
-from .redis_service import RedisAddress, connect
+from .cluster.placement import Seat
+from .cluster.redis_service import RedisAddress, connect
 
 log = logging.getLogger(__name__)
 

@@ -1,6 +1,6 @@
 """How many workers a pool wants. Pure: it is told the time."""
 
-from ..configs.settings import Settings
+from ...configs.settings import Settings
 
 
 class Scaler:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.workers.devices import Device
+from prefill_pool.engine.devices import Device
 from tests.support.random_qwen import write_qwen3_vl
 from tests.support.rig import Rig
 from tests.support.samples import cached_tokens, chat, choose, encoded, image, numbers

@@ -8,8 +8,8 @@ from ..cache.keys import Producer
 from ..cache.kv_store import DEFAULT_BUDGET_BYTES, KvStore
 from ..cache.redis_tier import RedisTier
 from ..configs.settings import Settings
+from .attention import Decoding
 from .blocks import BlockPool
-from .decoding import Decoding
 from .request import Request
 from .sequence import Sequence
 

@@ -17,17 +17,17 @@ from ..configs.errors import RequestError, as_request_error
 from ..configs.settings import Settings
 from ..models.attention import Window
 from ..models.registry import Model
-from ..pipeline.tasks import Outcome, Task
-from .decoding import Floats
+from .attention import Floats
 from .devices import Devices
 from .encoder import Encoder
 from .events import Cold, Event, Finished, Prefilled, Wrote
 from .kv_cache import KvCache
 from .language_model import LanguageModel
-from .readers import Generation, reader_for
 from .request import ReadMedia, Request
+from .samplers import Generation, reader_for
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
+from .tasks import Outcome, Task
 from .tiles import TileSupply
 
 _CLAIM_POLL_S = 0.01

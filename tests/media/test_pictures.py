@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, ImageFile
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.pipeline.pictures import FORMATS, Picture
+from prefill_pool.media.pictures import FORMATS, Picture
 from tests.support.samples import drawing, file_bytes
 
 UPRIGHT = drawing(1, (160, 48))

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 from pydantic import SecretStr
 
-from prefill_pool.workers.redis_link import Link, check_url
+from prefill_pool.cache.redis_link import Link, check_url
 from tests.support.processes import RedisServer, free_port, wait_for
 from tests.support.samples import assert_same, cached_tokens, chat, encoded, image
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from ..configs.errors import SetupError
-from ..configs.settings import Precision, Precisions, Settings
-from .devices import Device, Devices
+from ...configs.errors import SetupError
+from ...configs.settings import Precision, Precisions, Settings
+from ...engine.devices import Device, Devices
 
 _DEFAULT_CORES_A_WORKER = 4
 _BYTES_BESIDE_WEIGHTS = 3 << 30  # of a worker: KV, activations and the process itself

@@ -8,8 +8,8 @@ import ray
 from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from .cluster import inherited_address, ray_connection
-from .devices import native_precisions, usable_cpus
+from ...engine.devices import native_precisions, usable_cpus
+from .connection import inherited_address, ray_connection
 from .placement import Node, Seat
 
 

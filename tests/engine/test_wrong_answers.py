@@ -9,9 +9,9 @@ from PIL import Image
 
 from prefill_pool.cache.keys import Producer, digest
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.workers.devices import native_precisions
-from prefill_pool.workers.encoder import Encoder
-from prefill_pool.workers.engine import Engine
+from prefill_pool.engine.devices import native_precisions
+from prefill_pool.engine.encoder import Encoder
+from prefill_pool.engine.engine import Engine
 from tests.support.rig import Rig
 from tests.support.samples import assert_same, cached_tokens, chat, differ, drawing, encoded, file_bytes, image
 from tests.support.tiny_model import write_tiny_model

@@ -10,7 +10,7 @@ from ..configs.settings import Settings
 from ..models.attention import Window
 from ..models.registry import Model
 from ..models.rotary import Positions
-from .decoding import Decoding, Floats, PagedDecoding, PlainDecoding
+from .attention import Decoding, Floats, PagedDecoding, PlainDecoding
 from .devices import Device
 
 log = logging.getLogger(__name__)

@@ -16,11 +16,11 @@ import redis
 from pydantic import SecretStr
 from ray.actor import ActorHandle
 
-from ..cache.kv_store import DEFAULT_BUDGET_BYTES
-from ..cache.redis_tier import Command, Transport, pipelined
-from ..configs.errors import SetupError
-from ..configs.settings import Settings
-from .redis_link import Link
+from ...cache.kv_store import DEFAULT_BUDGET_BYTES
+from ...cache.redis_link import Link
+from ...cache.redis_tier import Command, Transport, pipelined
+from ...configs.errors import SetupError
+from ...configs.settings import Settings
 
 RedisAddress: TypeAlias = "SecretStr | ActorHandle[Any]"  # a URL, or a `StandIn`
 

@@ -13,7 +13,7 @@ from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cache.entry import Entry
 from prefill_pool.cache.keys import Producer
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.workers.encoder import Encoder
+from prefill_pool.engine.encoder import Encoder
 from tests.support.samples import assert_same, cached_tokens, chat, choose, drawing, encoded, file_bytes, image
 
 QUESTIONS = [chat(image(1), question) for question in ("Who?", "What is it?", "Where, and why there?")]

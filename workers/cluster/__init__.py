@@ -1,0 +1,1 @@
+"""Nodes, and the workers and services that run on them."""
