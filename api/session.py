@@ -34,12 +34,12 @@ class Session:
         model = load_model(settings.model, settings.weights)
         template = load_template(model, settings)
         client = stack.enter_context(launch_pool(settings, model.id, template.text, began_at_s))
-        return cls(client, Pipeline(model, template, settings, client.blueprint.precisions, client))
+        return cls(client, Pipeline(model, template, settings, client.config.precisions, client))
 
     @classmethod
     def join(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
         client = stack.enter_context(join_pool(settings))
-        pool, given = client.blueprint, {name: getattr(settings, name) for name in settings.model_fields_set}
+        pool, given = client.config, {name: getattr(settings, name) for name in settings.model_fields_set}
         for name in {"model", "weights", "device", "encoder_device", "precision"} & given.keys():
             if given[name] not in (actual := getattr(pool.settings, name), pool.precisions.decoder, "auto"):
                 raise SetupError(f"{name} is {given[name]!r}, but the pool {settings.pool!r} has {actual!r}")
@@ -53,7 +53,7 @@ class Session:
             raise SetupError(f"limit is {limit}, but must be at least 1")
         start, counts_before = self.client.snapshot(), self.client.own_counts.copy()
         # With room for the pool to grow during the run.
-        workers = max(2 * len(start.workers), self.client.blueprint.settings.max_workers or 1)
+        workers = max(2 * len(start.workers), self.client.config.settings.max_workers or 1)
         progress = Runner(batch, self.pipeline, reader, _LINES_A_WORKER * workers).run(limit, on_progress)
         self.client.ask("flush")
         share = self.client.snapshot().since(start, self.client.own_counts - counts_before, progress.seconds)

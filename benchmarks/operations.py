@@ -44,7 +44,7 @@ def bare_matmuls(device: Device) -> Callable[[], object]:
 def prefill(model: LanguageModel, chunk_tokens: int, read_all: bool = False) -> None:
     for start in range(0, PROMPT, chunk_tokens):
         end = min(PROMPT, start + chunk_tokens)
-        window = Window(start, end, range(-(-end // model.decoding.block_size)))
+        window = Window(start, end, range(-(-end // model.backend.block_size)))
         tokens = list(range(end - start))
         model.forward(model.embed(tokens), np.zeros((len(tokens), 3), np.int32), [window], tokens if read_all else [])
 

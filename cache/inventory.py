@@ -21,7 +21,7 @@ from .redis_tier import NAMESPACE, RedisTier
 _KEYS_A_TRIP = 1000
 
 
-class Shelf(Protocol):
+class InspectedTier(Protocol):
     def sizes(self) -> list[tuple[Key, int]]: ...
 
     def get(self, key: Key) -> Entry | None: ...
@@ -36,7 +36,7 @@ class Holding(NamedTuple):
     size_bytes: int
 
 
-class _RedisShelf:
+class _InspectedRedis:
     def __init__(self, url: SecretStr) -> None:
         check_url(url)
         self._link = Link(url)
@@ -60,35 +60,35 @@ class _RedisShelf:
             yield from self._link.send([(command, name) for name in names])
 
 
-def shelves(settings: Settings) -> Iterator[tuple[str, Shelf | None]]:
+def named_tiers(settings: Settings) -> Iterator[tuple[str, InspectedTier | None]]:
     """By a name without a password. None for a folder that holds no cache, so that looking makes none."""
     if settings.redis:
-        shelf, address = _RedisShelf(settings.redis), urlsplit(settings.redis.get_secret_value())
-        yield f"Redis at {address.netloc.rpartition('@')[2]}{address.path}", shelf
+        tier, address = _InspectedRedis(settings.redis), urlsplit(settings.redis.get_secret_value())
+        yield f"Redis at {address.netloc.rpartition('@')[2]}{address.path}", tier
     if folder := settings.cache_dir:
         yield str(folder), DiskTier(folder, settings.disk_cache_bytes) if holds_cache(folder) else None
 
 
-def holdings(shelf: Shelf) -> list[Holding]:
+def holdings(tier: InspectedTier) -> list[Holding]:
     entries, sizes = Counter[tuple[str, str]](), Counter[tuple[str, str]]()
     with _explaining():
-        for key, size_bytes in shelf.sizes():
+        for key, size_bytes in tier.sizes():
             if (group := kind_and_producer(key)) and group[0] != "label":
                 entries[group] += 1
                 sizes[group] += size_bytes
 
     def model(producer: str) -> str:
-        label = shelf.get(label_key(producer))
+        label = tier.get(label_key(producer))
         return label.text if label else f"unnamed ({producer})"
 
     return sorted(Holding(model(group[1]), group[0], count, sizes[group]) for group, count in entries.items())
 
 
-def clear(shelf: Shelf) -> int:
+def clear(tier: InspectedTier) -> int:
     """Returns the bytes that it freed."""
     with _explaining():
-        sizes = dict(shelf.sizes())
-        shelf.delete(sizes)
+        sizes = dict(tier.sizes())
+        tier.delete(sizes)
     return sum(sizes.values())
 
 

@@ -52,7 +52,7 @@ class Ask:
         with contextlib.ExitStack() as stack:
             session = Session.start(settings, stack)
             survey = Survey(of_kinds(files, session.pipeline.kinds), self.questions)
-            pool = session.client.blueprint.settings
+            pool = session.client.config.settings
             advise(survey, session.pipeline, reader, pool.disk_cache_bytes if pool.cache_dir else None)
             survey.write_requests(requests := _scratch_file(stack))
             result = session.run(stack.enter_context(Batch(requests, rows)), reader, self.limit, self.on_progress)

@@ -24,10 +24,10 @@ _PLACES = ("config", "redis", "cache_dir")
 def info(**flags: Any) -> None:
     """Count entries and bytes, by model and kind."""
     with user_errors():
-        from ..cache.inventory import holdings, shelves
+        from ..cache.inventory import holdings, named_tiers
 
-        for place, shelf in shelves(_settings(flags)):
-            held = holdings(shelf) if shelf else []
+        for place, tier in named_tiers(_settings(flags)):
+            held = holdings(tier) if tier else []
             print(f"{place}: {decimal(sum(row.size_bytes for row in held)) if held else 'empty'}")
             numbers = (Column(name, justify="right") for name in ("entries", "bytes"))
             table = Table(Column("model", overflow="fold"), "kind", *numbers, box=None)
@@ -42,10 +42,10 @@ def info(**flags: Any) -> None:
 def clear(**flags: Any) -> None:
     """Delete prefill-pool's entries, and nothing else."""
     with user_errors():
-        from ..cache.inventory import clear, shelves
+        from ..cache.inventory import clear, named_tiers
 
-        for place, shelf in shelves(_settings(flags)):
-            print(f"{place}: freed {decimal(clear(shelf) if shelf else 0)}")
+        for place, tier in named_tiers(_settings(flags)):
+            print(f"{place}: freed {decimal(clear(tier) if tier else 0)}")
 
 
 @app.command()

@@ -20,7 +20,7 @@ Floats = NDArray[np.float32]
 _DEFAULT_KV_BYTES, _DEFAULT_KV_TOKENS = 768 * MIB, 12288  # whichever is more
 
 
-class Decoding(Protocol):
+class AttentionBackend(Protocol):
     block_size: int  # tokens
     block_count: int
     # [layers * 2, blocks, kv_heads, block_size, head_size], or None where the device keeps the cache to itself
@@ -30,7 +30,7 @@ class Decoding(Protocol):
         """`inputs` have a row for each token of the windows. Returns the final hidden states of `rows`."""
 
 
-class PagedDecoding:
+class PagedBackend:
     """All windows in one call."""
 
     def __init__(self, decoder: Decoder, device: Device, kv_bytes: int | None) -> None:
@@ -59,7 +59,7 @@ class PagedDecoding:
         return hidden
 
 
-class PlainDecoding:
+class PlainBackend:
     """One call for each window, with its past copied in and its new KV copied out."""
 
     block_size = 32  # as paged attention has it on a CPU

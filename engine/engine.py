@@ -24,7 +24,7 @@ from .events import Cold, Event, Finished, Prefilled, Wrote
 from .kv_cache import KvCache
 from .language_model import LanguageModel
 from .request import ReadMedia, Request
-from .samplers import Generation, reader_for
+from .samplers import TokenSampler, sampler_for
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
 from .tasks import Outcome, Task
@@ -40,8 +40,8 @@ class Work(NamedTuple):
     end: int
 
     @property
-    def rows_read(self) -> int:
-        return max(0, self.end - max(self.start, self.sequence.first_read))
+    def output_rows(self) -> int:
+        return max(0, self.end - max(self.start, self.sequence.first_output))
 
 
 class Engine:
@@ -57,7 +57,7 @@ class Engine:
             encoder = beside.submit(Encoder, model, devices.encoder)
             self.language_model = LanguageModel(model, devices.decoder, settings)
         self.tiles = TileSupply(model.family, encoder.result(), self.store, producer, self.wake.set)
-        self.kv = KvCache(self.language_model.decoding, producer, settings, redis, self.wake.set)
+        self.kv = KvCache(self.language_model.backend, producer, settings, redis, self.wake.set)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._helping: dict[str, Request] = {}  # other workers' tasks, by id
@@ -103,7 +103,7 @@ class Engine:
 
     def _new_request(self, task: Task, read_media: ReadMedia) -> Request:
         rotary = self._model.family.decoder.config.rope_scaling
-        return Request(task, read_media, reader_for(task.goal, self._model), rotary)
+        return Request(task, read_media, sampler_for(task.goal, self._model), rotary)
 
     def _admit(self) -> None:
         while self._waiting and self._has_room_for(self._waiting[0]) and self.kv.admit(self._waiting[0]):
@@ -171,16 +171,16 @@ class Engine:
         """One packed forward pass. Returns the rows that each piece of work reads."""
         windows = [Window(work.start, work.end, work.sequence.blocks[: self.kv.blocks_for(work.end)]) for work in plan]
         ends = np.cumsum([work.end - work.start for work in plan])
-        rows = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.rows_read, end)]
+        rows = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.output_rows, end)]
         embeddings = np.concatenate([self._embed(work) for work in plan])
         positions = np.concatenate([work.request.positions[work.start : work.end] for work in plan])
         hidden = self.language_model.forward(embeddings, positions, windows, rows)
-        needs_logits = [work.request.reader.needs_logits for work in plan]
+        needs_logits = [work.request.sampler.needs_logits for work in plan]
         logits = self.language_model.logits(hidden) if rows and any(needs_logits) else hidden
-        read_ends = np.cumsum([work.rows_read for work in plan])
+        output_ends = np.cumsum([work.output_rows for work in plan])
         return [
-            (logits if needs else hidden)[end - work.rows_read : end]
-            for work, needs, end in zip(plan, needs_logits, read_ends, strict=True)
+            (logits if needs else hidden)[end - work.output_rows : end]
+            for work, needs, end in zip(plan, needs_logits, output_ends, strict=True)
         ]
 
     def _embed(self, work: Work) -> Floats:
@@ -197,12 +197,12 @@ class Engine:
             if start < request.prompt_length:
                 self._record_prefill(request, start, end)
             if len(rows):
-                request.reader.read(sequence, rows, partial(self.kv.fork, request))
+                request.sampler.consume(sequence, rows, partial(self.kv.fork, request))
         for request in dict.fromkeys(work.request for work in plan):
             if request.done:
                 self._finish(request, request.outcome(self._name))
-            elif request.task.streams and request.prefilled and isinstance(request.reader, Generation):
-                self._events.append(Wrote(request.task.id, request.reader.settled_text()))
+            elif request.task.streams and request.prefilled and isinstance(request.sampler, TokenSampler):
+                self._events.append(Wrote(request.task.id, request.sampler.settled_text()))
 
     def _record_prefill(self, request: Request, start: int, end: int) -> None:
         self.kv.record(request, start, end)

@@ -8,7 +8,7 @@ from ..cache.keys import Producer
 from ..cache.kv_store import DEFAULT_BUDGET_BYTES, KvStore
 from ..cache.redis_tier import RedisTier
 from ..configs.settings import Settings
-from .attention import Decoding
+from .attention import AttentionBackend
 from .blocks import BlockPool
 from .request import Request
 from .sequence import Sequence
@@ -16,15 +16,20 @@ from .sequence import Sequence
 
 class KvCache:
     def __init__(
-        self, model: Decoding, producer: Producer, settings: Settings, redis: RedisTier, wake: Callable[[], None]
+        self,
+        backend: AttentionBackend,
+        producer: Producer,
+        settings: Settings,
+        redis: RedisTier,
+        wake: Callable[[], None],
     ) -> None:
-        self._tensor, self._producer, self._reuse, self._wake = model.kv, producer, settings.prefix_cache, wake
-        self.block_size, self.capacity_tokens = model.block_size, model.block_count * model.block_size
-        self.blocks = BlockPool(model.block_count)
+        self._tensor, self._producer, self._reuse, self._wake = backend.kv, producer, settings.prefix_cache, wake
+        self.block_size, self.capacity_tokens = backend.block_size, backend.block_count * backend.block_size
+        self.blocks = BlockPool(backend.block_count)
         budget_bytes = DEFAULT_BUDGET_BYTES if settings.redis_kv_bytes is None else settings.redis_kv_bytes
         self._store = None
-        if budget_bytes and model.kv is not None:
-            self._store = KvStore(redis, budget_bytes, block_bytes=model.kv[:, 0].nbytes)
+        if budget_bytes and backend.kv is not None:
+            self._store = KvStore(redis, budget_bytes, block_bytes=backend.kv[:, 0].nbytes)
 
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)

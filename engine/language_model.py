@@ -10,12 +10,12 @@ from ..configs.settings import Settings
 from ..models.attention import Window
 from ..models.registry import Model
 from ..models.rotary import Positions
-from .attention import Decoding, Floats, PagedDecoding, PlainDecoding
+from .attention import AttentionBackend, Floats, PagedBackend, PlainBackend
 from .devices import Device
 
 log = logging.getLogger(__name__)
 
-_DECODINGS: dict[str, Callable[..., Decoding]] = {"paged": PagedDecoding, "plain": PlainDecoding}  # the best first
+_BACKENDS: dict[str, Callable[..., AttentionBackend]] = {"paged": PagedBackend, "plain": PlainBackend}  # the best first
 
 
 class LanguageModel:
@@ -24,10 +24,10 @@ class LanguageModel:
         if device.needs_static_shapes:
             raise SetupError(f"{device.name} cannot run the language model: name it as --encoder-device instead")
         self._head = device.compile(self._decoder.head_graph()).create_infer_request()
-        for attention in _DECODINGS if settings.attention == "auto" else [settings.attention]:
+        for attention in _BACKENDS if settings.attention == "auto" else [settings.attention]:
             try:
                 self.attention = attention
-                self.decoding = _DECODINGS[attention](self._decoder, device, settings.kv_cache_bytes)
+                self.backend = _BACKENDS[attention](self._decoder, device, settings.kv_cache_bytes)
                 self._warm_up()
                 return
             except (RuntimeError, AttributeError, TypeError, FloatingPointError) as error:  # a private operation's
@@ -46,7 +46,7 @@ class LanguageModel:
         last_rows = np.cumsum([window.end - window.start for window in windows]) - 1
         rotation = self._config.rope_scaling.inputs(positions, self._config.head_size)
         inputs = {"embeddings": embeddings[:, None], **rotation}
-        hidden = self.decoding.run(inputs, windows, np.array([*rows, *last_rows], np.int32))
+        hidden = self.backend.run(inputs, windows, np.array([*rows, *last_rows], np.int32))
         if not np.isfinite(hidden).all():  # before any of this step's KV can be shared
             raise FloatingPointError("the language model returned values that are not finite")
         self._weights.check_unchanged()
@@ -58,7 +58,7 @@ class LanguageModel:
 
     def _warm_up(self) -> None:
         """Also proves that the device keeps KV from one call to the next, which every answer rests on."""
-        end = self.decoding.block_size + 2
+        end = self.backend.block_size + 2
         embeddings, positions = self.embed(list(range(end))), self._config.rope_scaling.positions(end, [])
         self.forward(embeddings[:-1], positions[:-1], [Window(0, end - 1, [0, 1])], [])
         chunked = self.forward(embeddings[-1:], positions[-1:], [Window(end - 1, end, [0, 1])], [0])

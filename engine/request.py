@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..cache.keys import Key
 from ..models.layout import Pixels
 from ..models.rotary import Rotary
-from .samplers import Reader
+from .samplers import Sampler
 from .sequence import Sequence
 from .tasks import Outcome, Span, Task, TileSource, TokenSource
 
@@ -19,7 +19,7 @@ ReadMedia = Callable[[str], bytes]  # from an item's digest; may block
 
 
 @dataclass(frozen=True)
-class Cut:
+class DecodedItem:
     """A decoded item, tile by tile."""
 
     keys: list[Key]
@@ -32,12 +32,12 @@ class ItemState:
 
     span: Span
     tile_keys: list[Key] = field(default_factory=list)  # from the cache, or else from decoding
-    cut: Future[Cut] | None = None  # only after a miss
-    pixels: list[Pixels] = field(default_factory=list)  # once `tile_keys` are those of `cut`
+    decoded: Future[DecodedItem] | None = None  # only after a miss
+    pixels: list[Pixels] = field(default_factory=list)  # once `tile_keys` are those of `decoded`
 
 
 @dataclass(eq=False)
-class Slot:
+class TileSlot:
     """The positions that one tile fills."""
 
     start: int
@@ -56,7 +56,7 @@ class Slot:
 class Request:
     task: Task
     read_media: ReadMedia
-    reader: Reader
+    sampler: Sampler
     rotary: InitVar[Rotary]
     chunks: int = 0
     tokens: Counter[TokenSource] = field(default_factory=Counter)
@@ -69,11 +69,11 @@ class Request:
     def __post_init__(self, rotary: Rotary) -> None:
         prompt = self.task.prompt
         self.prompt_length = len(prompt.token_ids)
-        self.trunk = Sequence(list(prompt.token_ids), first_read=self.prompt_length - 1)
+        self.trunk = Sequence(list(prompt.token_ids), first_output=self.prompt_length - 1)
         self.sequences = [self.trunk]  # more only for choices
         items = {span.digest: ItemState(span) for span in prompt.spans}
         self.slots = [
-            Slot(start, start + span.layout.tile_tokens, items[span.digest], tile)
+            TileSlot(start, start + span.layout.tile_tokens, items[span.digest], tile)
             for span in prompt.spans
             for tile, start in enumerate(span.tile_starts)
         ]
@@ -92,20 +92,20 @@ class Request:
     def done(self) -> bool:
         return all(sequence.caught_up for sequence in self.sequences)
 
-    def slots_between(self, start: int, end: int) -> list[Slot]:
+    def slots_between(self, start: int, end: int) -> list[TileSlot]:
         return [slot for slot in self.slots if slot.start < end and slot.end > start]
 
-    def missing_slots(self, next_tokens: int) -> list[Slot]:
+    def missing_slots(self, next_tokens: int) -> list[TileSlot]:
         start = self.trunk.computed
         return [slot for slot in self.slots_between(start, start + next_tokens) if slot.embedding is None]
 
     def drop_tiles(self) -> None:
         self.tiles.clear()
         for slot in self.slots:
-            slot.embedding = slot.item.cut = None
+            slot.embedding = slot.item.decoded = None
             slot.item.pixels = []
 
     def outcome(self, worker: str) -> Outcome:
         sources = (slot.source for slot in self.slots)
         tiles = tuple(tuple(next(sources) for _ in span.tile_starts) for span in self.task.prompt.spans)
-        return Outcome(self.reader.answer(), worker, self.chunks, tiles, self.tokens)
+        return Outcome(self.sampler.output(), worker, self.chunks, tiles, self.tokens)

@@ -1,6 +1,6 @@
 """What each goal makes of the model's outputs.
 
-A reader that wants more gives its sequence more tokens. A request is done once all its sequences have caught up.
+A sampler that wants more gives its sequence more tokens. A request is done once all its sequences have caught up.
 """
 
 from collections import deque
@@ -12,26 +12,26 @@ import numpy as np
 from ..models.registry import Model
 from .attention import Floats
 from .sequence import Sequence
-from .tasks import Answer, Embedded, Generate, Generated, Goal, Sampled, Score, Scored
+from .tasks import Embedded, Generate, Generated, Goal, Output, Sampled, Score, Scored
 
 Fork = Callable[[Sequence], Sequence | None]  # a copy that shares the KV so far, if there is room for one
 
 _MAX_LANES = 32  # choices of one request that are scored side by side
 
 
-class Reader(Protocol):
+class Sampler(Protocol):
     needs_logits: bool
 
-    def read(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
+    def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
         """`rows` are the logits, or else hidden states, of the positions just before `sequence.computed`."""
 
-    def answer(self) -> Answer: ...
+    def output(self) -> Output: ...
 
 
-def reader_for(goal: Goal, model: Model) -> Reader:
+def sampler_for(goal: Goal, model: Model) -> Sampler:
     if isinstance(goal, Generate):
-        return Generation(goal, model)
-    return Scoring(goal) if isinstance(goal, Score) else Pooling()
+        return TokenSampler(goal, model)
+    return ChoiceScorer(goal) if isinstance(goal, Score) else Pooler()
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -40,7 +40,7 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted
 
 
-class Generation:
+class TokenSampler:
     needs_logits = True
 
     def __init__(self, goal: Generate, model: Model) -> None:
@@ -49,7 +49,7 @@ class Generation:
         self._tokens: list[Sampled] = []
         self._finish_reason: Literal["stop", "length"] = "length"
 
-    def read(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
+    def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
         if not self._goal.max_tokens:
             return
         logprobs = log_softmax(rows[-1])
@@ -60,7 +60,7 @@ class Generation:
         elif len(self._tokens) < self._goal.max_tokens:
             sequence.token_ids.append(token_id)
 
-    def answer(self) -> Generated:
+    def output(self) -> Generated:
         return Generated(self._text()[0], tuple(self._tokens), self._finish_reason)
 
     def settled_text(self) -> str:
@@ -92,7 +92,7 @@ class Generation:
         return tuple((int(token_id), float(logprobs[token_id])) for token_id in best[np.argsort(-logprobs[best])])
 
 
-class Scoring:
+class ChoiceScorer:
     """The prompt's last row scores every first token. Then lanes rewind to the prompt's end for choice after choice."""
 
     needs_logits = True
@@ -104,7 +104,7 @@ class Scoring:
         self._choice_of: dict[Sequence, int] = {}
         self._prompt_length = 0
 
-    def read(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
+    def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
         logprobs = log_softmax(rows)
         if sequence in self._choice_of:
             index = self._choice_of[sequence]
@@ -118,20 +118,20 @@ class Scoring:
         if sequence.caught_up and self._unscored:
             self._take_next(sequence)
 
-    def answer(self) -> Scored:
+    def output(self) -> Scored:
         return Scored(tuple(map(float, self._totals)))
 
     def _take_next(self, lane: Sequence) -> None:
         index = self._choice_of[lane] = self._unscored.popleft()
         lane.token_ids[self._prompt_length :] = self._choices[index][:-1]
-        lane.computed = lane.first_read = self._prompt_length
+        lane.computed = lane.first_output = self._prompt_length
 
 
-class Pooling:
+class Pooler:
     needs_logits = False
 
-    def read(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
+    def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
         self._vector = rows[-1] / np.linalg.norm(rows[-1])
 
-    def answer(self) -> Embedded:
+    def output(self) -> Embedded:
         return Embedded(self._vector)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 @dataclass(eq=False)
 class Sequence:
     token_ids: list[int]
-    first_read: int  # the first position whose output anybody needs
+    first_output: int  # the first position whose output anybody needs
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # the one counter of progress: tokens whose KV exists
 

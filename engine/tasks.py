@@ -102,14 +102,14 @@ class Embedded:
     vector: NDArray[np.float32]
 
 
-Answer = Generated | Scored | Embedded
+Output = Generated | Scored | Embedded
 
 
 @dataclass(frozen=True)
 class Outcome:
     """A task's answer, and where each of its tiles and tokens came from."""
 
-    answer: Answer
+    output: Output
     worker: str
     chunks: int
     tiles: tuple[tuple[TileSource, ...], ...]  # for each span, for each tile
@@ -119,7 +119,7 @@ class Outcome:
 OnText = Callable[[str], object]  # gets the text so far of a task that streams
 
 
-class Pool(Protocol):
+class Executor(Protocol):
     def submit(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None = None) -> Future[Outcome]:
         """`media` holds the bytes behind the task's digests. The future may fail with a `RequestError`."""
 

@@ -13,7 +13,7 @@ from ..configs.errors import RequestError
 from ..media.items import open_item
 from ..models.family import Family
 from .encoder import Encoder
-from .request import Cut, ItemState, ReadMedia, Request, Slot
+from .request import DecodedItem, ItemState, ReadMedia, Request, TileSlot
 from .tasks import Span, TileSource
 
 # "claimed": other workers are encoding all that is missing. "pending": it waits for pixels, or for its turn.
@@ -28,11 +28,11 @@ class TileSupply:
     ) -> None:
         self._family, self._encoder, self._store, self._producer, self._wake = family, encoder, store, producer, wake
         self._decoding = ThreadPoolExecutor(1, "decode")  # beside inference, and one huge picture at a time
-        self._cuts: WeakValueDictionary[tuple[Key, str], Future[Cut]] = WeakValueDictionary()  # shared while in use
+        self._in_use: WeakValueDictionary[tuple[Key, str], Future[DecodedItem]] = WeakValueDictionary()
         self.encoded = 0
         self.decoding_began_s: float | None = None
 
-    def gather(self, request: Request, slots: list[Slot], may_encode: bool) -> Gathered:
+    def gather(self, request: Request, slots: list[TileSlot], may_encode: bool) -> Gathered:
         """Fills what it can of `slots` without waiting, and encodes one tile at most."""
         for item in dict.fromkeys(slot.item for slot in slots):
             self._learn_keys(request, item)
@@ -50,7 +50,7 @@ class TileSupply:
             return "complete"
         return "claimed" if may_encode and all(slot.item.pixels for slot in missing) else "pending"
 
-    def _encode(self, request: Request, slot: Slot) -> dict[Key, Hit]:
+    def _encode(self, request: Request, slot: TileSlot) -> dict[Key, Hit]:
         """Nothing, if another worker is at it."""
         assert slot.key
         with self._store.claim(slot.key) as won:
@@ -63,7 +63,7 @@ class TileSupply:
             self._store.put(slot.key, entry)
             return {slot.key: Hit(entry, "local")}
 
-    def _fill(self, request: Request, slots: list[Slot], hits: dict[Key, Hit]) -> None:
+    def _fill(self, request: Request, slots: list[TileSlot], hits: dict[Key, Hit]) -> None:
         for slot in slots:
             if slot.key in request.tiles:
                 slot.embedding, slot.source = request.tiles[slot.key], "local_hits"
@@ -72,34 +72,34 @@ class TileSupply:
                 slot.source = "encoded" if hit.entry.cause == request.task.id else _SOURCES[hit.tier]
 
     def _learn_keys(self, request: Request, item: ItemState) -> None:
-        if item.cut is None and not item.tile_keys:
+        if item.decoded is None and not item.tile_keys:
             item.tile_keys = self._store.get_tile_keys(self._item_key(request, item))
-        elif item.cut and item.cut.done() and not item.pixels:
-            cut = item.cut.result()
+        elif item.decoded and item.decoded.done() and not item.pixels:
+            decoded = item.decoded.result()
             # The pixels have the last word: another build of a decoder may have listed other tiles.
-            item.tile_keys, item.pixels = cut.keys, cut.pixels
-            self._store.put_tile_keys(self._item_key(request, item), cut.keys)
+            item.tile_keys, item.pixels = decoded.keys, decoded.pixels
+            self._store.put_tile_keys(self._item_key(request, item), decoded.keys)
 
     def _start_decoding(self, request: Request, item: ItemState) -> None:
-        if item.cut is None:
+        if item.decoded is None:
             identity = self._item_key(request, item), item.span.name  # an error would name the file
-            item.cut = self._cuts.get(identity) or self._decoding.submit(
-                self._timed_cut, item.span, request.task.prompt.cache_salt, request.read_media
+            item.decoded = self._in_use.get(identity) or self._decoding.submit(
+                self._timed_decode, item.span, request.task.prompt.cache_salt, request.read_media
             )
-            self._cuts[identity] = item.cut
-            item.cut.add_done_callback(lambda _: self._wake())
+            self._in_use[identity] = item.decoded
+            item.decoded.add_done_callback(lambda _: self._wake())
 
     def _item_key(self, request: Request, item: ItemState) -> Key:
         return self._producer.item_key(request.task.prompt.cache_salt, item.span.digest)
 
-    def _timed_cut(self, span: Span, salt: str, read_media: ReadMedia) -> Cut:
+    def _timed_decode(self, span: Span, salt: str, read_media: ReadMedia) -> DecodedItem:
         self.decoding_began_s = time.monotonic()
         try:
-            return self._cut(span, salt, read_media)
+            return self._decode(span, salt, read_media)
         finally:
             self.decoding_began_s = None
 
-    def _cut(self, span: Span, salt: str, read_media: ReadMedia) -> Cut:
+    def _decode(self, span: Span, salt: str, read_media: ReadMedia) -> DecodedItem:
         data = read_media(span.digest)
         if item_digest(data, span.tiling.options) != span.digest:
             raise RequestError(f"the bytes of {span.name} are not those that were hashed", 500, "internal_error")
@@ -107,4 +107,4 @@ class TileSupply:
         if self._family.layout(item, span.tiling) != span.layout:
             raise RequestError(f"the driver and a worker read different headers in {span.name}", code="media_error")
         pixels = list(self._family.tiles(item, span.tiling))
-        return Cut([self._producer.tile_key(salt, tile) for tile in pixels], pixels)
+        return DecodedItem([self._producer.tile_key(salt, tile) for tile in pixels], pixels)

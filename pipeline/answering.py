@@ -11,7 +11,7 @@ from pathlib import Path
 from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Precisions, Settings
-from ..engine.tasks import Embed, Generate, Goal, OnText, Outcome, Pool, Prompt, Score, Task
+from ..engine.tasks import Embed, Executor, Generate, Goal, OnText, Outcome, Prompt, Score, Task
 from ..media.reader import MediaReader
 from ..models.registry import Model
 from .bodies import Body, ChatBody, EmbeddingsBody, parse_body
@@ -41,9 +41,9 @@ def load_template(model: Model, settings: Settings) -> ChatTemplate:
 
 class Pipeline:
     def __init__(
-        self, model: Model, template: ChatTemplate, settings: Settings, precisions: Precisions, pool: Pool
+        self, model: Model, template: ChatTemplate, settings: Settings, precisions: Precisions, executor: Executor
     ) -> None:
-        self._model, self._template, self._pool = model, template, pool
+        self._model, self._template, self._executor = model, template, executor
         self._precision = " and ".join(precisions) + " or others" * settings.mixed_precision
         self._prompts = PromptBuilder(model, template, settings.detail)
         self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder == "f32" else 2)
@@ -73,7 +73,7 @@ class Pipeline:
     def submit(self, prepared: Prepared, on_text: OnText | None = None) -> Future[Json]:
         """Fails with a `RequestError`, which the caller passes to `count_failure`. Cancelling it stops the work."""
         body, tasks = prepared.body, prepared.tasks  # the callbacks must not keep the media alive
-        parts = [self._pool.submit(task, prepared.media, on_text) for task in tasks]
+        parts = [self._executor.submit(task, prepared.media, on_text) for task in tasks]
         response: Future[Json] = Future()
         pending, lock = set(parts), threading.Lock()
 
@@ -102,7 +102,7 @@ class Pipeline:
 
     def _count(self, counts: Counter[str]) -> None:
         counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
-        self._pool.count(counts)
+        self._executor.count(counts)
 
     def _respond(self, body: Body, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> Json:
         if isinstance(body, ChatBody):

@@ -30,7 +30,7 @@ _SCHEMA = """
 """
 
 
-class Entry(NamedTuple):
+class IndexedLine(NamedTuple):
     number: int
     offset: int
     length: int
@@ -61,25 +61,25 @@ class Batch:
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
-    def entries(self) -> Iterator[Entry]:
+    def indexed_lines(self) -> Iterator[IndexedLine]:
         """In the file's order, except that each line is followed by its kin, however far apart they stand."""
         query = """SELECT number, lines.offset, length, checksum, repeats, fingerprint
                    FROM lines LEFT JOIN earlier USING (custom_id)
                    ORDER BY min(number) OVER (PARTITION BY family),
                             min(number) OVER (PARTITION BY family, branch), number"""
-        return map(Entry._make, self._index.execute(query))
+        return map(IndexedLine._make, self._index.execute(query))
 
     def raw_lines(self) -> Iterator[tuple[int, bytes]]:
         self._input.seek(0)
         return ((number, raw) for number, _, raw in raw_lines(self._input))
 
-    def read(self, entry: Entry) -> Line:
-        raw = os.pread(self._input.fileno(), entry.length, entry.offset)
-        if zlib.crc32(raw) != entry.checksum:
+    def read(self, indexed: IndexedLine) -> Line:
+        raw = os.pread(self._input.fileno(), indexed.length, indexed.offset)
+        if zlib.crc32(raw) != indexed.checksum:
             raise SetupError(f"{self.input_path} changed during the run: run again to go on with its new content")
         line = parse_line(raw)
-        if entry.repeats:
-            fault = RequestError(f"custom_id repeats that of line {entry.repeats}", code="duplicate_custom_id")
+        if indexed.repeats:
+            fault = RequestError(f"custom_id repeats that of line {indexed.repeats}", code="duplicate_custom_id")
             return Line(line.custom_id, fault=fault)
         return line
 

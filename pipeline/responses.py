@@ -18,7 +18,7 @@ Json = dict[str, Any]
 
 
 def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Tokenizer) -> Json:
-    answer = outcome.answer
+    answer = outcome.output
     if isinstance(answer, Generated):
         content, length = answer.text, len(answer.tokens)
         logprobs = token_logprobs(answer.tokens, tokenizer) if body.logprobs else None
@@ -43,8 +43,8 @@ def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Token
 def embeddings_response(body: EmbeddingsBody, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> Json:
     data = []
     for index, outcome in enumerate(outcomes):
-        assert isinstance(outcome.answer, Embedded)
-        vector = outcome.answer.vector.astype("<f4")
+        assert isinstance(outcome.output, Embedded)
+        vector = outcome.output.vector.astype("<f4")
         embedding = base64.b64encode(vector.tobytes()).decode() if body.encoding_format == "base64" else vector.tolist()
         data.append({"object": "embedding", "index": index, "embedding": embedding})
     return {"object": "list", "data": data, **_accounting(tasks, outcomes, 0, body.return_token_ids)}

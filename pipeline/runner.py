@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ..configs.errors import SetupError, as_request_error
 from ..media.reader import MediaReader
 from .answering import Pipeline
-from .batch import Batch, Entry
+from .batch import Batch, IndexedLine
 from .batch_output import answered_row, failed_row
 from .responses import Json
 
@@ -74,13 +74,13 @@ class Runner:
     def run(self, limit: int | None = None, on_progress: OnProgress | None = None) -> Progress:
         """Runs until every line has a row, or `limit` lines have got a new one."""
         progress, started_s = Progress(self._batch.total), time.monotonic()
-        entries, unfinished = self._batch.entries(), 0
+        indexed_lines, unfinished = self._batch.indexed_lines(), 0
         readers = ThreadPoolExecutor(_READERS, "reader")
         try:
             while True:
                 room = self._window if limit is None else min(self._window, limit - progress.answered - progress.failed)
-                while unfinished < room and (entry := next(entries, None)):
-                    readers.submit(self._start, entry)
+                while unfinished < room and (indexed := next(indexed_lines, None)):
+                    readers.submit(self._start, indexed)
                     unfinished += 1
                 if not unfinished:
                     break
@@ -101,21 +101,21 @@ class Runner:
         self._batch.finish()
         return progress
 
-    def _start(self, entry: Entry) -> None:
+    def _start(self, indexed: IndexedLine) -> None:
         custom_id = None
         try:
-            line = self._batch.read(entry)
+            line = self._batch.read(indexed)
             custom_id = line.custom_id
             if line.fault:
                 raise line.fault
             prepared = self._pipeline.prepare(line.url, line.body, self._reader)
             fingerprint = prepared.fingerprint
-            if fingerprint == entry.answered_as:
+            if fingerprint == indexed.answered_as:
                 self._finished.put(None)
                 return
             response = self._pipeline.submit(prepared)
         except Exception as error:
-            self._fail(entry, custom_id, error)
+            self._fail(indexed, custom_id, error)
             return
 
         def finish(_: object) -> None:
@@ -123,18 +123,18 @@ class Runner:
             if response.cancelled():
                 return
             if error := response.exception():
-                self._fail(entry, custom_id, error)
+                self._fail(indexed, custom_id, error)
             else:
-                self._finished.put(answered_row(entry.number, custom_id, response.result(), fingerprint))
+                self._finished.put(answered_row(indexed.number, custom_id, response.result(), fingerprint))
 
         self._in_pool.add(response)
         response.add_done_callback(finish)
         if self._stopped.is_set():
             response.cancel()
 
-    def _fail(self, entry: Entry, custom_id: str | None, error: BaseException) -> None:
+    def _fail(self, indexed: IndexedLine, custom_id: str | None, error: BaseException) -> None:
         if isinstance(error, SetupError) or self._stopped.is_set():
             self._finished.put(error)
             return
         self._pipeline.count_failure()
-        self._finished.put(failed_row(entry.number, custom_id, as_request_error(error)))
+        self._finished.put(failed_row(indexed.number, custom_id, as_request_error(error)))

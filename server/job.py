@@ -65,7 +65,7 @@ def run_batch(batch_id: str) -> int:
 
     with contextlib.ExitStack() as stack:
         session = Session.join(Settings.model_construct(pool=load_settings().pool), stack)
-        settings = session.client.blueprint.settings
+        settings = session.client.config.settings
         folder = BatchFolder.of(settings, batch_id)
         try:
             batch = stack.enter_context(Batch(folder.input, folder.rows))

@@ -15,9 +15,9 @@ import ray
 from ..configs.errors import SetupError
 from ..engine.events import Finished, Wrote
 from ..engine.tasks import OnText, Outcome, Task
-from .pool import Letter, News, Notice
+from .pool import ClientMessage, Notice, PoolMessage
 from .stats import Snapshot
-from .worker import Blueprint
+from .worker import PoolConfig
 
 log = logging.getLogger(__name__)
 
@@ -35,14 +35,14 @@ def call(reference: Any) -> Any:
 
 
 class PoolClient:
-    """A `pipeline.tasks.Pool`. Safe across threads."""
+    """An `engine.tasks.Executor`. Safe across threads."""
 
     def __init__(self, actor: Any, is_owner: bool) -> None:
         self._actor, self._id = actor, uuid.uuid4().hex
-        self.blueprint: Blueprint = self.ask("join", self._id, is_owner)
+        self.config: PoolConfig = self.ask("join", self._id, is_owner)
         self.own_counts: Counter[str] = Counter()
         self._changed = threading.Condition()
-        self._letter = Letter()
+        self._message = ClientMessage()
         self._sending = threading.Lock()
         self._futures: dict[str, Future[Outcome]] = {}
         self._listeners: dict[str, OnText] = {}
@@ -72,7 +72,7 @@ class PoolClient:
             self._futures[task.id] = future
             if on_text:
                 self._listeners[task.id] = on_text
-            self._letter.tasks.append((task, {digest: self._media[digest][0] for digest in media}))
+            self._message.tasks.append((task, {digest: self._media[digest][0] for digest in media}))
             self._changed.notify_all()
         future.add_done_callback(partial(self._release, task.id, list(media)))
         return future
@@ -80,7 +80,7 @@ class PoolClient:
     def count(self, counts: Counter[str]) -> None:
         with self._changed:
             self.own_counts.update(counts)
-            self._letter.counts.update(counts)
+            self._message.counts.update(counts)
             self._changed.notify_all()
 
     def ask(self, method: str, *arguments: object) -> Any:
@@ -111,7 +111,7 @@ class PoolClient:
             del self._futures[task_id]
             self._listeners.pop(task_id, None)
             if future.cancelled():
-                self._letter.cancelled.append(task_id)
+                self._message.cancelled.append(task_id)
             for digest in digests:
                 self._media_users[digest] -= 1
                 if not self._media_users[digest]:
@@ -128,19 +128,19 @@ class PoolClient:
 
     def _send(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._failure or self._letter != Letter())
+            self._changed.wait_for(lambda: self._failure or self._message != ClientMessage())
         self._post()
 
     def _post(self) -> None:
-        """One letter at a time, so that they stay in order and what piles up meanwhile goes in one call."""
+        """One message at a time, so that they stay in order and what piles up meanwhile goes in one call."""
         with self._sending:
             with self._changed:
-                letter, self._letter = self._letter, Letter()
-            self.ask("post", self._id, letter)
+                message, self._message = self._message, ClientMessage()
+            self.ask("post", self._id, message)
 
     def _receive(self) -> None:
-        news: list[News] = self.ask("collect", self._id)
-        for item in news:
+        messages: list[PoolMessage] = self.ask("collect", self._id)
+        for item in messages:
             if isinstance(item, Notice):
                 self._say_once(item.text)
             elif isinstance(item, Wrote):

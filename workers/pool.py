@@ -12,11 +12,11 @@ from ..configs.settings import Settings
 from ..engine.events import Cold, Finished, Prefilled, Wrote
 from ..engine.tasks import Task
 from ..models.registry import ModelId
-from .cluster.fleet import Member
+from .cluster.fleet import WorkerHandle
 from .cluster.supervisor import Supervisor
-from .router import Job, Router
+from .router import RoutedTask, Router
 from .stats import Histogram, Snapshot
-from .worker import Blueprint, Media, Report
+from .worker import Media, PoolConfig, Report
 
 _MAX_DEATHS = 3
 _HEARTBEAT_S = 1.0
@@ -28,11 +28,11 @@ class Notice:
     text: str
 
 
-News = Finished | Wrote | Notice | SetupError
+PoolMessage = Finished | Wrote | Notice | SetupError
 
 
 @dataclass
-class Letter:
+class ClientMessage:
     """All that a client has to say, in one call."""
 
     tasks: list[tuple[Task, Media]] = field(default_factory=list)
@@ -43,7 +43,7 @@ class Letter:
 @dataclass
 class _Client:
     is_owner: bool  # the pool ends with it, so it may stay silent for any time
-    mailbox: asyncio.Queue[News] = field(default_factory=asyncio.Queue)
+    mailbox: asyncio.Queue[PoolMessage] = field(default_factory=asyncio.Queue)
     heard_at_s: float = field(default_factory=time.monotonic)
 
 
@@ -53,7 +53,7 @@ class PoolActor:
     def __init__(self, settings: Settings) -> None:
         self._router = Router(settings.max_running)
         self._supervisor = Supervisor(settings, listener=self)
-        self._jobs: dict[str, Job] = {}
+        self._jobs: dict[str, RoutedTask] = {}
         self._clients: dict[str, _Client] = {}
         self._counts: Counter[str] = Counter()
         self._queue_time, self._time_to_first_token = Histogram(), Histogram()
@@ -66,38 +66,40 @@ class PoolActor:
         self._watching = asyncio.create_task(self._watch())
         self._started.set()
 
-    async def join(self, client: str, is_owner: bool) -> Blueprint:
+    async def join(self, client: str, is_owner: bool) -> PoolConfig:
         await self._started.wait()
         self._clients[client] = _Client(is_owner)
         for text in self._supervisor.notices:
             self._tell(client, Notice(text))
-        return self._supervisor.fleet.blueprint
+        return self._supervisor.fleet.config
 
     async def leave(self, client: str) -> None:
-        await self.post(client, Letter(cancelled=[job.task.id for job in self._jobs.values() if job.client == client]))
+        await self.post(
+            client, ClientMessage(cancelled=[job.task.id for job in self._jobs.values() if job.client == client])
+        )
         self._tell(client, SetupError("the pool is closed"))
         self._clients.pop(client, None)
 
-    async def post(self, client: str, letter: Letter) -> None:
-        self._counts += letter.counts
-        for task, media in letter.tasks:
-            self._jobs[task.id] = Job(task, media, client, arrived_at_s=time.monotonic())
+    async def post(self, client: str, message: ClientMessage) -> None:
+        self._counts += message.counts
+        for task, media in message.tasks:
+            self._jobs[task.id] = RoutedTask(task, media, client, arrived_at_s=time.monotonic())
             self._router.enqueue(self._jobs[task.id])
-        for job in filter(None, map(self._jobs.get, letter.cancelled)):
+        for job in filter(None, map(self._jobs.get, message.cancelled)):
             self._call_off(job, [job.worker])
             self._forget(job)
         self._dispatch()
 
-    async def collect(self, client: str) -> list[News]:
-        """Waits for news, but no longer than a heartbeat."""
+    async def collect(self, client: str) -> list[PoolMessage]:
+        """Waits for a message, but no longer than a heartbeat."""
         if client not in self._clients:
             raise SetupError("the pool no longer knows this run, which was silent for too long")
         self._clients[client].heard_at_s = time.monotonic()
-        mailbox, news = self._clients[client].mailbox, []
+        mailbox, messages = self._clients[client].mailbox, []
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_S):
-                news.append(await mailbox.get())
-        return news + [mailbox.get_nowait() for _ in range(mailbox.qsize())]
+                messages.append(await mailbox.get())
+        return messages + [mailbox.get_nowait() for _ in range(mailbox.qsize())]
 
     async def snapshot(self) -> Snapshot:
         redis, fleet = await self._supervisor.check_redis(), self._supervisor.fleet
@@ -108,14 +110,14 @@ class PoolActor:
             redis=redis,
             startup_s=self._startup_s,
             serving_s=time.time() - self._ready_at_s,
-            workers=[member.describe() for member in fleet.members.values()],
+            workers=[worker.describe() for worker in fleet.workers.values()],
             notices=self._supervisor.notices,
             queue_time=self._queue_time,
             time_to_first_token=self._time_to_first_token,
         )
 
     async def has_ready_worker(self) -> bool:
-        return any(member.state == "ready" for member in self._supervisor.fleet.members.values())
+        return any(worker.state == "ready" for worker in self._supervisor.fleet.workers.values())
 
     async def flush(self) -> None:
         await self._supervisor.fleet.flush()
@@ -129,11 +131,11 @@ class PoolActor:
     async def close(self) -> None:
         self._supervisor.close()
 
-    def worker_ready(self, member: Member) -> None:
-        self._router.add_worker(member.id)
+    def worker_ready(self, worker: WorkerHandle) -> None:
+        self._router.add_worker(worker.id)
         self._dispatch()
 
-    def worker_reported(self, member: Member, report: Report) -> None:
+    def worker_reported(self, worker: WorkerHandle, report: Report) -> None:
         for event in report.events:
             job = self._jobs.get(event.task_id)
             if job is None:  # cancelled
@@ -149,11 +151,11 @@ class PoolActor:
                     self._forget(job)
         self._dispatch()
 
-    def worker_lost(self, member: Member) -> None:
-        for client in self._clients if member.state == "ready" else ():
-            self._tell(client, Notice(f"A worker on {member.seat.node} died or hung. Its requests run again."))
-        for job in self._router.remove_worker(member.id):
-            job.deaths += member.state != "stopping"
+    def worker_lost(self, worker: WorkerHandle) -> None:
+        for client in self._clients if worker.state == "ready" else ():
+            self._tell(client, Notice(f"A worker on {worker.placement.node} died or hung. Its requests run again."))
+        for job in self._router.remove_worker(worker.id):
+            job.deaths += worker.state != "stopping"
             self._call_off(job, job.helpers)
             job.helpers.clear()
             self._router.enqueue(job)
@@ -163,8 +165,8 @@ class PoolActor:
                 self._forget(job)
         self._dispatch()
 
-    def drain(self, member: Member) -> bool:
-        return self._router.drain(member.id)
+    def drain(self, worker: WorkerHandle) -> bool:
+        return self._router.drain(worker.id)
 
     async def _watch(self) -> None:
         while True:
@@ -172,33 +174,33 @@ class PoolActor:
             await asyncio.sleep(_HEARTBEAT_S)
             try:
                 await self._supervisor.adjust(self._router.queued, len(self._jobs) - self._router.queued)
-                news: list[News] = [Notice(text) for text in self._supervisor.notices if text not in known]
+                messages: list[PoolMessage] = [Notice(text) for text in self._supervisor.notices if text not in known]
             except SetupError as error:  # no worker is left, and none can start
-                news = [error]
+                messages = [error]
             for name, client in list(self._clients.items()):
-                for item in news:
+                for item in messages:
                     client.mailbox.put_nowait(item)
                 if not client.is_owner and time.monotonic() - client.heard_at_s > _CLIENT_TIMEOUT_S:
                     await self.leave(name)
 
-    def _tell(self, client: str, news: News) -> None:
+    def _tell(self, client: str, message: PoolMessage) -> None:
         if client in self._clients:
-            self._clients[client].mailbox.put_nowait(news)
+            self._clients[client].mailbox.put_nowait(message)
 
-    def _forget(self, job: Job) -> None:
+    def _forget(self, job: RoutedTask) -> None:
         self._router.remove(self._jobs.pop(job.task.id))
         self._call_off(job, job.helpers)
 
-    def _call_off(self, job: Job, workers: Iterable[str | None]) -> None:
-        for member in (self._supervisor.fleet.members.get(worker or "") for worker in workers):
-            if member and member.state != "starting":
-                member.actor.cancel.remote(job.task.id)
+    def _call_off(self, job: RoutedTask, workers: Iterable[str | None]) -> None:
+        for worker in (self._supervisor.fleet.workers.get(name or "") for name in workers):
+            if worker and worker.state != "starting":
+                worker.actor.cancel.remote(job.task.id)
 
     def _dispatch(self) -> None:
-        members = self._supervisor.fleet.members
+        workers = self._supervisor.fleet.workers
         for worker, jobs in self._router.assign().items():
-            members[worker].actor.add.remote([(job.task, job.media) for job in jobs])
+            workers[worker].actor.add.remote([(job.task, job.media) for job in jobs])
             for job in jobs:
                 self._queue_time.observe(time.monotonic() - job.arrived_at_s)
         for worker, job, first_token in self._router.assign_help():
-            members[worker].actor.help_with.remote(job.task, job.media, first_token)
+            workers[worker].actor.help_with.remote(job.task, job.media, first_token)

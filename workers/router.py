@@ -22,7 +22,7 @@ _REMEMBERED_A_WORKER = 256
 
 
 @dataclass(eq=False)
-class Job:
+class RoutedTask:
     task: Task
     media: Any
     client: str
@@ -45,24 +45,26 @@ class Job:
         self.group: Hashable = tuple(self.parts) or self.task.id
 
     @property
-    def line_name(self) -> Hashable:
+    def queue_name(self) -> Hashable:
         return self.client, self.task.urgent
 
 
 @dataclass(eq=False)
-class _Line:
+class _ClientQueue:
     """One client's waiting jobs."""
 
     urgent: bool
     served_work: int
-    groups: dict[Hashable, deque[Job]] = field(default_factory=dict)  # jobs with the same parts, oldest group first
+    # Jobs with the same parts, the oldest group first.
+    groups: dict[Hashable, deque[RoutedTask]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
 class _Worker:
     name: str
-    jobs: dict[Job, int] = field(default_factory=dict)  # with the work that only each needs
-    new_work: dict[Job, int] = field(default_factory=dict)  # of those not yet prefilled that brought it new material
+    jobs: dict[RoutedTask, int] = field(default_factory=dict)  # with the work that only each needs
+    # Of the jobs that brought it new material, and are not yet prefilled.
+    new_work: dict[RoutedTask, int] = field(default_factory=dict)
     held: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)
     draining: bool = False
     set_aside: bool = False  # for a job that must run alone
@@ -75,18 +77,18 @@ class _Worker:
 class Router:
     def __init__(self, max_running: int) -> None:
         self._max_running = max_running
-        self._lines: dict[Hashable, _Line] = {}
-        self._suspects: deque[Job] = deque()  # waiting to run alone
+        self._queues: dict[Hashable, _ClientQueue] = {}
+        self._suspects: deque[RoutedTask] = deque()  # waiting to run alone
         self._workers: dict[str, _Worker] = {}
         self._holders: dict[Hashable, set[_Worker]] = {}
-        self._cold: dict[Job, int] = {}  # with the token that their missing tiles start at
+        self._cold: dict[RoutedTask, int] = {}  # with the token that their missing tiles start at
         self._miss_share = 1.0  # of the work of new material, what Redis and the disk have lately failed to save
         self.queued = 0
 
     def add_worker(self, name: str) -> None:
         self._workers[name] = _Worker(name)
 
-    def remove_worker(self, name: str) -> list[Job]:
+    def remove_worker(self, name: str) -> list[RoutedTask]:
         """Returns the jobs that it had."""
         worker = self._workers[name]
         jobs = list(worker.jobs)
@@ -103,29 +105,29 @@ class Router:
         self._forget(worker, keep=0)
         return not worker.jobs
 
-    def enqueue(self, job: Job) -> None:
+    def enqueue(self, job: RoutedTask) -> None:
         self.queued += 1
         if job.deaths:
             self._suspects.append(job)
             return
-        if job.line_name not in self._lines:  # it starts level with the others: no credit for having been away
+        if job.queue_name not in self._queues:  # it starts level with the others: no credit for having been away
             level = min(
-                (line.served_work for line in self._lines.values() if line.urgent == job.task.urgent), default=0
+                (queue.served_work for queue in self._queues.values() if queue.urgent == job.task.urgent), default=0
             )
-            self._lines[job.line_name] = _Line(job.task.urgent, level)
-        self._lines[job.line_name].groups.setdefault(job.group, deque()).append(job)
+            self._queues[job.queue_name] = _ClientQueue(job.task.urgent, level)
+        self._queues[job.queue_name].groups.setdefault(job.group, deque()).append(job)
 
-    def found_cold(self, job: Job, first_token: int) -> None:
+    def found_cold(self, job: RoutedTask, first_token: int) -> None:
         if not job.deaths:  # or else it might take its helpers down too
             self._cold[job] = first_token
 
-    def prefilled(self, job: Job, tiles_encoded: int, tokens_computed: int) -> None:
+    def prefilled(self, job: RoutedTask, tiles_encoded: int, tokens_computed: int) -> None:
         self._cold.pop(job, None)
         if job.worker and (expected := self._workers[job.worker].new_work.pop(job, 0)) and job.task.prompt.spans:
             share = min(1.0, (tiles_encoded * _TILE_WORK + tokens_computed) / expected)
             self._miss_share = max(share, (share + self._miss_share) / 2)  # quick to rise, since overloading is dear
 
-    def remove(self, job: Job) -> None:
+    def remove(self, job: RoutedTask) -> None:
         self._cold.pop(job, None)
         if job.worker:
             worker, job.worker = self._workers[job.worker], None
@@ -134,15 +136,15 @@ class Router:
         else:
             self._dequeue(job)
 
-    def assign(self) -> dict[str, list[Job]]:
+    def assign(self) -> dict[str, list[RoutedTask]]:
         """Hands out all that can go now: urgent jobs first, then from whichever client has been served least."""
         assigned = self._assign_suspects()
         open_workers = {urgent: self._open_workers(urgent) for urgent in (True, False)}
-        offers = {line: self._offers(line, open_workers) for line in self._lines.values()}
+        offers = {queue: self._offers(queue, open_workers) for queue in self._queues.values()}
         while offers:
-            line = min(offers, key=lambda line: (not line.urgent, line.served_work))
-            if (offer := next(offers[line], None)) is None:
-                del offers[line]
+            queue = min(offers, key=lambda queue: (not queue.urgent, queue.served_work))
+            if (offer := next(offers[queue], None)) is None:
+                del offers[queue]
                 continue
             job, worker = offer
             self._give(job, worker)
@@ -152,7 +154,7 @@ class Router:
                     workers.remove(worker)
         return assigned
 
-    def assign_help(self) -> list[tuple[str, Job, int]]:
+    def assign_help(self) -> list[tuple[str, RoutedTask, int]]:
         """Pairs each worker that has nothing to prefill with the cold jobs that it has not been told of."""
         pairs = []
         for worker in self._workers.values() if self._cold else []:
@@ -163,7 +165,7 @@ class Router:
                         pairs.append((worker.name, job, first_token))
         return pairs
 
-    def _assign_suspects(self) -> dict[str, list[Job]]:
+    def _assign_suspects(self) -> dict[str, list[RoutedTask]]:
         """Each to a worker with nothing else to do. While any waits, at least one worker is kept for them."""
         workers, assigned = [worker for worker in self._workers.values() if not worker.draining], {}
         for worker in workers:
@@ -179,12 +181,14 @@ class Router:
     def _open_workers(self, urgent: bool) -> list[_Worker]:
         return [worker for worker in self._workers.values() if self._has_room(worker, urgent, for_new=True)]
 
-    def _offers(self, line: _Line, open_workers: dict[bool, list[_Worker]]) -> Iterator[tuple[Job, _Worker]]:
-        for group in list(islice(line.groups.values(), _LOOKAHEAD_GROUPS)):
-            while group and (worker := self._choose(group[0], open_workers[line.urgent])):
+    def _offers(
+        self, queue: _ClientQueue, open_workers: dict[bool, list[_Worker]]
+    ) -> Iterator[tuple[RoutedTask, _Worker]]:
+        for group in list(islice(queue.groups.values(), _LOOKAHEAD_GROUPS)):
+            while group and (worker := self._choose(group[0], open_workers[queue.urgent])):
                 yield group[0], worker
 
-    def _choose(self, job: Job, open_workers: list[_Worker]) -> _Worker | None:
+    def _choose(self, job: RoutedTask, open_workers: list[_Worker]) -> _Worker | None:
         """The worker that holds most of the job, unless that would leave another idle for longer than it saves."""
         saved: Counter[_Worker] = Counter()
         for part, work in job.parts.items():
@@ -217,32 +221,32 @@ class Router:
         expected = (work * (self._miss_share if job.task.prompt.spans else 1) for job, work in new)
         return len(new) < 2 or sum(expected) < _BACKLOG_WORK
 
-    def _give(self, job: Job, worker: _Worker) -> None:
-        line = self._lines[job.line_name]
+    def _give(self, job: RoutedTask, worker: _Worker) -> None:
+        queue = self._queues[job.queue_name]
         self._dequeue(job)
         job.worker = worker.name
         worker.jobs[job] = job.own_work + _DECODE_WORK * job.task.extra_tokens
         unheld = sum(work for part, work in job.parts.items() if part not in worker.held)
         if unheld or not job.task.prompt.spans:
             worker.new_work[job] = unheld + job.own_work
-        line.served_work += worker.jobs[job] + unheld
+        queue.served_work += worker.jobs[job] + unheld
         for part in job.parts:
             self._holders.setdefault(part, set()).add(worker)
             worker.held[part] = None
             worker.held.move_to_end(part)
         self._forget(worker, keep=_REMEMBERED_A_WORKER)
 
-    def _dequeue(self, job: Job) -> None:
+    def _dequeue(self, job: RoutedTask) -> None:
         self.queued -= 1
         if job.deaths:
             self._suspects.remove(job)
             return
-        groups = self._lines[job.line_name].groups
+        groups = self._queues[job.queue_name].groups
         groups[job.group].remove(job)
         if not groups[job.group]:
             del groups[job.group]
         if not groups:
-            del self._lines[job.line_name]
+            del self._queues[job.queue_name]
 
     def _forget(self, worker: _Worker, keep: int) -> None:
         while len(worker.held) > keep:

@@ -21,7 +21,7 @@ from ..engine.engine import Engine
 from ..engine.events import Event
 from ..engine.tasks import Task
 from ..models.registry import ModelId, load_same_model
-from .cluster.placement import Seat
+from .cluster.placement import Placement
 from .cluster.redis_service import RedisAddress, connect
 
 log = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _HEARTBEAT_S = 1.0
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class PoolConfig:
     """What all workers of a pool have in common."""
 
     settings: Settings
@@ -53,14 +53,14 @@ class Worker:
 
     _step_began_s: float | None = None
 
-    def start(self, name: str, seat: Seat, blueprint: Blueprint) -> dict[str, Any]:
+    def start(self, name: str, placement: Placement, config: PoolConfig) -> dict[str, Any]:
         """Returns what only it knows of itself, once warmed up."""
-        pin_process(seat.cpus if seat.pinned else ())
-        model = load_same_model(blueprint.model)
-        self._redis = RedisTier(connect(blueprint.redis))
+        pin_process(placement.cpus if placement.pinned else ())
+        model = load_same_model(config.model)
+        self._redis = RedisTier(connect(config.redis))
         self._redis.probe_soon()  # so that no request has to find out that it is down
-        self._engine = Engine(name, model, seat.devices, blueprint.settings, self._redis)
-        self._engine.store.label(self._engine.producer, model.id.name, seat.devices.precisions)
+        self._engine = Engine(name, model, placement.devices, config.settings, self._redis)
+        self._engine.store.label(self._engine.producer, model.id.name, placement.devices.precisions)
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         threading.Thread(target=self._run_or_die, name="engine", daemon=True).start()
@@ -80,7 +80,7 @@ class Worker:
         self._order(partial(self._engine.cancel, task_id))
 
     def report(self) -> Report:
-        """Waits for news, but no longer than a heartbeat."""
+        """Waits for an event, but no longer than a heartbeat."""
         events: list[Event] = []
         with contextlib.suppress(queue.Empty):
             events += self._events.get(timeout=_HEARTBEAT_S)

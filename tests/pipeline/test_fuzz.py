@@ -100,7 +100,7 @@ def test_an_output_cut_anywhere_is_resumed_with_its_whole_rows(tmp_path):
     for length in range(len(ROWS[0]) + 30):
         output.write_bytes(JOURNAL[:length])
         with Batch(batch_path, output) as batch:
-            assert sum(bool(entry.answered_as) for entry in batch.entries()) == (length >= len(ROWS[0]))
+            assert sum(bool(entry.answered_as) for entry in batch.indexed_lines()) == (length >= len(ROWS[0]))
 
 
 def test_openais_own_output_is_not_taken_for_a_torn_row(tmp_path):
@@ -114,7 +114,7 @@ def test_an_input_that_changes_during_the_run_stops_it(tmp_path):
     with Batch(write_batch(tmp_path / "in", [chat("Hi")]), tmp_path / "out") as batch:
         write_batch(tmp_path / "in", [chat("Ho")])
         with pytest.raises(SetupError, match="changed during the run"):
-            batch.read(next(batch.entries()))
+            batch.read(next(batch.indexed_lines()))
 
 
 @settings(max_examples=300)
@@ -137,7 +137,7 @@ process = psutil.Process()
 resource.setrlimit(resource.RLIMIT_AS, (process.memory_info().vms + (700 << 20), -1))
 resource.setrlimit(resource.RLIMIT_CPU, (int(sum(process.cpu_times()[:2])) + 60, -1))
 with Batch(folder / "in", folder / "out") as batch:
-    for line in map(batch.read, sorted(batch.entries())):
+    for line in map(batch.read, sorted(batch.indexed_lines())):
         try:
             print(line.fault or rig.pipeline.prepare(line.url, line.body, rig.reader) and "accepted")
         except RequestError as error:

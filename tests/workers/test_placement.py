@@ -15,37 +15,40 @@ OLD = Node("b", "old-node", (4, 5, 6), {"CPU": ("f32",)})
 def test_every_core_of_a_used_node_goes_to_exactly_one_worker(core_counts, data):
     nodes = [Node(str(i), str(i), tuple(range(count)), {"CPU": ("f32",)}) for i, count in enumerate(core_counts)]
     workers = data.draw(st.none() | st.integers(1, sum(core_counts)))
-    seats = place(nodes, Settings(), workers, Precisions("f32", "f32"))
-    used = [node for node in nodes if any(seat.node_id == node.id for seat in seats)]
-    assert len(seats) == (workers or len(seats)) and all(seat.cpus for seat in seats)
+    placements = place(nodes, Settings(), workers, Precisions("f32", "f32"))
+    used = [node for node in nodes if any(placement.node_id == node.id for placement in placements)]
+    assert len(placements) == (workers or len(placements)) and all(placement.cpus for placement in placements)
     assert len(used) == min(workers or len(nodes), len(nodes))
     for node in used:
-        assert tuple(cpu for seat in seats if seat.node_id == node.id for cpu in seat.cpus) == node.cpus
+        assert (
+            tuple(cpu for placement in placements if placement.node_id == node.id for cpu in placement.cpus)
+            == node.cpus
+        )
 
 
-def seated(nodes, workers=None, weight_bytes=0, **given):
+def placed(nodes, workers=None, weight_bytes=0, **given):
     settings = Settings(**given)
-    seats = place(nodes, settings, workers, resolve_precisions(nodes, settings), weight_bytes)
-    return [" + ".join(dict.fromkeys(f"{d.name} {d.precision}" for d in seat.devices)) for seat in seats]
+    placements = place(nodes, settings, workers, resolve_precisions(nodes, settings), weight_bytes)
+    return [" + ".join(dict.fromkeys(f"{d.name} {d.precision}" for d in placement.devices)) for placement in placements]
 
 
 def test_each_accelerator_takes_one_worker():
-    assert seated([NEW, OLD], device="GPU") == ["GPU.0 f16", "GPU.1 f16"]
-    assert seated([NEW, OLD], device="GPU.1") == ["GPU.1 f16"]
+    assert placed([NEW, OLD], device="GPU") == ["GPU.0 f16", "GPU.1 f16"]
+    assert placed([NEW, OLD], device="GPU.1") == ["GPU.1 f16"]
 
 
 def test_the_encoder_takes_its_own_devices_in_turn_and_their_precision():
-    assert seated([NEW], encoder_device="gpu") == ["CPU bf16 + GPU.0 f16", "CPU bf16 + GPU.1 f16"]
+    assert placed([NEW], encoder_device="gpu") == ["CPU bf16 + GPU.0 f16", "CPU bf16 + GPU.1 f16"]
     assert "old-node has no GPU" in device_fault(OLD, Settings(encoder_device="GPU"), Precisions("f32", "f16"))
 
 
 def test_a_node_takes_no_more_workers_than_its_memory_holds():
     node = Node("a", "a", tuple(range(32)), {"CPU": ("f32",)}, memory_bytes=40 << 30)
-    assert [len(seated([node], weight_bytes=gib << 30)) for gib in (1, 16, 64)] == [8, 2, 1]
+    assert [len(placed([node], weight_bytes=gib << 30)) for gib in (1, 16, 64)] == [8, 2, 1]
 
 
 def test_auto_is_the_best_precision_that_all_nodes_have():
-    assert seated([NEW], 1) == ["CPU bf16"] and seated([NEW, OLD], 1) == ["CPU f32"]
+    assert placed([NEW], 1) == ["CPU bf16"] and placed([NEW, OLD], 1) == ["CPU f32"]
 
 
 def test_a_missing_device_is_named_with_what_there_is():
@@ -57,7 +60,7 @@ def test_a_node_without_the_precision_is_refused_by_name_unless_mixing_is_allowe
     wanted = Precisions("bf16", "bf16")
     assert "old-node lacks bf16" in device_fault(OLD, Settings(), wanted)
     assert device_fault(OLD, Settings(mixed_precision=True), wanted) is None
-    assert seated([OLD, NEW], 2, mixed_precision=True) == ["CPU f32", "CPU bf16"]
+    assert placed([OLD, NEW], 2, mixed_precision=True) == ["CPU f32", "CPU bf16"]
 
 
 def test_the_pool_grows_with_its_queue_and_shrinks_after_a_quiet_spell():

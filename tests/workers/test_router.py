@@ -5,14 +5,14 @@ from hypothesis import strategies as st
 
 from prefill_pool.engine.tasks import Generate, Prompt, Span, Task
 from prefill_pool.models.layout import Layout, Tiling
-from prefill_pool.workers.router import Job, Router
+from prefill_pool.workers.router import RoutedTask, Router
 
 _ids = count()
 
 
 def job(*photos, max_tokens=1, client="client", urgent=False):
     spans = tuple(Span(str(photo), "", Tiling(True, 2048), Layout("", 13, 8, 8), tuple(range(13))) for photo in photos)
-    return Job(
+    return RoutedTask(
         Task(str(next(_ids)), Prompt([0] * (832 * len(photos) + 48), spans), Generate(max_tokens), urgent), {}, client
     )
 

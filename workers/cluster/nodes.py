@@ -10,7 +10,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...engine.devices import native_precisions, usable_cpus
 from .connection import inherited_address, ray_connection
-from .placement import Node, Seat
+from .placement import Node, Placement
 
 
 def on_node(node_id: str) -> dict[str, Any]:
@@ -18,16 +18,16 @@ def on_node(node_id: str) -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
 
 
-def actor_name(seat: Seat) -> str:
+def actor_name(placement: Placement) -> str:
     """Tells other pools that a node's cores are taken."""
-    return f"{'pinned' if seat.pinned else 'unpinned'}:{seat.node_id}:{uuid.uuid4().hex}"
+    return f"{'pinned' if placement.pinned else 'unpinned'}:{placement.node_id}:{uuid.uuid4().hex}"
 
 
 def _look_around() -> tuple[list[int], Any]:
     return usable_cpus(), native_precisions()
 
 
-class Census:
+class NodeRegistry:
     def __init__(self) -> None:
         self._known: dict[str, Node] = {}
         self.failures: dict[str, str] = {}  # by node id
@@ -71,5 +71,5 @@ def look_at_nodes(address: str | None) -> tuple[list[Node], list[str]]:
     if not (address or inherited_address()):
         return [this_machine()], []
     with ray_connection(address):
-        census = Census()
-        return asyncio.run(census.nodes()), list(census.failures.values())
+        registry = NodeRegistry()
+        return asyncio.run(registry.nodes()), list(registry.failures.values())

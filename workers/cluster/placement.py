@@ -1,4 +1,4 @@
-"""Where workers go. Pure: nodes in, seats out."""
+"""Where workers go. Pure: nodes in, placements out."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -36,7 +36,7 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Seat:
+class Placement:
     node_id: str
     node: str  # its address
     devices: Devices
@@ -76,24 +76,26 @@ def capacity(nodes: Sequence[Node], device: str) -> int:
 
 def place(
     nodes: Sequence[Node], settings: Settings, workers: int | None, precisions: Precisions, weight_bytes: int = 0
-) -> list[Seat]:
+) -> list[Placement]:
     """Every node's cores are divided among its CPU workers. Any other device takes one worker."""
 
-    def seat(node: Node, number: int, name: str, cpus: tuple[int, ...] = ()) -> Seat:
+    def placement(node: Node, number: int, name: str, cpus: tuple[int, ...] = ()) -> Placement:
         encoders = node.matching(settings.encoder_device or name)
         devices = Devices(
             node.device(name, precisions.decoder, len(cpus) or None),
             node.device(encoders[number % len(encoders)], precisions.encoder, len(cpus) or None),
         )
-        return Seat(node.id, node.address, devices, cpus, pinned=bool(cpus) and node.has_free_cores)
+        return Placement(node.id, node.address, devices, cpus, pinned=bool(cpus) and node.has_free_cores)
 
     if settings.device != "CPU":
-        return [seat(node, *named) for node in nodes for named in enumerate(node.matching(settings.device))][:workers]
+        return [placement(node, *named) for node in nodes for named in enumerate(node.matching(settings.device))][
+            :workers
+        ]
     counts = [0 if workers else node.default_workers(weight_bytes) for node in nodes]
     for _ in range(workers or 0):  # to an unused node first, then wherever it would get the most cores
         counts[max(range(len(nodes)), key=lambda i: (not counts[i], len(nodes[i].cpus) / (counts[i] + 1)))] += 1
     return [
-        seat(node, i, "CPU", node.cpus[len(node.cpus) * i // count : len(node.cpus) * (i + 1) // count])
+        placement(node, i, "CPU", node.cpus[len(node.cpus) * i // count : len(node.cpus) * (i + 1) // count])
         for node, count in zip(nodes, counts, strict=True)
         for i in range(count)
     ]

@@ -13,9 +13,9 @@ from ...cache.redis_link import is_local_only
 from ...configs.errors import SetupError
 from ...configs.settings import Settings
 from ...models.registry import ModelId
-from ..worker import Blueprint
+from ..worker import PoolConfig
 from .fleet import Fleet, Listener
-from .nodes import Census
+from .nodes import NodeRegistry
 from .placement import Node, capacity, device_fault, place, resolve_precisions
 from .redis_service import RedisService
 from .scaling import Scaler
@@ -26,7 +26,7 @@ class Supervisor:
 
     def __init__(self, settings: Settings, listener: Listener) -> None:
         self._settings, self._listener = settings, listener
-        self._census, self._scaler, self._health = Census(), Scaler(settings), CacheHealth()
+        self._nodes, self._scaler, self._health = NodeRegistry(), Scaler(settings), CacheHealth()
         self._redis: RedisService | None = None
         self._usable: list[Node] = []
         self._requested: int | None = None
@@ -41,16 +41,16 @@ class Supervisor:
 
     async def start(self, model: ModelId, template: str) -> None:
         """Returns once the first workers are all warmed up."""
-        nodes = await self._census.nodes()
-        if not nodes and self._census.failures:
-            raise SetupError("; ".join(self._census.failures.values()))
+        nodes = await self._nodes.nodes()
+        if not nodes and self._nodes.failures:
+            raise SetupError("; ".join(self._nodes.failures.values()))
         precisions = resolve_precisions(nodes, self._settings)
         if fault := next(filter(None, map(self._redis_fault, nodes)), None):
             raise SetupError(fault)
         self._redis = await asyncio.to_thread(RedisService, self._settings, self._here)
         kv_bytes = await asyncio.to_thread(self._redis.kv_budget_bytes, self._settings)
         settings = self._settings.model_copy(update={"redis_kv_bytes": kv_bytes})
-        self.fleet = Fleet(Blueprint(settings, model, template, precisions, self._redis.address), self._listener)
+        self.fleet = Fleet(PoolConfig(settings, model, template, precisions, self._redis.address), self._listener)
         await self._sift_nodes()
         if self._settings.workers and not self._scaler.follows_queue:
             self._check_room(self._settings.workers)
@@ -91,13 +91,13 @@ class Supervisor:
     async def _settle(self) -> None:
         while True:
             await self._arrange()
-            if self.fleet.members and all(member.state == "ready" for member in self.fleet.members.values()):
+            if self.fleet.workers and all(worker.state == "ready" for worker in self.fleet.workers.values()):
                 return
             await asyncio.sleep(0.1)
 
     async def _arrange(self) -> None:
         await self._sift_nodes()
-        wanted, pool = self._scaler.wanted, self.fleet.blueprint
+        wanted, pool = self._scaler.wanted, self.fleet.config
         count = wanted and min(wanted, capacity(self._usable, self._settings.device))
         self.fleet.arrange(place(self._usable, self._settings, count, pool.precisions, pool.model.weight_bytes))
         if self._scaler.follows_queue and wanted != self._requested:
@@ -106,11 +106,11 @@ class Supervisor:
 
     async def _sift_nodes(self) -> None:
         """Fails if there are nodes, but all are refused. If there are none, more may yet join."""
-        nodes = [node for node in await self._census.nodes() if node.matching(self._settings.device)]
+        nodes = [node for node in await self._nodes.nodes() if node.matching(self._settings.device)]
         faults = {node.id: self._fault(node) for node in nodes}
         self._usable = [node for node in nodes if not faults[node.id]]
-        refusals = [*filter(None, faults.values()), *self._census.failures.values()]
-        if nodes and not self._usable and not self.fleet.members:
+        refusals = [*filter(None, faults.values()), *self._nodes.failures.values()]
+        if nodes and not self._usable and not self.fleet.workers:
             raise SetupError("; ".join(refusals))
         self._node_notices = [f"Refused: {fault}" for fault in refusals]
         self._node_notices += [
@@ -120,7 +120,7 @@ class Supervisor:
         ]
 
     def _fault(self, node: Node) -> str | None:
-        unfit = device_fault(node, self._settings, self.fleet.blueprint.precisions)
+        unfit = device_fault(node, self._settings, self.fleet.config.precisions)
         return self.fleet.refusals.get(node.id) or unfit or self._redis_fault(node)
 
     def _redis_fault(self, node: Node) -> str | None:
