@@ -12,12 +12,11 @@ import time
 from collections import Counter, defaultdict
 from pathlib import Path
 
-import numpy as np
 import psutil
 
 from tests.chaos.faults import FAULTS
 from tests.support.processes import COMMAND, RedisServer, alive, wait_for
-from tests.support.samples import chat, choose, drawing, image, messages, numbers, read_rows, write_batch
+from tests.support.samples import assert_same, chat, choose, drawing, image, messages, read_rows, write_batch
 from tests.support.tiny_model import write_tiny_model
 
 # Small steps, so that faults land inside prompts and rows come one by one.
@@ -134,8 +133,11 @@ def compare(rows, wanted, row_ids):
     answers = {row["custom_id"]: row["response"]["body"] for row in rows if not row["error"]}
 
     def is_wrong(row):
-        got, right = numbers(answers[row["custom_id"]]), numbers(row["response"]["body"])
-        return len(got) != len(right) or not np.allclose(got, right, atol=1e-3, rtol=0)
+        try:
+            assert_same([answers[row["custom_id"]]], [row["response"]["body"]])
+        except AssertionError:
+            return True
+        return False
 
     return {
         "lost": sum(row["custom_id"] not in answers for row in wanted),

@@ -2,6 +2,7 @@ import pytest
 
 from tests.chaos.faults import FAULTS
 from tests.chaos.storm import compare, storm
+from tests.support.samples import assert_same
 
 
 @pytest.mark.ray
@@ -19,3 +20,18 @@ def test_the_comparison_sees_each_kind_of_harm():
 
     rows, row_ids = [row("a"), row("a"), row("b", 0.01), row("c")], {"c": {"first", "second"}}
     assert compare(rows, [*map(row, "abcd")], row_ids) == {"lost": 1, "doubled": 2, "wrong": 1}
+
+
+@pytest.mark.parametrize("change", [{"content": "No"}, {"finish_reason": "length"}, {"logprob": -0.51}, {"tokens": 2}])
+def test_an_answer_that_differs_in_one_respect_is_not_the_same(change):
+    def answer(content="Yes", finish_reason="stop", logprob=-0.5, tokens=1):
+        logprobs = {"content": [{"top_logprobs": [{"logprob": logprob}]}] * tokens}
+        return {"choices": [{"message": {"content": content}, "finish_reason": finish_reason, "logprobs": logprobs}]}
+
+    def rows(body):
+        return [{"custom_id": "a", "error": None, "response": {"body": body}}]
+
+    assert_same([answer()], [answer()])
+    with pytest.raises(AssertionError):
+        assert_same([answer(**change)], [answer()])
+    assert [compare(rows(body), rows(answer()), {})["wrong"] for body in (answer(), answer(**change))] == [0, 1]

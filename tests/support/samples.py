@@ -98,8 +98,14 @@ def numbers(response):
     return [rival["logprob"] for token in choice["logprobs"]["content"] for rival in token["top_logprobs"]]
 
 
+def words(response):
+    """What a chat answer says, and why it ended. Nothing for embeddings."""
+    return [(choice["message"]["content"], choice["finish_reason"]) for choice in response.get("choices", [])]
+
+
 def assert_same(got, wanted, tolerance=1e-3):
     for one, other in zip(got, wanted, strict=True):
+        np.testing.assert_equal(words(one), words(other))
         np.testing.assert_allclose(numbers(one), numbers(other), atol=tolerance, rtol=0)
 
 
