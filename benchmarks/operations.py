@@ -53,6 +53,7 @@ def main() -> None:
     model, precision = load_model(REAL_MODEL), native_precisions()["CPU"][0]
     device, tile = Profiled("CPU", precision, threads=1), np.array(drawing(0, (512, 512)))
     encoder, language_model = Encoder(model, device), LanguageModel(model, device, Settings())
+    encoder.warm_up()
     work = {"bare matmul": bare_matmuls(device), "tile": partial(encoder.encode, tile)}
     work |= {f"prefill in chunks of {size}": partial(prefill, language_model, size) for size in (1024, 512, 256, 64)}
     work["prefill, last layer on every row"] = partial(prefill, language_model, 1024, read_all=True)
@@ -65,7 +66,7 @@ def main() -> None:
     seconds = {name: statistics.median(values) for name, values in times.items()}
 
     shares: Counter[str] = Counter()
-    for node in encoder._request_for(()).profiling_info:
+    for node in encoder._requests[()].profiling_info:
         kind = {"FullyConnected": "linear layers, GELU fused", "Subgraph": "attention, softmax fused"}
         shares[kind.get(node.node_type.removesuffix("Compressed"), "the rest")] += node.real_time.total_seconds()
     ceiling = BARE_GFLOP / seconds["bare matmul"]

@@ -1,10 +1,12 @@
 """The vision encoder, compiled for one device."""
 
-from functools import lru_cache
+from contextlib import nullcontext
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import openvino as ov
+from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from ..configs.errors import RequestError
@@ -18,11 +20,15 @@ Shapes = tuple[tuple[str, tuple[int, ...]], ...]  # of each input; empty leaves 
 
 
 class Encoder:
+    """Compiles for its first tile, so that a job whose tiles are all cached never pays for it. For one thread."""
+
     def __init__(self, model: Model, device: Device) -> None:
         self._family, self._weights, self._device = model.family, model.weights, device
-        self._graph = model.family.encoder_graph()
-        self._request_for = lru_cache(_MAX_STATIC_SHAPES)(self._compile)
-        self._infer(model.family.blank_tile())  # the first call allocates
+        self._requests: LRUCache[Shapes, ov.InferRequest] = LRUCache(_MAX_STATIC_SHAPES)
+
+    def warm_up(self) -> None:
+        """Compiles now, so that a device which cannot run the encoder fails at start-up and no request waits."""
+        self._infer(self._family.blank_tile())
 
     def encode(self, tile: Pixels) -> NDArray[Any]:
         """[tokens, width], already in the stored precision, so that a later hit gives the same bits."""
@@ -32,11 +38,21 @@ class Encoder:
         self._weights.check_unchanged()
         return embedding
 
+    @cached_property
+    def _graph(self) -> ov.Model:
+        self._weights.check_unchanged()  # reading past the end of a file that was cut would end the process
+        with self._weights.shedding():
+            return self._family.encoder_graph()
+
     def _infer(self, tile: Pixels) -> NDArray[np.float32]:
         given = self._family.encoder_inputs(tile)
         inputs = {port.any_name: given[port.any_name] for port in self._graph.inputs}
         shapes = tuple((name, array.shape) for name, array in inputs.items() if self._device.needs_static_shapes)
-        embedding: NDArray[np.float32] = self._request_for(shapes).infer(inputs, share_outputs=True)[0][0]
+        # Both compiling and the first call after it read the weights.
+        with nullcontext() if shapes in self._requests else self._weights.shedding():
+            if shapes not in self._requests:
+                self._requests[shapes] = self._compile(shapes)
+            embedding: NDArray[np.float32] = self._requests[shapes].infer(inputs, share_outputs=True)[0][0]
         return embedding
 
     def _compile(self, shapes: Shapes) -> ov.InferRequest:
