@@ -1,6 +1,6 @@
 """The tier inside a worker."""
 
-from collections import OrderedDict
+from cachetools import LRUCache
 
 from .entry import Entry
 from .keys import Key
@@ -12,22 +12,21 @@ class MemoryTier:
     """Drops the least recently used entries past `max_bytes`. For one thread."""
 
     def __init__(self, max_bytes: int) -> None:
-        self._max_bytes = max_bytes
-        self._entries: OrderedDict[Key, Entry] = OrderedDict()
-        self.used_bytes = 0
+        self._entries: LRUCache[Key, Entry] = LRUCache(max_bytes, getsizeof=_size_bytes)
+
+    @property
+    def used_bytes(self) -> int:
+        return int(self._entries.currsize)
 
     def get(self, key: Key) -> Entry | None:
-        if key in self._entries:
-            self._entries.move_to_end(key)
         return self._entries.get(key)
 
     def put(self, key: Key, entry: Entry) -> None:
-        if key in self._entries:
-            self._drop(key)
-        self._entries[key] = entry
-        self.used_bytes += entry.tensor.nbytes + _BOOKKEEPING_BYTES
-        while self.used_bytes > self._max_bytes:
-            self._drop(next(iter(self._entries)))
+        """An entry larger than the whole tier is not kept, and pushes out only the one that it replaces."""
+        self._entries.pop(key, None)
+        if _size_bytes(entry) <= self._entries.maxsize:
+            self._entries[key] = entry
 
-    def _drop(self, key: Key) -> None:
-        self.used_bytes -= self._entries.pop(key).tensor.nbytes + _BOOKKEEPING_BYTES
+
+def _size_bytes(entry: Entry) -> int:
+    return entry.tensor.nbytes + _BOOKKEEPING_BYTES

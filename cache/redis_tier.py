@@ -4,12 +4,13 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, get_args
-
-from redis import Redis, RedisCluster, RedisError, ResponseError
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from .entry import Entry, pack, unpack
 from .keys import Key
+
+if TYPE_CHECKING:
+    from redis import Redis, RedisCluster
 
 NAMESPACE = "prefill-pool:"
 _PROBE_INTERVAL_S = 1.0
@@ -21,7 +22,7 @@ Command = tuple[str | bytes | int, ...]
 Transport = Callable[[Sequence[Command]], list[Any]]
 
 
-def pipelined(client: Redis | RedisCluster, commands: Sequence[Command]) -> list[Any]:
+def pipelined(client: "Redis | RedisCluster", commands: Sequence[Command]) -> list[Any]:
     """With its client bound, a `Transport`."""
     pipeline = client.pipeline(transaction=False)
     for command in commands:
@@ -59,7 +60,9 @@ class RedisTier:
             return []
         if not self.up:
             self.probe_soon()
-            return [RedisError("down")] * len(commands)
+            return [ConnectionError("Redis is down")] * len(commands)
+        from redis import RedisError, ResponseError  # slow to import, and a run without Redis never comes here
+
         try:
             replies = self._transport(commands)
         except RedisError as error:
@@ -79,6 +82,8 @@ class RedisTier:
             threading.Thread(target=self._probe, daemon=True).start()
 
     def _probe(self) -> None:
+        from redis import RedisError
+
         try:
             self._transport([("EXISTS", NAMESPACE)])
             self.up = True

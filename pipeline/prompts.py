@@ -2,16 +2,18 @@
 
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
+
+from cachetools import LRUCache
 
 from ..cache.keys import item_digest
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
 from ..engine.tasks import Prompt, Span
 from ..media.items import open_item
-from ..media.reader import MAX_MEDIA_BYTES, MediaReader, media_name
+from ..media.limits import MAX_MEDIA_BYTES
+from ..media.reader import MediaReader, media_name
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
@@ -41,7 +43,8 @@ class PromptBuilder:
         self._context_tokens = model.context_tokens
         placeholders = (re.escape(placeholder.text) for placeholder in self._family.placeholders.values())
         self._placeholder_pattern = re.compile(f"({'|'.join(placeholders)})")
-        self._layouts: OrderedDict[str, Layout] = OrderedDict()  # by digest; a video's takes a pass over its file
+        # By digest, since a video's layout takes a pass over its file.
+        self._layouts: LRUCache[str, Layout] = LRUCache(_REMEMBERED_LAYOUTS)
         self._layouts_lock = threading.Lock()
 
     def from_messages(
@@ -119,11 +122,12 @@ class PromptBuilder:
         data, name = reader.read(source.url), media_name(source.url)
         digest = item_digest(data, tiling.options)
         media[digest] = data
-        layout = self._layouts.get(digest) or self._family.layout(open_item(data, name, tiling), tiling)
-        with self._layouts_lock:
-            self._layouts[digest] = layout
-            if len(self._layouts) > _REMEMBERED_LAYOUTS:
-                self._layouts.popitem(last=False)
+        with self._layouts_lock:  # even a lookup reorders the cache
+            layout = self._layouts.get(digest)
+        if layout is None:
+            layout = self._family.layout(open_item(data, name, tiling), tiling)
+            with self._layouts_lock:
+                self._layouts[digest] = layout
         return _Item(digest, name, tiling, layout)
 
     def _placeholder(self, part: MediaPart) -> Placeholder:

@@ -2,9 +2,9 @@
 
 import json
 import threading
-from collections import OrderedDict
 from typing import Any, NoReturn
 
+from cachetools import LRUCache
 from jinja2 import Template, TemplateError, TemplateSyntaxError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -32,8 +32,7 @@ class ChatTemplate:
 
     def __init__(self, text: str, max_compiled: int = 8) -> None:
         self._lock = threading.Lock()
-        self._compiled: OrderedDict[str, Template] = OrderedDict()
-        self._max_compiled = max_compiled
+        self._compiled: LRUCache[str, Template] = LRUCache(max_compiled)
         self._hits = self._misses = 0
         self.replace(text)
 
@@ -64,11 +63,8 @@ class ChatTemplate:
             text = self.text if text is None else text
             if text in self._compiled:
                 self._hits += 1
-                self._compiled.move_to_end(text)
                 return self._compiled[text]
             self._misses += 1
             template = self._compiled[text] = _SANDBOX.from_string(text)
             template.globals = dict(template.globals)  # each render copies them, which is slow from Jinja's ChainMap
-            if len(self._compiled) > self._max_compiled:
-                self._compiled.popitem(last=False)
             return template

@@ -56,6 +56,14 @@ def test_memory_drops_what_was_used_longest_ago():
     assert [key for key in "abc" if memory.get(key)] == ["a", "c"]
 
 
+def test_an_entry_larger_than_memory_is_not_kept_and_leaves_the_others():
+    memory = MemoryTier(1200)
+    memory.put("a", ENTRY)
+    memory.put("b", ENTRY)
+    memory.put("b", Entry(np.zeros(1200, np.uint8)))
+    assert [key for key in "ab" if memory.get(key)] == ["a"]
+
+
 def test_the_stand_in_keeps_to_its_cap():
     tier = RedisTier(StandIn(max_bytes=300).send)
     for key in "abc":

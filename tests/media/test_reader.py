@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.media import reader as media
+from prefill_pool.media import downloads, limits
 from prefill_pool.media.reader import ALLOW_ALL, MediaPolicy, MediaReader
 
 DATA = bytes(range(256)) + b"\xff"
@@ -68,13 +68,13 @@ def test_downloads_follow_redirects_and_retry_a_bounded_number_of_times(site, tm
 @pytest.mark.parametrize("path", ["/silent", "/drips"])
 def test_a_download_that_stalls_is_given_up(site, tmp_path, monkeypatch, path):
     for name, value in [("_SILENCE_TIMEOUT_S", 0.2), ("_DOWNLOAD_TIMEOUT_S", 0.3), ("_ATTEMPTS", 1)]:
-        monkeypatch.setattr(media, name, value)
+        monkeypatch.setattr(downloads, name, value)
     with pytest.raises(RequestError, match="Timeout"):
         MediaReader(ALLOW_ALL, tmp_path).read(site[0] + path)
 
 
 def test_a_download_past_the_cap_is_refused(site, tmp_path, monkeypatch):
-    monkeypatch.setattr(media, "MAX_MEDIA_BYTES", 100)
+    monkeypatch.setattr(limits, "MAX_MEDIA_BYTES", 100)
     with pytest.raises(RequestError, match="limit"):
         MediaReader(ALLOW_ALL, tmp_path).read(f"{site[0]}/photo")
 
