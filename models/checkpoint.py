@@ -1,40 +1,20 @@
 """A model's files, from a folder or the hub."""
 
 import json
-import logging
 import time
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-from huggingface_hub.utils.tqdm import tqdm
+from huggingface_hub import constants as hub_settings
 
 from ..configs.errors import SetupError
 from .layout import Kind
+from .memo import recall, remember
 
 CONFIG_FILES = ["config.json"]
 ALL_FILES = ["*.json", "*.jinja", "model*.safetensors"]
 
-
-log = logging.getLogger(__name__)
-
-_NOTICE_FROM_BYTES = 10**7  # of a download
-_NOTICE_INTERVAL_S = 5
-
-
-class _DownloadNotices(tqdm):
-    """In place of the hub's bars, which appear for files that are here already, and hide under a bar of ours."""
-
-    _next_at_s = 0.0  # shared, since the hub counts the same bytes in two bars
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-    def update(self, n: float | None = 1) -> None:
-        self.n += n or 0
-        if self.n > _NOTICE_FROM_BYTES and time.monotonic() > self._next_at_s:
-            _DownloadNotices._next_at_s = time.monotonic() + _NOTICE_INTERVAL_S
-            log.warning("Downloading the model: %.0f of %.0f MB", self.n / 1e6, (self.total or 0) / 1e6)
+_NEWEST_FOR_S = 3600  # how long the hub is believed about which commit is the newest
 
 
 class Checkpoint:
@@ -47,12 +27,24 @@ class Checkpoint:
         """`name` is a folder or a hub id. A known commit needs no network once its files are here."""
         if Path(name).expanduser().is_dir():
             return cls(Path(name).expanduser().absolute())
-        try:
-            folder = Path(snapshot_download(name, revision=commit, allow_patterns=files, tqdm_class=_DownloadNotices))
-        except Exception as error:  # the hub's client raises errors of many unrelated kinds
-            cause = str(error).strip().partition("\n")[0]
-            raise SetupError(f"model {name!r} is not a folder, and the hub did not give it: {cause}") from None
+        from .hub import download  # the hub's client takes a fifth of a second to import
+
+        folder = download(name, files, commit)
         return cls(folder, commit=folder.name)
+
+    @classmethod
+    def recent(cls, name: str, commit: str | None = None) -> "Checkpoint | None":
+        """What `remember_as_newest` noted a short while ago, if all its files are still here."""
+        if Path(name).expanduser().is_dir() or not (memo := recall(_memo_key(name))):
+            return None
+        noted = cls(Path(memo["folder"]), memo["commit"])
+        is_fresh = 0 <= time.time() - memo["noted_at_s"] < _NEWEST_FOR_S
+        return noted if is_fresh and commit in (None, noted.commit) and all(map(noted.has, memo["files"])) else None
+
+    def remember_as_newest(self, name: str) -> None:
+        files = [path.name for pattern in ALL_FILES for path in self.folder.glob(pattern)]
+        memo = {"folder": str(self.folder), "commit": self.commit, "files": files, "noted_at_s": time.time()}
+        remember(_memo_key(name), memo)
 
     def has(self, file_name: str) -> bool:
         return (self.folder / file_name).exists()
@@ -87,3 +79,7 @@ class Checkpoint:
         if self.has(index) and not self.has("model.safetensors"):
             return [self.folder / name for name in sorted(set(self.json(index)["weight_map"].values()))]
         return [self.folder / "model.safetensors"]
+
+
+def _memo_key(name: str) -> list[str]:
+    return ["download", hub_settings.ENDPOINT, str(Path(hub_settings.HF_HUB_CACHE).absolute()), name]

@@ -1,6 +1,7 @@
 """Finds the family that a checkpoint belongs to."""
 
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -49,8 +50,13 @@ class Model:
     checkpoint: Checkpoint
     weights: Weights
     family: Family
-    tokenizer: Tokenizer
     end_tokens: frozenset[int]
+    _tokenizer: Future[Tokenizer]
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """It is read on a thread of its own, while the caller compiles graphs or starts workers."""
+        return self._tokenizer.result()
 
     @property
     def context_tokens(self) -> int:
@@ -66,8 +72,9 @@ def load_same_model(wanted: ModelId) -> Model:
 
 def load_model(name: str, weight_format: WeightFormat = "stored", commit: str | None = None) -> Model:
     """Reads the config first, so that an unsupported model is refused before its weights are downloaded."""
+    recent = Checkpoint.recent(name, commit)
     try:
-        preview = Checkpoint.fetch(name, CONFIG_FILES, commit)
+        preview = recent or Checkpoint.fetch(name, CONFIG_FILES, commit)
     except SetupError as error:
         raise SetupError(f"{error}\nSupported: {_SUPPORTED}") from None
     config = preview.json("config.json")
@@ -75,7 +82,7 @@ def load_model(name: str, weight_format: WeightFormat = "stored", commit: str | 
         raise SetupError(f"model {name!r} has the unsupported type {model_type!r}. Supported: {_SUPPORTED}")
     if config.get("quantization_config"):
         raise SetupError(f"model {name!r} is quantised: use its original with --weights int8. Supported: {_SUPPORTED}")
-    checkpoint = Checkpoint.fetch(name, ALL_FILES, preview.commit)
+    checkpoint = recent or Checkpoint.fetch(name, ALL_FILES, preview.commit)
     weights = Weights(checkpoint.weight_files(), weight_format)
     try:
         family = _FAMILIES[model_type](checkpoint, weights)
@@ -86,7 +93,18 @@ def load_model(name: str, weight_format: WeightFormat = "stored", commit: str | 
     source = name if checkpoint.commit else str(checkpoint.folder)
     digests = family.vision_digest(), family.decoder.digest()
     model_id = ModelId(source, checkpoint.commit, weight_format, weights.loaded_bytes, *digests)
-    return Model(model_id, checkpoint, weights, family, Tokenizer(checkpoint), _end_tokens(checkpoint))
+    model = Model(model_id, checkpoint, weights, family, _end_tokens(checkpoint), _start_reading_tokenizer(checkpoint))
+    if checkpoint.commit and not (recent or commit):
+        _ = model.tokenizer  # offline, the hub's client may hand over half a download, which must not be remembered
+        checkpoint.remember_as_newest(name)
+    return model
+
+
+def _start_reading_tokenizer(checkpoint: Checkpoint) -> Future[Tokenizer]:
+    thread = ThreadPoolExecutor(1, "tokenizer")
+    tokenizer = thread.submit(Tokenizer, checkpoint)
+    thread.shutdown(wait=False)
+    return tokenizer
 
 
 def _end_tokens(checkpoint: Checkpoint) -> frozenset[int]:

@@ -10,6 +10,7 @@ import mmap
 import os
 import tempfile
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,10 +23,12 @@ from safetensors import SafetensorError, safe_open
 
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import WeightFormat
+from .memo import recall, remember
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _SHED_INTERVAL_S = 0.05
 _PIECE_VALUES = 1 << 20  # quantised at a time
+_SETTLED_NS = 2 * 10**9  # many ticks of the clock that stamps files
 
 
 class Weights:
@@ -35,6 +38,7 @@ class Weights:
         self._maps: list[mmap.mmap] = []
         self._lent: list[NDArray[Any]] = []
         self._files: list[tuple[Path, os.stat_result]] = []
+        self._mapped_at_ns = time.time_ns()
         for path in paths:
             try:
                 self._map(path)
@@ -56,12 +60,23 @@ class Weights:
 
     def digest(self, prefixes: tuple[str, ...], config: object) -> str:
         """Of a config and the tensors under `prefixes`, wherever they lie and however they are sharded."""
-        hasher = blake3(json.dumps([config, self.format], sort_keys=True).encode())
+        heading = json.dumps([config, self.format], sort_keys=True)
+        tensors = {
+            json.dumps([name, tensor.dtype.name, tensor.shape]): tensor
+            for name, tensor in sorted(self._tensors.items())
+            if name.startswith(prefixes)
+        }
+        # The key has all that is hashed, with the files' identities standing for the tensors' bytes.
+        key = ["digest", heading, list(tensors), [_identity(*file) for file in self._files]]
+        if remembered := recall(key):
+            return str(remembered)
+        hasher = blake3(heading.encode())
         with self.shedding():
-            for name in sorted(name for name in self._tensors if name.startswith(prefixes)):
-                tensor = self._tensors[name]
-                hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
+            for label, tensor in tensors.items():
+                hasher.update(label.encode())
                 hasher.update(tensor.reshape(-1).view("u1").data)
+        if all(self._is_settled(*file) for file in self._files):
+            remember(key, hasher.hexdigest())
         return hasher.hexdigest()
 
     def lend(self, matrix: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
@@ -107,6 +122,19 @@ class Weights:
                         f"{path} was written to while in use: start the pool again", 500, "model_changed"
                     )
 
+    def _is_settled(self, path: Path, mapped: os.stat_result) -> bool:
+        """Whether the file is as it was mapped, and any other content would have another identity.
+
+        A write in the same tick as the last one leaves the times alone. Times in whole seconds come from a coarse file
+        system, or from a read-only image that was stamped with a fixed date.
+        """
+        if self._mapped_at_ns - mapped.st_ctime_ns < _SETTLED_NS or mapped.st_ctime_ns % 10**9 == 0:
+            return False
+        try:
+            return _identity(path, path.stat()) == _identity(path, mapped)
+        except OSError:
+            return False
+
     def _map(self, path: Path) -> None:
         safe_open(path, "numpy", backend="pread")  # checks the header and the size, but gives only copies
         with path.open("rb") as file:
@@ -129,3 +157,8 @@ class Weights:
         except OSError as error:
             raise SetupError(f"cannot keep int8 weights in the temporary folder: {error.strerror}") from None
         return np.frombuffer(mapping, np.int8)
+
+
+def _identity(path: Path, status: os.stat_result) -> tuple[str | int, ...]:
+    """Any write changes ctime, which no program can set back."""
+    return str(path), status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

@@ -69,8 +69,8 @@ def test_a_download_is_shown_and_files_that_are_here_are_not(tmp_path, monkeypat
             bar.update(120_000_000 if name == "some/new" else 0)
         return tmp_path
 
-    monkeypatch.setattr("prefill_pool.models.checkpoint.snapshot_download", hub)
-    monkeypatch.setattr("prefill_pool.models.checkpoint._DownloadNotices._next_at_s", 0)
+    monkeypatch.setattr("prefill_pool.models.hub.snapshot_download", hub)
+    monkeypatch.setattr("prefill_pool.models.hub._DownloadNotices._next_at_s", 0)
     for name, notices in [("some/old", []), ("some/new", ["Downloading the model: 120 of 500 MB"])]:
         Checkpoint.fetch(name, ["*"])
         assert caplog.messages == notices

@@ -1,0 +1,39 @@
+"""Small facts about models that are slow to work out, kept from one run to the next.
+
+Keys and values are anything that JSON can hold. A memo that cannot be written, read or believed is simply absent.
+"""
+
+import contextlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..cache.keys import digest
+from ..configs.user_cache import user_cache_folder
+
+_FAULTS = (OSError, ValueError, RuntimeError)  # the last is for a user who has no home folder
+
+
+def recall(key: object) -> Any:
+    """None if nothing is remembered under `key`."""
+    with contextlib.suppress(*_FAULTS):
+        path = _path(key)
+        checksum, _, text = path.read_text(encoding="ascii").partition("\n")
+        if checksum == digest(path.name, text):
+            return json.loads(text)
+    return None
+
+
+def remember(key: object, value: object) -> None:
+    with contextlib.suppress(*_FAULTS):
+        path, text = _path(key), json.dumps(value)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch, path.name)
+            draft.write_text(f"{digest(path.name, text)}\n{text}", encoding="ascii")
+            draft.replace(path)
+
+
+def _path(key: object) -> Path:
+    return user_cache_folder() / "memos" / digest(json.dumps(key, sort_keys=True))
