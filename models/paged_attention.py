@@ -35,15 +35,9 @@ class PagedAttention:
         self._max_context = parameter("max_context_len", [], np.int32)
         self.parameters = [*self._vectors, self._max_context]
         self.results: list[Node] = []
-
-    def attend(self, layer: int, query: Node, key: Node, value: Node) -> Node:
-        caches = [parameter(name, [-1] * 4, ov.Type.dynamic) for name in cache_names(layer)]
-        self.parameters += caches
-        inputs = [
-            *(op.reshape(x, integers([0, -1]), True) for x in (query, key, value)),
-            *caches,
+        self._common = [  # inputs that all layers share
             *self._vectors,
-            floats(self._head_size**-0.5),
+            floats(head_size**-0.5),
             integers(0),  # no sliding window
             floats([]),  # no ALiBi
             self._max_context,
@@ -57,6 +51,11 @@ class PagedAttention:
             op.constant(np.zeros(0, np.uint8)),
             integers([]),
         ]
+
+    def attend(self, layer: int, query: Node, key: Node, value: Node) -> Node:
+        caches = [parameter(name, [-1] * 4, ov.Type.dynamic) for name in cache_names(layer)]
+        self.parameters += caches
+        inputs = [*(op.reshape(x, integers([0, -1]), True) for x in (query, key, value)), *caches, *self._common]
         node = ov.op._PagedAttentionExtension([x.output(0) for x in inputs])
         for part in "kv":
             node.get_rt_info()[f"num_{part}_heads"] = self._kv_heads
