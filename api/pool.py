@@ -71,13 +71,13 @@ class Pool:
 
     def restart_workers(self) -> None:
         """Replaces every worker with a fresh one. Redis stays as it is."""
-        self._client.ask("restart_workers")
+        self._client.restart_workers()
 
     def scale(self, workers: int) -> None:
         """Adds or drains workers, during a run too, and returns once that is done."""
         if workers < 1:
             raise SetupError(f"workers is {workers}, but must be at least 1")
-        self._client.ask("scale", workers, True)
+        self._client.scale(workers, wait=True)
 
     def close(self) -> None:
         self._resources.close()

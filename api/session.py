@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from ..configs.errors import SetupError
@@ -12,11 +13,13 @@ from ..pipeline.answering import Pipeline, load_template
 from ..pipeline.batch import Batch
 from ..pipeline.runner import OnProgress, Result, Runner
 from ..pipeline.templates import ChatTemplate
-from ..workers.client import PoolClient
-from ..workers.launch import join_pool, launch_pool
+from ..workers.in_process import start_in_process
+from ..workers.protocol import PoolClient
 
 _LINES_A_WORKER = 256  # in the pool at once
 _OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "verbose"}  # of a run that joins a pool
+
+IsSmall = Callable[[Collection[str]], bool]  # of a job, given the kinds of media that the model takes
 
 
 @dataclass(frozen=True)
@@ -25,19 +28,28 @@ class Session:
     pipeline: Pipeline
 
     @classmethod
-    def start(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
-        return cls.join(settings, stack) if settings.pool else cls.launch(settings, stack)
+    def start(cls, settings: Settings, stack: contextlib.ExitStack, is_small: IsSmall | None = None) -> "Session":
+        return cls.join(settings, stack) if settings.pool else cls.launch(settings, stack, is_small)
 
     @classmethod
-    def launch(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
+    def launch(cls, settings: Settings, stack: contextlib.ExitStack, is_small: IsSmall | None = None) -> "Session":
+        """A small job runs in this process, unless the settings say anything about workers."""
         began_at_s = time.time()
         model = load_model(settings.model, settings.weights)
         template = load_template(model, settings)
-        client = stack.enter_context(launch_pool(settings, model.id, template.text, began_at_s))
+        client: PoolClient
+        if settings.in_process or (settings.leaves_workers_open and is_small and is_small(model.family.placeholders)):
+            client = stack.enter_context(start_in_process(settings, model, template.text, began_at_s))
+        else:
+            from ..workers.launch import launch_pool  # Ray takes a second to import
+
+            client = stack.enter_context(launch_pool(settings, model.id, template.text, began_at_s))
         return cls(client, Pipeline(model, template, settings, client.config.precisions, client))
 
     @classmethod
     def join(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
+        from ..workers.launch import join_pool
+
         client = stack.enter_context(join_pool(settings))
         pool, given = client.config, {name: getattr(settings, name) for name in settings.model_fields_set}
         for name in {"model", "weights", "device", "encoder_device", "precision"} & given.keys():
@@ -55,6 +67,6 @@ class Session:
         # With room for the pool to grow during the run.
         workers = max(2 * len(start.workers), self.client.config.settings.max_workers or 1)
         progress = Runner(batch, self.pipeline, reader, _LINES_A_WORKER * workers).run(limit, on_progress)
-        self.client.ask("flush")
+        self.client.flush()
         share = self.client.snapshot().since(start, self.client.own_counts - counts_before, progress.seconds)
         return Result(progress, share.document())

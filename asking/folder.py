@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 _PICTURES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
+_SMALL_JOB_PICTURES = 50
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,11 @@ def of_kinds(files: list[MediaFile], kinds: Collection[str]) -> list[MediaFile]:
     if len(taken) < len(files):
         log.warning("Passing over %d of the files: %s", len(files) - len(taken), cause)
     return taken
+
+
+def is_small_job(files: Collection[MediaFile]) -> bool:
+    """Starting Ray, or a job on it, would take longer than it saves."""
+    return len(files) <= _SMALL_JOB_PICTURES and all(file.kind == "image" for file in files)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..asking.advice import advise
 from ..asking.disk_cache import with_user_cache
-from ..asking.folder import find_media, of_kinds
+from ..asking.folder import find_media, is_small_job, of_kinds
 from ..asking.questions import Question, questions_from, read_questions, split_choices
 from ..asking.survey import Survey
 from ..asking.table import Table
@@ -44,13 +44,13 @@ class Ask:
     on_progress: OnProgress
 
     def here(self, flags: dict[str, Any]) -> Result:
-        from ..api.session import Session  # a client of a server has no use for Ray
+        from ..api.session import Session  # a client of a server has no use for OpenVINO
 
         settings, files = with_user_cache(load_settings(**flags)), find_media(self.folder)
         table, reader = Table(self.output), MediaReader(ALLOW_ALL, self.folder)
         rows = table.state / "rows.jsonl"
         with contextlib.ExitStack() as stack:
-            session = Session.start(settings, stack)
+            session = Session.start(settings, stack, lambda kinds: is_small_job([f for f in files if f.kind in kinds]))
             survey = Survey(of_kinds(files, session.pipeline.kinds), self.questions)
             pool = session.client.config.settings
             advise(survey, session.pipeline, reader, pool.disk_cache_bytes if pool.cache_dir else None)

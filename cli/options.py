@@ -18,6 +18,7 @@ def _pool_flag(kind: Any, metavar: str, text: str) -> Any:
 _POOL_FLAGS = {
     "model": _pool_flag(str, "ID_OR_FOLDER", "A hub id or a folder."),
     "config": _pool_flag(Path, "FILE.toml", "Settings, which flags and PREFILL_POOL_* variables override."),
+    "in_process": _pool_flag(bool, "", "One engine on all cores in this process, without Ray."),
     "workers": _pool_flag(int, "N", "How many workers in all. Any number uses all cores."),
     "device": _pool_flag(str, "CPU|GPU.0|...", "An OpenVINO device."),
     "encoder_device": _pool_flag(str, "GPU|NPU|...", "Another device for the vision encoder."),

@@ -1,5 +1,6 @@
 """Every setting, with its default."""
 
+import os
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -25,6 +26,10 @@ DeviceName = Annotated[str, AfterValidator(str.upper)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 MIB = 1 << 20
+_WORKER_SETTINGS = {
+    *("in_process", "address", "pool", "workers", "min_workers", "max_workers"),
+    *("scale_down_after_s", "step_timeout_s", "encoder_device", "private_redis_bytes"),
+}
 
 
 class Precisions(NamedTuple):
@@ -44,6 +49,7 @@ class Settings(BaseSettings):
     detail: Detail = "high"
     weights: WeightFormat = "stored"
 
+    in_process: bool | None = None
     address: str | None = None
     pool: str | None = None
     workers: PositiveInt | None = None
@@ -88,6 +94,19 @@ class Settings(BaseSettings):
         if self.min_workers > (self.max_workers or 1):
             raise ValueError("min_workers needs a max_workers that is no smaller")
         return self
+
+    @model_validator(mode="after")
+    def _check_in_process(self) -> Self:
+        several = {"workers": (self.workers or 1) > 1, "max_workers": self.max_workers}
+        for name, given in (several | {"address": self.address, "pool": self.pool}).items():
+            if self.in_process and given:
+                raise ValueError(f"in_process is one engine without Ray, so it does not go with {name}")
+        return self
+
+    @property
+    def leaves_workers_open(self) -> bool:
+        """Whether nothing was said about workers, devices or a cluster, here or through Ray's own variable."""
+        return not (self.model_fields_set & _WORKER_SETTINGS or os.environ.get("RAY_ADDRESS")) and self.device == "CPU"
 
 
 def load_settings(config: Path | None = None, **flags: Any) -> Settings:

@@ -1,18 +1,15 @@
 """Runs tasks on one device, a short step at a time. Knows nothing of Ray."""
 
+import os
 import threading
-from collections import deque
+from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..cache.disk import DiskTier
-from ..cache.keys import Producer
-from ..cache.memory import MemoryTier
 from ..cache.redis_tier import RedisTier
-from ..cache.store import EmbeddingStore
 from ..configs.errors import RequestError, as_request_error
 from ..configs.settings import Settings
 from ..models.attention import Window
@@ -28,7 +25,7 @@ from .samplers import TokenSampler, sampler_for
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
 from .tasks import Outcome, Task
-from .tiles import TileSupply
+from .tiles import TileSupply, open_store
 
 _CLAIM_POLL_S = 0.01
 
@@ -50,18 +47,25 @@ class Engine:
     def __init__(self, name: str, model: Model, devices: Devices, settings: Settings, redis: RedisTier) -> None:
         self._name, self._model, self._settings, self._redis = name, model, settings, redis
         self.wake = threading.Event()
-        self.producer = producer = Producer.of(model.id.vision_digest, model.id.language_digest, *devices.precisions)
-        disk = DiskTier(settings.cache_dir, settings.disk_cache_bytes) if settings.cache_dir else None
-        self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk)
+        self.store, self.producer = open_store(model, devices, settings, redis)
+        encoder = Encoder(model, devices.encoder)
         with model.weights.shedding(), ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
-            encoder = beside.submit(Encoder, model, devices.encoder)
+            # A named pool has clients that should not wait, and another device may be unable to run the encoder.
+            is_eager = settings.pool or devices.encoder.name != "CPU"
+            warm_up = beside.submit(encoder.warm_up) if is_eager else None
             self.language_model = LanguageModel(model, devices.decoder, settings)
-        self.tiles = TileSupply(model.family, encoder.result(), self.store, producer, self.wake.set)
-        self.kv = KvCache(self.language_model.backend, producer, settings, redis, self.wake.set)
+        if warm_up:
+            warm_up.result()
+        self.tiles = TileSupply(model.family, encoder, self.store, self.producer, self.wake.set)
+        self.kv = KvCache(self.language_model.backend, self.producer, settings, redis, self.wake.set)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._helping: dict[str, Request] = {}  # other workers' tasks, by id
         self._events: list[Event] = []
+
+    @property
+    def queued(self) -> int:
+        return len(self._waiting)
 
     def step(self) -> bool:
         """Returns whether it did anything."""
@@ -100,6 +104,17 @@ class Engine:
     def take_events(self) -> list[Event]:
         events, self._events = self._events, []
         return events
+
+    def counts(self) -> Counter[str]:
+        """Since its start, by the stats' dotted names. For any thread."""
+        counts = Counter({f"redis.{kind}": count for kind, count in self._redis.faults.items()})
+        counts["redis.errors"], counts["disk.errors"] = self._redis.errors, self.store.disk_errors
+        counts["tiles_encoded"] = self.tiles.encoded
+        return counts
+
+    def describe(self) -> dict[str, Any]:
+        """Its part of a worker's entry in the stats."""
+        return {"pid": os.getpid(), "attention": self.language_model.attention}
 
     def _new_request(self, task: Task, read_media: ReadMedia) -> Request:
         rotary = self._model.family.decoder.config.rope_scaling

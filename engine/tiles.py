@@ -6,12 +6,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal
 from weakref import WeakValueDictionary
 
+from ..cache.disk import DiskTier
 from ..cache.entry import Entry
 from ..cache.keys import Key, Producer, item_digest
+from ..cache.memory import MemoryTier
+from ..cache.redis_tier import RedisTier
 from ..cache.store import EmbeddingStore, Hit, Tier
 from ..configs.errors import RequestError
+from ..configs.settings import Settings
 from ..media.items import open_item
 from ..models.family import Family
+from ..models.registry import Model
+from .devices import Devices
 from .encoder import Encoder
 from .request import DecodedItem, ItemState, ReadMedia, Request, TileSlot
 from .tasks import Span, TileSource
@@ -22,6 +28,16 @@ Gathered = Literal["complete", "encoded", "claimed", "pending"]
 _SOURCES: dict[Tier, TileSource] = {"local": "local_hits", "redis": "redis_hits", "disk": "disk_hits"}
 
 
+def open_store(model: Model, devices: Devices, settings: Settings, redis: RedisTier) -> tuple[EmbeddingStore, Producer]:
+    """The tiers that the settings name, and the maker of this model's keys on these devices."""
+    redis.probe_soon()  # so that no request has to find out that it is down
+    producer = Producer.of(model.id.vision_digest, model.id.language_digest, *devices.precisions)
+    disk = DiskTier(settings.cache_dir, settings.disk_cache_bytes) if settings.cache_dir else None
+    store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk)
+    store.label(producer, model.id.name, devices.precisions)
+    return store, producer
+
+
 class TileSupply:
     def __init__(
         self, family: Family, encoder: Encoder, store: EmbeddingStore, producer: Producer, wake: Callable[[], None]
@@ -29,7 +45,7 @@ class TileSupply:
         self._family, self._encoder, self._store, self._producer, self._wake = family, encoder, store, producer, wake
         self._decoding = ThreadPoolExecutor(1, "decode")  # beside inference, and one huge picture at a time
         self._in_use: WeakValueDictionary[tuple[Key, str], Future[DecodedItem]] = WeakValueDictionary()
-        self.encoded = 0
+        self.encoded = self.decoded = 0  # tiles, and items
         self.decoding_began_s: float | None = None
 
     def gather(self, request: Request, slots: list[TileSlot], may_encode: bool) -> Gathered:
@@ -94,6 +110,7 @@ class TileSupply:
 
     def _timed_decode(self, span: Span, salt: str, read_media: ReadMedia) -> DecodedItem:
         self.decoding_began_s = time.monotonic()
+        self.decoded += 1
         try:
             return self._decode(span, salt, read_media)
         finally:

@@ -92,7 +92,7 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
 
     @app.get("/health")
     def health() -> Response:
-        ready = session.client.ask("has_ready_worker")
+        ready = session.client.has_ready_worker()
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     @app.get("/stats")
@@ -106,7 +106,7 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
     @app.post("/scale")
     def scale(workers: Annotated[int, Body(embed=True, ge=1, le=100_000)]) -> Json:
         try:
-            session.client.ask("scale", workers, False)
+            session.client.scale(workers, wait=False)
         except SetupError as error:
             raise RequestError(str(error)) from None
         return {"workers": workers}

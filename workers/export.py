@@ -18,8 +18,8 @@ from ..engine.encoder import Encoder
 from ..media.items import open_item
 from ..models.layout import Kind, Tiling
 from ..models.registry import load_model
-from .cluster.nodes import this_machine
 from .cluster.placement import device_fault, place, resolve_precisions
+from .local import this_machine
 
 _NO_SALT = ""
 

@@ -10,14 +10,14 @@ from ..cache.redis_link import check_url
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..models.registry import ModelId
-from .client import PoolClient, call
+from .client import RayPoolClient, call
 from .cluster.connection import NAMESPACE, inherited_address, ray_connection
 from .cluster.nodes import on_node
 from .pool import PoolActor
 
 
 @contextlib.contextmanager
-def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: float) -> Iterator[PoolClient]:
+def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: float) -> Iterator[RayPoolClient]:
     """A pool with a name is there for others to join, so a private Ray then gets a job server."""
     if settings.redis:
         check_url(settings.redis)
@@ -31,7 +31,7 @@ def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: f
             ) from None
         try:
             call(actor.start.remote(model, template, began_at_s))
-            with contextlib.closing(PoolClient(actor, is_owner=True)) as client:
+            with contextlib.closing(RayPoolClient(actor, is_owner=True)) as client:
                 yield client
         finally:
             with contextlib.suppress(SetupError):
@@ -40,7 +40,7 @@ def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: f
 
 
 @contextlib.contextmanager
-def join_pool(settings: Settings) -> Iterator[PoolClient]:
+def join_pool(settings: Settings) -> Iterator[RayPoolClient]:
     with ray_connection(settings.address or inherited_address() or "auto", verbose=settings.verbose):
         try:
             actor = ray.get_actor(**_naming(settings.pool))
@@ -48,7 +48,7 @@ def join_pool(settings: Settings) -> Iterator[PoolClient]:
             raise SetupError(
                 f"this cluster has no pool named {settings.pool!r}: `prefill-pool serve` keeps one"
             ) from None
-        with contextlib.closing(PoolClient(actor, is_owner=False)) as client:
+        with contextlib.closing(RayPoolClient(actor, is_owner=False)) as client:
             yield client
 
 

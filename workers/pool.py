@@ -14,9 +14,10 @@ from ..engine.tasks import Task
 from ..models.registry import ModelId
 from .cluster.fleet import WorkerHandle
 from .cluster.supervisor import Supervisor
+from .protocol import PoolConfig
 from .router import RoutedTask, Router
 from .stats import Histogram, Snapshot
-from .worker import Media, PoolConfig, Report
+from .worker import Media, Report
 
 _MAX_DEATHS = 3
 _HEARTBEAT_S = 1.0

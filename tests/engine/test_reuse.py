@@ -140,7 +140,7 @@ def test_a_claim_expires_unless_its_holder_lives_to_renew_it(rig, monkeypatch):
         with claims.claim(rig.redis_tier, "tile") as second:
             assert (first, second) == (True, False)
         assert 0 < rig.redis.pttl("prefill-pool:claim:tile") <= 900
-    assert not rig.redis.keys()
+    assert not rig.redis.keys("*:claim:*")
 
 
 def test_the_disk_serves_a_worker_with_an_empty_redis(new_rig, tmp_path):

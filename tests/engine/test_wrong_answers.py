@@ -203,4 +203,4 @@ def test_a_worker_that_finds_another_grid_fails_the_line(rig):
     task = prepared.tasks[0]
     span = replace(task.prompt.spans[0], layout=replace(task.prompt.spans[0].layout, rows=4, columns=1))
     with pytest.raises(RequestError, match="header"):
-        rig.finish([rig.submit(replace(task, prompt=replace(task.prompt, spans=(span,))), prepared.media)])
+        rig.finish([rig.pool.submit(replace(task, prompt=replace(task.prompt, spans=(span,))), prepared.media)])

@@ -9,9 +9,11 @@ from typing import Any, Literal, Protocol
 import ray
 
 from ...configs.errors import SetupError
-from ..worker import PoolConfig, Report, Worker
+from ..protocol import PoolConfig
+from ..worker import Report, Worker
 from .nodes import actor_name, on_node
 from .placement import Placement
+from .redis_service import RedisAddress
 
 _MAX_FAILED_LAUNCHES = 3  # in a row, before a node is refused
 
@@ -30,19 +32,7 @@ class WorkerHandle:
         self.counts |= self.counts_at_launch + since_launch  # the larger, since replies can overtake each other
 
     def describe(self) -> dict[str, Any]:
-        decoder, encoder = self.placement.devices
-        return {
-            "id": self.id,
-            "node": self.placement.node,
-            **self.about,
-            "device": decoder.name,
-            "cpus": [*self.placement.cpus] if self.placement.pinned else [],
-            "precision": decoder.precision,
-            "encoder_device": encoder.name,
-            "encoder_precision": encoder.precision,
-            "state": self.state,
-            "tiles_encoded": self.counts["tiles_encoded"],
-        }
+        return self.placement.describe(self.id, self.state, self.about, self.counts)
 
 
 class Listener(Protocol):
@@ -57,8 +47,8 @@ class Listener(Protocol):
 
 
 class Fleet:
-    def __init__(self, config: PoolConfig, listener: Listener) -> None:
-        self.config, self._listener = config, listener
+    def __init__(self, config: PoolConfig, redis: RedisAddress, listener: Listener) -> None:
+        self.config, self._redis, self._listener = config, redis, listener
         self.workers: dict[str, WorkerHandle] = {}
         self.refusals: dict[str, str] = {}  # by node id
         self._retired_counts: Counter[str] = Counter()
@@ -122,7 +112,7 @@ class Fleet:
             options = on_node(worker.placement.node_id) | {"name": actor_name(worker.placement), "max_concurrency": 4}
             worker.actor = ray.remote(Worker).options(**options).remote()
             try:
-                worker.about = await worker.actor.start.remote(worker.id, worker.placement, self.config)
+                worker.about = await worker.actor.start.remote(worker.id, worker.placement, self.config, self._redis)
                 worker.state = "ready"
                 return True
             except ray.exceptions.RayError as error:

@@ -9,6 +9,7 @@ from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...engine.devices import native_precisions, usable_cpus
+from ..local import this_machine
 from .connection import inherited_address, ray_connection
 from .placement import Node, Placement
 
@@ -60,10 +61,6 @@ class NodeRegistry:
 def _has_free_cores(node_id: str) -> bool:
     other_pool = any(str(name).startswith(f"pinned:{node_id}") for name in ray.util.list_named_actors())
     return not other_pool and available_resources_per_node().get(node_id, {"CPU": 1}).get("CPU", 0) >= 1
-
-
-def this_machine() -> Node:
-    return Node("", "this machine", tuple(usable_cpus()), native_precisions())
 
 
 def look_at_nodes(address: str | None) -> tuple[list[Node], list[str]]:

@@ -1,8 +1,10 @@
 """Where workers go. Pure: nodes in, placements out."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from ...configs.errors import SetupError
 from ...configs.settings import Precision, Precisions, Settings
@@ -42,6 +44,22 @@ class Placement:
     devices: Devices
     cpus: tuple[int, ...] = ()  # its share, of a CPU worker
     pinned: bool = False
+
+    def describe(self, worker: str, state: str, about: dict[str, Any], counts: Counter[str]) -> dict[str, Any]:
+        """The entry in the stats of the worker that runs here."""
+        decoder, encoder = self.devices
+        return {
+            "id": worker,
+            "node": self.node,
+            **about,
+            "device": decoder.name,
+            "cpus": [*self.cpus] if self.pinned else [],
+            "precision": decoder.precision,
+            "encoder_device": encoder.name,
+            "encoder_precision": encoder.precision,
+            "state": state,
+            "tiles_encoded": counts["tiles_encoded"],
+        }
 
 
 def resolve_precisions(nodes: Sequence[Node], settings: Settings) -> Precisions:

@@ -16,11 +16,11 @@ import redis
 from pydantic import SecretStr
 from ray.actor import ActorHandle
 
-from ...cache.kv_store import DEFAULT_BUDGET_BYTES
 from ...cache.redis_link import Link
 from ...cache.redis_tier import Command, Transport, pipelined
 from ...configs.errors import SetupError
 from ...configs.settings import Settings
+from ..redis_access import RedisAccess
 
 RedisAddress: TypeAlias = "SecretStr | ActorHandle[Any]"  # a URL, or a `StandIn`
 
@@ -96,26 +96,20 @@ class RedisService:
             stand_in: Any = ray.remote(StandIn).options(num_cpus=0, max_restarts=-1)
             self.address = stand_in.remote(settings.private_redis_bytes)
             self.notice = "No redis-server on PATH: workers share embeddings through a slower in-process stand-in."
-        self._link = Link(self.address) if isinstance(self.address, SecretStr) else None
+        self._access = RedisAccess(self.address if isinstance(self.address, SecretStr) else None)
 
     def memory(self) -> dict[str, Any] | None:
         """Redis's own figures, or None while it is down."""
+        if isinstance(self.address, SecretStr):
+            return self._access.memory()
         try:
-            if self._link:
-                return self._link.memory()
-            assert isinstance(self.address, ActorHandle)
             return dict(ray.get(self.address.memory.remote()))
-        except redis.ResponseError:  # it is up, but does not let us ask
-            return {}
-        except (redis.RedisError, ray.exceptions.RayActorError):
+        except ray.exceptions.RayActorError:
             return None
 
     def kv_budget_bytes(self, settings: Settings) -> int:
-        if self._link is None:  # the stand-in is too slow for KV
-            return 0
-        if settings.redis_kv_bytes is not None:
-            return settings.redis_kv_bytes
-        return int((self.memory() or {}).get("maxmemory", 0)) // 4 or DEFAULT_BUDGET_BYTES
+        """Zero for the stand-in, which is too slow for KV."""
+        return self._access.kv_budget_bytes(settings)
 
     def revive(self) -> None:
         """Starts a private server that has died again, where the workers will look for it."""

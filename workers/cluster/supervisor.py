@@ -13,7 +13,7 @@ from ...cache.redis_link import is_local_only
 from ...configs.errors import SetupError
 from ...configs.settings import Settings
 from ...models.registry import ModelId
-from ..worker import PoolConfig
+from ..protocol import PoolConfig
 from .fleet import Fleet, Listener
 from .nodes import NodeRegistry
 from .placement import Node, capacity, device_fault, place, resolve_precisions
@@ -50,7 +50,7 @@ class Supervisor:
         self._redis = await asyncio.to_thread(RedisService, self._settings, self._here)
         kv_bytes = await asyncio.to_thread(self._redis.kv_budget_bytes, self._settings)
         settings = self._settings.model_copy(update={"redis_kv_bytes": kv_bytes})
-        self.fleet = Fleet(PoolConfig(settings, model, template, precisions, self._redis.address), self._listener)
+        self.fleet = Fleet(PoolConfig(settings, model, template, precisions), self._redis.address, self._listener)
         await self._sift_nodes()
         if self._settings.workers and not self._scaler.follows_queue:
             self._check_room(self._settings.workers)

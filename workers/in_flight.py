@@ -1,0 +1,100 @@
+"""The tasks that a client has submitted and not yet got back, with their media."""
+
+import contextlib
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, InvalidStateError
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Generic, TypeVar
+
+from ..configs.errors import SetupError
+from ..engine.events import Finished, Wrote
+from ..engine.tasks import OnText, Outcome, Task
+
+_MAX_MEDIA_BYTES = 512 << 20  # held at once; one task alone may pass it
+
+Held = TypeVar("Held")  # an item's bytes, in the form that workers fetch them
+
+
+@dataclass(frozen=True)
+class Submitted(Generic[Held]):
+    task: Task
+    media: dict[str, Held]  # by item digest
+    on_text: OnText | None
+    future: Future[Outcome] = field(default_factory=Future)
+    at_s: float = field(default_factory=time.monotonic)
+
+
+class InFlight(Generic[Held]):
+    """Safe across threads. Tasks that name the same item share one copy of it."""
+
+    def __init__(self, hold: Callable[[bytes], Held], on_cancel: Callable[[str], object]) -> None:
+        self._hold, self._on_cancel = hold, on_cancel
+        self._changed = threading.Condition()
+        self._tasks: dict[str, Submitted[Held]] = {}
+        self._media: dict[str, tuple[Held, int]] = {}  # by digest, with its size
+        self._media_users: Counter[str] = Counter()
+        self._media_bytes = 0
+        self.failure: SetupError | None = None
+
+    def all(self) -> list[Submitted[Held]]:
+        with self._changed:
+            return list(self._tasks.values())
+
+    def add(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None) -> Submitted[Held]:
+        """Blocks while too much media is held."""
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure or self._has_room_for(media))
+            if self.failure:
+                raise self.failure
+            for digest, data in media.items():
+                if digest not in self._media:
+                    self._media[digest] = self._hold(data), len(data)
+                    self._media_bytes += len(data)
+                self._media_users[digest] += 1
+            held = {digest: self._media[digest][0] for digest in media}
+            submitted = self._tasks[task.id] = Submitted(task, held, on_text)
+        submitted.future.add_done_callback(partial(self._release, task.id))
+        return submitted
+
+    def deliver(self, event: Wrote | Finished) -> None:
+        if (submitted := self._tasks.get(event.task_id)) is None:  # cancelled
+            return
+        if isinstance(event, Finished):
+            _settle(submitted.future, event.result)
+        elif submitted.on_text:
+            submitted.on_text(event.text)
+
+    def fail(self, error: SetupError) -> None:
+        """Fails every task, and all that are added later."""
+        with self._changed:
+            self.failure = self.failure or error
+            self._changed.notify_all()
+        for submitted in self.all():
+            _settle(submitted.future, error)
+
+    def _has_room_for(self, media: Mapping[str, bytes]) -> bool:
+        new_bytes = sum(len(data) for digest, data in media.items() if digest not in self._media)
+        return not (new_bytes and self._media) or self._media_bytes + new_bytes <= _MAX_MEDIA_BYTES
+
+    def _release(self, task_id: str, future: Future[Outcome]) -> None:
+        with self._changed:
+            for digest in self._tasks.pop(task_id).media:
+                self._media_users[digest] -= 1
+                if not self._media_users[digest]:
+                    self._media_bytes -= self._media.pop(digest)[1]
+                    del self._media_users[digest]
+            self._changed.notify_all()
+        if future.cancelled():
+            self._on_cancel(task_id)
+
+
+def _settle(future: Future[Outcome], result: Outcome | Exception) -> None:
+    with contextlib.suppress(InvalidStateError):  # cancelled meanwhile
+        if isinstance(result, Exception):
+            future.set_exception(result)
+        else:
+            future.set_result(result)
