@@ -16,18 +16,16 @@ from ..models.attention import Window
 from ..models.registry import Model
 from .attention import Floats
 from .devices import Devices
-from .encoder import Encoder
 from .events import Cold, Event, Finished, Prefilled, Wrote
+from .items import PromptTiles, ReadMedia
 from .kv_cache import KvCache
 from .language_model import LanguageModel
-from .request import ReadMedia, Request
+from .request import Request
 from .samplers import TokenSampler, sampler_for
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
 from .tasks import Outcome, Task
-from .tiles import TileSupply, open_store
-
-_CLAIM_POLL_S = 0.01
+from .tiles import CLAIM_POLL_S, TileSupply
 
 
 class Work(NamedTuple):
@@ -47,20 +45,18 @@ class Engine:
     def __init__(self, name: str, model: Model, devices: Devices, settings: Settings, redis: RedisTier) -> None:
         self._name, self._model, self._settings, self._redis = name, model, settings, redis
         self.wake = threading.Event()
-        self.store, self.producer = open_store(model, devices, settings, redis)
-        encoder = Encoder(model, devices.encoder)
+        self.tiles = TileSupply(model, devices, settings, redis, self.wake.set)
         with model.weights.shedding(), ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
             # A named pool has clients that should not wait, and another device may be unable to run the encoder.
             is_eager = settings.pool or devices.encoder.name != "CPU"
-            warm_up = beside.submit(encoder.warm_up) if is_eager else None
+            warm_up = beside.submit(self.tiles.encoder.warm_up) if is_eager else None
             self.language_model = LanguageModel(model, devices.decoder, settings)
         if warm_up:
             warm_up.result()
-        self.tiles = TileSupply(model.family, encoder, self.store, self.producer, self.wake.set)
-        self.kv = KvCache(self.language_model.backend, self.producer, settings, redis, self.wake.set)
+        self.kv = KvCache(self.language_model.backend, self.tiles.producer, settings, redis, self.wake.set)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
-        self._helping: dict[str, Request] = {}  # other workers' tasks, by id
+        self._helping: dict[str, PromptTiles] = {}  # of other workers' tasks, by id
         self._events: list[Event] = []
 
     @property
@@ -76,12 +72,13 @@ class Engine:
         return bool(encoded or plan or self._events)
 
     def rest(self) -> None:
-        """Waits until a step may have something to do. Nobody tells us when another worker publishes a tile."""
-        self.wake.wait(_CLAIM_POLL_S if self._running else None)
+        """Waits until a step may have something to do."""
+        self.wake.wait(CLAIM_POLL_S if self._running else None)
         self.wake.clear()
 
     def add(self, task: Task, read_media: ReadMedia) -> None:
-        request = self._new_request(task, read_media)
+        rotary = self._model.family.decoder.config.rope_scaling
+        request = Request(task, read_media, sampler_for(task.goal, self._model), rotary)
         if request.kv_tokens > (capacity := self.kv.capacity_tokens):
             message = f"it needs KV for {request.kv_tokens} tokens, but kv_cache_bytes leaves room for {capacity}"
             self._events.append(Finished(task.id, RequestError(message, code="context_length_exceeded")))
@@ -92,8 +89,8 @@ class Engine:
 
     def help_with(self, task: Task, read_media: ReadMedia, first_token: int) -> None:
         """In spare time, encodes tiles of a task that runs elsewhere."""
-        request = self._helping[task.id] = self._new_request(task, read_media)
-        request.slots = request.slots_between(first_token, request.prompt_length)[::-1]  # its worker starts in front
+        tiles = self._helping[task.id] = PromptTiles(task.id, task.prompt, read_media)
+        tiles.slots = tiles.between(first_token, len(task.prompt.token_ids))[::-1]  # its worker starts in front
 
     def cancel(self, task_id: str) -> None:
         self._helping.pop(task_id, None)
@@ -108,17 +105,13 @@ class Engine:
     def counts(self) -> Counter[str]:
         """Since its start, by the stats' dotted names. For any thread."""
         counts = Counter({f"redis.{kind}": count for kind, count in self._redis.faults.items()})
-        counts["redis.errors"], counts["disk.errors"] = self._redis.errors, self.store.disk_errors
+        counts["redis.errors"], counts["disk.errors"] = self._redis.errors, self.tiles.store.disk_errors
         counts["tiles_encoded"] = self.tiles.encoded
         return counts
 
     def describe(self) -> dict[str, Any]:
         """Its part of a worker's entry in the stats."""
         return {"pid": os.getpid(), "attention": self.language_model.attention}
-
-    def _new_request(self, task: Task, read_media: ReadMedia) -> Request:
-        rotary = self._model.family.decoder.config.rope_scaling
-        return Request(task, read_media, sampler_for(task.goal, self._model), rotary)
 
     def _admit(self) -> None:
         while self._waiting and self._has_room_for(self._waiting[0]) and self.kv.admit(self._waiting[0]):
@@ -147,7 +140,7 @@ class Engine:
                 if request.restoring or not (slots := request.missing_slots(self._settings.chunk_tokens)):
                     continue
                 may_encode = not encoded and (request.task.urgent or not self._has_urgent_work())
-                gathered = self.tiles.gather(request, slots, may_encode)
+                gathered = self.tiles.gather(request.tiles, slots, may_encode)
             except Exception as error:
                 self._finish(request, as_request_error(error))
                 return True  # that may have sent others back to wait
@@ -161,16 +154,16 @@ class Engine:
         """The newest task first, since its own worker will come to it last. Returns whether it got further."""
         if not self._helping or self._has_urgent_work():
             return False
-        request = next(reversed(self._helping.values()))
-        slots = [slot for slot in request.slots if slot.embedding is None and slot.item is request.slots[0].item]
+        tiles = next(reversed(self._helping.values()))
+        slots = [slot for slot in tiles.slots if slot.embedding is None and slot.item is tiles.slots[0].item]
         try:
-            gathered = self.tiles.gather(request, slots, may_encode=True) if self._redis.up else "complete"
+            gathered = self.tiles.gather(tiles, slots, may_encode=True) if self._redis.up else "complete"
         except Exception:  # its own worker will meet the same fault, and report it
             gathered = "complete"
         if gathered in ("complete", "claimed"):
-            request.slots = [slot for slot in request.slots if slot.item is not request.slots[0].item]
-        if not request.slots:
-            del self._helping[request.task.id]
+            tiles.slots = [slot for slot in tiles.slots if slot.item is not tiles.slots[0].item]
+        if not tiles.slots:
+            del self._helping[tiles.task_id]
         return gathered != "pending"
 
     def _plan(self) -> list[Work]:
@@ -200,7 +193,7 @@ class Engine:
 
     def _embed(self, work: Work) -> Floats:
         embeddings = self.language_model.embed(work.sequence.token_ids[work.start : work.end])
-        for slot in work.request.slots_between(work.start, work.end):
+        for slot in work.request.tiles.between(work.start, work.end):
             assert slot.embedding is not None
             start, end = max(slot.start, work.start), min(slot.end, work.end)
             embeddings[start - work.start : end - work.start] = slot.embedding[start - slot.start : end - slot.start]
@@ -224,8 +217,8 @@ class Engine:
         request.chunks += 1
         request.tokens["computed"] += end - start
         if request.prefilled:
-            request.drop_tiles()
-            tiles_encoded = sum(slot.source == "encoded" for slot in request.slots)
+            request.tiles.release()
+            tiles_encoded = sum(slot.source == "encoded" for slot in request.tiles.slots)
             self._events.append(Prefilled(request.task.id, tiles_encoded, request.tokens["computed"]))
 
     def _finish(self, request: Request, result: Outcome | RequestError) -> None:

@@ -56,8 +56,8 @@ def test_an_export_holds_what_a_worker_encodes_and_workers_reuse_it(tmp_path, ne
     assert exported.keys() == {"photos/a.png", "photos/sub/b.png"}
     cold, warm = new_rig(), new_rig(cache_dir=tmp_path / "cache/prefill-pool")
     [item] = cold.answer(chat(image(0)))["prefill_pool"]["items"]
-    keys = cold.engine.store.get_tile_keys(cold.engine.producer.item_key("", item["hash"]))
-    tiles = [cold.engine.store.get([key])[key].entry.tensor for key in keys]
+    keys = cold.engine.tiles.store.get_tile_keys(cold.engine.tiles.producer.item_key("", item["hash"]))
+    tiles = [cold.engine.tiles.store.get([key])[key].entry.tensor for key in keys]
     np.testing.assert_allclose(exported["photos/a.png"], np.concatenate(tiles), atol=1e-5)
     warm.answer(chat(image(0)))
     assert warm.media_reads == 0
