@@ -15,8 +15,10 @@ from ..media.pictures import Picture, picture_bytes
 from ..media.reader import ALLOW_ALL, MediaReader, is_local, media_name
 from ..models.layout import Kind
 from ..pipeline.answering import Pipeline
-from ..pipeline.bodies import CHAT_URL
+from ..pipeline.batch_input import Line
+from ..pipeline.lines import start_line
 from ..pipeline.responses import Json
+from .asked import Asked
 from .folder import MediaFile, find_media, kind_by_name, of_kinds
 from .questions import Answer, Question
 
@@ -30,28 +32,26 @@ class _Source(NamedTuple):
     content: bytes | RequestError | None = None  # None if the URL leads to it
 
 
-class _Asked(NamedTuple):
-    source: _Source
-    question: Question
-    response: Future[Json]
+class _Waiting(NamedTuple):
+    asked: Asked
+    row: Future[Json | None]
 
 
 def stream_answers(
     pipeline: Pipeline, media: Medium | Iterable[Medium], questions: Sequence[Question], window: int
 ) -> Iterator[Answer]:
     """Reads `media` at most `window` items ahead. Closing the iterator cancels those."""
-    asked: deque[_Asked] = deque()
+    waiting: deque[_Waiting] = deque()
     try:
         for source in _sources(media, pipeline):
-            named = source._replace(content=None)  # the pool holds the bytes for as long as it needs them
-            asked += (_Asked(named, question, _submit(pipeline, source, question)) for question in questions)
-            while asked and (asked[0].response.done() or len(asked) >= window * len(questions)):
-                yield _take_first(asked, pipeline)
-        while asked:
-            yield _take_first(asked, pipeline)
+            waiting += (_start(pipeline, source, question) for question in questions)
+            while waiting and (waiting[0].row.done() or len(waiting) >= window * len(questions)):
+                yield _take_first(waiting)
+        while waiting:
+            yield _take_first(waiting)
     finally:
-        for waiting in asked:
-            waiting.response.cancel()
+        for unanswered in waiting:
+            unanswered.row.cancel()
 
 
 def _sources(media: Medium | Iterable[Medium], pipeline: Pipeline) -> Iterator[_Source]:
@@ -84,24 +84,14 @@ def _is_picture(data: bytes) -> bool:
     return False
 
 
-def _submit(pipeline: Pipeline, source: _Source, question: Question) -> Future[Json]:
-    try:
-        if isinstance(source.content, RequestError):
-            raise source.content
-        reader = MediaReader(ALLOW_ALL, Path.cwd(), {} if source.content is None else {source.url: source.content})
-        return pipeline.submit(pipeline.prepare(CHAT_URL, question.body(source.url, source.kind), reader))
-    except RequestError as error:
-        failure: Future[Json] = Future()
-        failure.set_exception(error)
-        return failure
+def _start(pipeline: Pipeline, source: _Source, question: Question) -> _Waiting:
+    asked = Asked(source._replace(content=None), question)  # the pool holds the bytes for as long as it needs them
+    line = Line(None, fault=source.content) if isinstance(source.content, RequestError) else asked.line()
+    held = {source.url: source.content} if isinstance(source.content, bytes) else {}
+    return _Waiting(asked, start_line(pipeline, 1, line, MediaReader(ALLOW_ALL, Path.cwd(), held)))
 
 
-def _take_first(asked: deque[_Asked], pipeline: Pipeline) -> Answer:
-    source, question, response = asked[0]  # it stays there while we wait, so that an interrupt cancels it too
-    try:
-        answer = Answer.given(source.name, question, response.result())
-    except RequestError as error:
-        pipeline.count_failure()
-        answer = Answer.failed(source.name, question, source.url, error.message)
-    asked.popleft()
-    return answer
+def _take_first(waiting: deque[_Waiting]) -> Answer:
+    row = waiting[0].row.result()  # it stays there while we wait, so that an interrupt cancels it too
+    assert row
+    return waiting.popleft().asked.answer(row)

@@ -7,11 +7,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from ..configs.errors import SetupError, as_request_error
 from ..media.reader import MediaReader
 from .answering import Pipeline
 from .batch import Batch, IndexedLine
-from .batch_output import answered_row, failed_row
+from .lines import start_line
 from .responses import Json
 
 _READERS = 8  # threads that read, download and hash
@@ -68,7 +67,7 @@ class Runner:
         self._batch, self._pipeline, self._reader, self._window = batch, pipeline, reader, window
         # One message for each line: its row, None if its earlier answer stands, or an error that ends the run.
         self._finished: queue.SimpleQueue[Json | BaseException | None] = queue.SimpleQueue()
-        self._in_pool: set[Future[Json]] = set()
+        self._in_pool: set[Future[Json | None]] = set()
         self._stopped = threading.Event()
 
     def run(self, limit: int | None = None, on_progress: OnProgress | None = None) -> Progress:
@@ -96,45 +95,24 @@ class Runner:
         finally:
             self._stopped.set()
             readers.shutdown(wait=False, cancel_futures=True)
-            for response in self._in_pool.copy():
-                response.cancel()
+            for unanswered in self._in_pool.copy():
+                unanswered.cancel()
         self._batch.finish()
         return progress
 
     def _start(self, indexed: IndexedLine) -> None:
-        custom_id = None
         try:
             line = self._batch.read(indexed)
-            custom_id = line.custom_id
-            if line.fault:
-                raise line.fault
-            prepared = self._pipeline.prepare(line.url, line.body, self._reader)
-            fingerprint = prepared.fingerprint
-            if fingerprint == indexed.answered_as:
-                self._finished.put(None)
-                return
-            response = self._pipeline.submit(prepared)
+            row = start_line(self._pipeline, indexed.number, line, self._reader, indexed.answered_as)
         except Exception as error:
-            self._fail(indexed, custom_id, error)
-            return
-
-        def finish(_: object) -> None:
-            self._in_pool.discard(response)
-            if response.cancelled():
-                return
-            if error := response.exception():
-                self._fail(indexed, custom_id, error)
-            else:
-                self._finished.put(answered_row(indexed.number, custom_id, response.result(), fingerprint))
-
-        self._in_pool.add(response)
-        response.add_done_callback(finish)
-        if self._stopped.is_set():
-            response.cancel()
-
-    def _fail(self, indexed: IndexedLine, custom_id: str | None, error: BaseException) -> None:
-        if isinstance(error, SetupError) or self._stopped.is_set():
             self._finished.put(error)
             return
-        self._pipeline.count_failure()
-        self._finished.put(failed_row(indexed.number, custom_id, as_request_error(error)))
+        self._in_pool.add(row)
+        row.add_done_callback(self._finish)
+        if self._stopped.is_set():
+            row.cancel()
+
+    def _finish(self, row: Future[Json | None]) -> None:
+        self._in_pool.discard(row)
+        if not row.cancelled():
+            self._finished.put(row.exception() or row.result())
