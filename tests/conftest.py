@@ -7,6 +7,7 @@ from functools import cache, partial
 import pytest
 from hypothesis import settings
 
+from prefill_pool.api import Pool
 from tests.support.processes import RedisServer
 from tests.support.rig import Rig
 from tests.support.tiny_model import write_tiny_model
@@ -28,6 +29,10 @@ def machine_has(need):
     return bool(shutil.which(need.replace("_", "-")))
 
 
+def uses_shared_ray(item):
+    return bool(item.get_closest_marker("ray") and {"shared_ray", "new_pool"} & {*item.fixturenames})
+
+
 def pytest_addoption(parser):
     parser.addoption("--leave-none-out", action="store_true", help="fail where this machine lacks what a test needs")
 
@@ -35,6 +40,7 @@ def pytest_addoption(parser):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     config.stash[LEFT_OUT] = []
+    items.sort(key=uses_shared_ray)  # last, so that it idles beside no other test
     for item in items:
         if "redis_server" in item.fixturenames:
             item.add_marker("redis_server")
@@ -71,6 +77,24 @@ def alone(new_rig):
     """Answers each request by itself, in one chunk, with nothing from any cache."""
     rig = new_rig()
     return lambda *bodies: [rig.answer(body | {"cache_salt": os.urandom(8).hex()}) for body in bodies]
+
+
+@pytest.fixture(scope="session")
+def shared_ray():
+    """Pools made in this process use this Ray, and need not start their own."""
+    from prefill_pool.workers.cluster.connection import ray_connection
+
+    with ray_connection("local"):
+        yield
+
+
+@pytest.fixture(params=["in-process", pytest.param("ray", marks=pytest.mark.ray)])
+def new_pool(request):
+    """A test that takes this runs twice: on one engine in this process, and on one Ray worker."""
+    if request.param == "in-process":
+        return partial(Pool, in_process=True)
+    request.getfixturevalue("shared_ray")
+    return partial(Pool, workers=1)
 
 
 @pytest.fixture

@@ -32,6 +32,11 @@ def test_imports_go_one_way():
         assert used <= set(PACKAGES[: PACKAGES.index(path.parts[0]) + 1]), path
 
 
+def test_only_the_workers_and_the_servers_jobs_know_ray():
+    users = {path for path in SOURCES if any(name.split(".")[0] == "ray" for name in imports(path))}
+    assert {str(path) for path in users if path.parts[0] != "workers"} == {"server/ray_jobs.py"}
+
+
 @pytest.mark.parametrize("arguments", ["--help", "--version", "ask --help", "cache export --help"])
 def test_help_loads_no_slow_library(arguments):
     script = "import sys; from prefill_pool.cli.main import app; app(standalone_mode=False); print(*sys.modules)"

@@ -13,7 +13,6 @@ from tests.support.clips import clip_bytes, footage
 from tests.support.samples import drawing, write_pictures
 from tests.support.tiny_model import write_tiny_model
 
-pytestmark = pytest.mark.ray
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
@@ -27,9 +26,8 @@ class TestOnePool:
     @pytest.fixture(scope="class")
     @staticmethod
     def pool(tmp_path_factory):
-        with Pool(
-            model=str(write_tiny_model(tmp_path_factory.mktemp("video"), takes_video=True)), precision="f32"
-        ) as pool:
+        model = write_tiny_model(tmp_path_factory.mktemp("video"), takes_video=True)
+        with Pool(model=str(model), precision="f32", in_process=True) as pool:
             yield pool
 
     @pytest.mark.parametrize(("name", "mode"), [("a.jpg", "CMYK"), ("b.png", "RGBA"), ("c.tiff", "RGB")])
@@ -63,6 +61,7 @@ class TestOnePool:
             pool.ask([], "What?", choices="cat")
 
 
+@pytest.mark.ray
 def test_it_works_in_a_notebook(tiny_model):
     cells = [
         f"from prefill_pool.api import Pool; from PIL import Image; pool = Pool(model={str(tiny_model)!r})",
@@ -77,6 +76,7 @@ with run_kernel() as kernel:
     assert python("-c", script).split()[-1] in ("cat", "cot")
 
 
+@pytest.mark.ray
 def test_a_program_keeps_the_ray_that_it_already_runs(tiny_model, tmp_path):
     script = f"""
 import os, pathlib
@@ -94,6 +94,7 @@ print(ray.get(ray.remote(lambda: "still here").remote()), ray.get_runtime_contex
     assert python("-c", script).endswith("None\nstill here theirs\n")
 
 
+@pytest.mark.ray
 def test_the_ray_data_example_labels_every_picture(tiny_model, tmp_path):
     printed = python(EXAMPLES / "ray_data.py", write_pictures(tmp_path, "a.png", "b.png"), tiny_model)
     assert printed.count("'probability': 0.") + printed.count("'probability': 1.") == 2

@@ -1,40 +1,32 @@
-"""Batch files through a real pool on the tiny model."""
+"""Batch files through an in-process pool on the tiny model."""
 
 import json
-import os
-import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
-from itertools import chain
 
-import psutil
 import pytest
 
-from prefill_pool.api import Pool, RequestError, SetupError, run
+from prefill_pool.api import Pool, RequestError, SetupError
 from prefill_pool.pipeline.batch import Batch
-from tests.support.processes import free_port, wait_for
+from tests.support.processes import free_port
 from tests.support.samples import (
-    REAL_MODEL,
     assert_same,
     batch_line,
     chat,
     drawing,
-    encoded,
     image,
     read_bodies,
     read_rows,
     write_batch,
 )
 
-pytestmark = pytest.mark.ray
 BODIES = [chat(image(seed % 3), f"Question\u2028{seed}") for seed in range(9)]
 
 
 @pytest.fixture(scope="module")
 def pool(tiny_model):
-    with Pool(model=str(tiny_model), precision="f32", workers=2) as pool:
+    with Pool(model=str(tiny_model), precision="f32", in_process=True) as pool:
         yield pool
 
 
@@ -53,14 +45,6 @@ def test_a_batch_equals_its_requests_alone_and_the_stats_add_up(pool, files, alo
     assert (stats["requests"]["completed"], stats["items"]["total"], stats["tiles"]["total"]) == (9, 9, 45)
     assert stats["prompt_tokens"]["total"] == sum(body["usage"]["prompt_tokens"] for body in bodies)
     assert stats["tiles"]["encoded"] == sum(worker["tiles_encoded"] for worker in stats["workers"])
-
-
-def test_workers_are_pinned_to_cores_of_their_own(pool):
-    workers = pool.stats()["workers"]
-    assert sorted(cpu for worker in workers for cpu in worker["cpus"]) == sorted(os.sched_getaffinity(0))
-    for worker in workers:
-        for thread in os.listdir(f"/proc/{worker['pid']}/task"):  # noqa: PTH208
-            assert os.sched_getaffinity(int(thread)) == set(worker["cpus"])
 
 
 def test_bad_lines_fail_by_number_and_the_rest_run(pool, files):
@@ -149,83 +133,7 @@ def test_files_that_are_not_ours_to_write_are_left_alone(pool, files, tmp_path):
         pool.run(*files)
 
 
-def test_a_killed_worker_is_replaced_and_its_lines_run_again(pool, tmp_path, alone):
-    bodies = [chat(image(100 + seed), max_tokens=40) for seed in range(60)]
-    files, victim = (write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"), pool.stats()["workers"][0]
-    pool.run(*files, on_progress=lambda progress: progress.answered == 5 and os.kill(victim["pid"], signal.SIGKILL))
-    assert_same(read_bodies(files[1]), alone(*bodies))
-    wait_for(lambda: all(w["state"] == "ready" and w["pid"] != victim["pid"] for w in pool.stats()["workers"]))
-
-
 def test_one_request_is_answered_or_raises(pool, alone):
     assert_same([pool.answer(BODIES[0])], alone(BODIES[0]))
     with pytest.raises(RequestError, match="messages"):
         pool.answer({})
-
-
-def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_once(tiny_model, tmp_path, redis_server):
-    photos, tile_bytes = 1200, 16 * 64 * 4
-    cache_bytes = photos * 5 * tile_bytes // 10
-    for seed in range(photos):
-        drawing(seed).save(tmp_path / f"{seed}.png")
-    # The text comes first, so that nothing but embeddings can be reused.
-    bodies = [
-        chat(f"{question}?", image(f"{seed}.png"), max_tokens=1) for question in range(3) for seed in range(photos)
-    ]
-    files = write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"
-    empty_bytes = redis_server.client.info()["used_memory"]
-    redis_server.client.config_set("maxmemory", empty_bytes + cache_bytes * 2 // 3, "maxmemory-policy", "allkeys-lru")
-    sizes = {"memory_cache_bytes": cache_bytes // 6, "prefix_cache": False}
-    stats = run(*files, model=str(tiny_model), precision="f32", workers=2, redis=redis_server.url, **sizes).stats
-    assert stats["redis"]["evictions"] > photos * 4
-    assert (stats["tiles"]["total"], stats["tiles"]["encoded"]) == (photos * 15, photos * 5)
-    assert sum(worker["tiles_encoded"] for worker in stats["workers"]) == photos * 5
-    assert [row["line"] for row in read_rows(files[1])] == list(range(1, len(bodies) + 1))
-
-
-@pytest.mark.real_model
-def test_two_workers_share_one_cold_picture():
-    with Pool(model=REAL_MODEL, workers=2) as pool:
-        response = pool.answer(chat(image(drawing(1, (800, 600))), "What?"))
-        wait_for(lambda: sum(worker["tiles_encoded"] for worker in pool.stats()["workers"]) == 13)
-        assert encoded(response) == 13 and all(worker["tiles_encoded"] for worker in pool.stats()["workers"])
-
-
-def test_scaling_during_a_batch_loses_nothing(pool, tmp_path, alone):
-    bodies = [chat(image(200 + seed), max_tokens=30) for seed in range(40)]
-    files, stop = (write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"), threading.Event()
-
-    def keep_running():
-        workers = set()
-        while not stop.is_set():
-            files[1].unlink(missing_ok=True)
-            pool.run(*files)
-            assert_same(read_bodies(files[1]), wanted)
-            workers |= {body["prefill_pool"]["worker"] for body in read_bodies(files[1])}
-        return workers
-
-    wanted = alone(*bodies)
-    with ThreadPoolExecutor(1) as thread:
-        running = thread.submit(keep_running)
-        try:
-            for count in (1, 2):
-                pool.scale(count)
-                cpus = [worker["cpus"] for worker in pool.stats()["workers"]]
-                assert len(cpus) == count and sorted(chain(*cpus)) == sorted(os.sched_getaffinity(0))
-        finally:
-            stop.set()
-        assert len(running.result()) >= 3
-
-
-def test_a_second_pool_runs_unpinned_follows_its_queue_and_replaces_a_hung_worker(pool, tiny_model, tmp_path, caplog):
-    files = write_batch(tmp_path / "in.jsonl", [chat(image(seed)) for seed in range(300)]), tmp_path / "out.jsonl"
-    with Pool(model=str(tiny_model), max_workers=2, scale_down_after_s=2, step_timeout_s=4) as second:
-        [worker] = second.stats()["workers"]
-        wait_for(lambda: "unpinned" in caplog.text)
-        assert worker["cpus"] == []
-        os.kill(worker["pid"], signal.SIGSTOP)
-        assert second.run(*files).progress.answered == 300
-        workers = second.stats()["workers"]
-        assert len(workers) == 2
-        wait_for(lambda: len(second.stats()["workers"]) == 1)
-        wait_for(lambda: not psutil.pid_exists(worker["pid"]))

@@ -1,36 +1,17 @@
 """What a user is told, and what is left, when things go wrong. `tests/chaos` mixes faults at random."""
 
-import shutil
 import signal
 import subprocess
 from itertools import count
 
-import numpy as np
-import psutil
 import pytest
-from safetensors.numpy import load_file, save_file
 
 from prefill_pool.api import Pool
 from tests.support.processes import COMMAND, RedisServer, wait_for
-from tests.support.samples import assert_same, chat, image, read_bodies, read_rows, write_batch
-
-pytestmark = pytest.mark.ray
+from tests.support.samples import assert_same, chat, image, read_bodies, write_batch
 
 
-def test_a_request_that_kills_workers_fails_alone(tiny_model, tmp_path, alone, caplog, capfd):
-    weights = load_file(shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors")
-    weights["model.text_model.embed_tokens.weight"][ord("~")] = np.nan
-    save_file(weights, tmp_path / "model" / "model.safetensors")
-    bodies = [chat(image(line % 2), "~" if line == 10 else f"{line}", max_tokens=1) for line in range(20)]
-    with Pool(model=str(tmp_path / "model"), precision="f32", workers=2) as pool:
-        pool.run(write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl")
-    rows = read_rows(tmp_path / "out.jsonl")
-    assert rows.pop(10)["error"]["code"] == "worker_died"
-    assert caplog.text.count("died or hung. Its requests") == 1 and capfd.readouterr().out == ""
-    assert_same([row["response"]["body"] for row in rows], alone(*bodies[:10], *bodies[11:]))
-
-
-def test_each_trouble_with_redis_is_said_once_shown_and_outlived(tiny_model, redis_server, alone, caplog):
+def test_each_trouble_with_redis_is_said_once_shown_and_outlived(new_pool, tiny_model, redis_server, alone, caplog):
     seeds, client = count(), redis_server.client
 
     def ask(seed=None):
@@ -46,7 +27,7 @@ def test_each_trouble_with_redis_is_said_once_shown_and_outlived(tiny_model, red
         return any(word in notice for notice in pool.stats()["notices"])
 
     redis_server.stop()
-    with Pool(model=str(tiny_model), precision="f32", workers=1, redis=redis_server.url, memory_cache_bytes=0) as pool:
+    with new_pool(model=str(tiny_model), precision="f32", redis=redis_server.url, memory_cache_bytes=0) as pool:
         ask()
         assert not pool.stats()["redis"]["up"] and is_shown("down")
         redis_server.start()
@@ -74,18 +55,10 @@ def test_each_trouble_with_redis_is_said_once_shown_and_outlived(tiny_model, red
 
 
 @pytest.mark.redis_server
-def test_a_private_redis_that_dies_is_started_again(tiny_model):
-    with Pool(model=str(tiny_model), workers=1) as pool:
-        [server] = [child for child in psutil.Process().children(recursive=True) if child.name() == "redis-server"]
-        server.kill()
-        assert not pool.stats()["redis"]["up"]
-        wait_for(lambda: pool.stats()["redis"]["up"])
-
-
-@pytest.mark.redis_server
-def test_a_wrong_password_is_reported_before_anything_starts(tiny_model):
+@pytest.mark.parametrize("in_process", [True, False])
+def test_a_wrong_password_is_reported_before_anything_starts(tiny_model, in_process):
     with RedisServer("--requirepass", "right") as server, pytest.raises(Exception, match="password") as refusal:
-        Pool(model=str(tiny_model), redis=server.url.replace("//", "//:hush@"))
+        Pool(model=str(tiny_model), redis=server.url.replace("//", "//:hush@"), in_process=in_process)
     assert "hush" not in str(refusal.value)
 
 
@@ -98,7 +71,7 @@ def test_a_full_disk_stops_the_run_and_a_rerun_with_room_finishes_it(tiny_model,
         mount -o remount,size=50m small; "$@"; echo $?; cp small/out.jsonl ."""
     command = [COMMAND, "run", "in.jsonl", "-o", "small/out.jsonl", "--cache-dir", "small/cache", "--model", tiny_model]
     result = subprocess.run(
-        ["unshare", "--mount", "sh", "-c", script, "sh", *command, "--precision", "f32", "--workers", "1"],
+        ["unshare", "--mount", "sh", "-c", script, "sh", *command, "--precision", "f32", "--in-process"],
         cwd=tmp_path,
         capture_output=True,
         text=True,

@@ -1,6 +1,8 @@
 """`ask` and `cache`, in processes of their own."""
 
 import json
+import subprocess
+import sys
 
 import diskcache
 import numpy as np
@@ -28,7 +30,6 @@ def succeed(*arguments):
     return result.stdout + result.stderr
 
 
-@pytest.mark.ray
 def test_ask_resumes_and_a_new_question_in_a_new_process_encodes_nothing(tmp_path, alone, tiny_model):
     first = ["ask", "photos", "Which?", "Whose?", "--choices", "cat,dog", "-o", "first.csv"]
     succeed(*first, "--limit", 3)
@@ -48,6 +49,27 @@ def test_ask_resumes_and_a_new_question_in_a_new_process_encodes_nothing(tmp_pat
         row.split()[:4] for row in succeed("cache", "info").splitlines()
     ]
     assert "15 tiles, 0 encoded" in succeed("cache", "export", "photos", "-o", "all.safetensors")
+
+
+LAUNCH_SPY = """
+import sys, types
+from prefill_pool.cli.main import app
+sys.modules["ray"] = None  # importing it fails
+sys.modules["prefill_pool.workers.launch"] = types.SimpleNamespace(launch_pool=lambda *_: sys.exit(77))
+app()
+"""
+
+
+@pytest.mark.parametrize(
+    ("pictures", "flags", "takes_ray"), [(50, [], False), (51, [], True), (1, ["--no-in-process"], True)]
+)
+def test_ask_needs_no_ray_for_up_to_50_still_pictures(tmp_path, pictures, flags, takes_ray):
+    folder = write_pictures(tmp_path / "many", *(f"{number}.png" for number in range(pictures)))
+    (folder / "live photo.mov").write_text("passed over, since the model takes no video")
+    arguments = ["ask", folder, "Which?", "--choices", "cat,dog", "--detail", "low", "-o", "a.csv", *flags]
+    result = subprocess.run([sys.executable, "-c", LAUNCH_SPY, *arguments], capture_output=True, text=True)
+    assert result.returncode == (77 if takes_ray else 0), result.stderr
+    assert takes_ray or len(read_table(tmp_path / "a.csv")) == pictures
 
 
 def test_an_export_holds_what_a_worker_encodes_and_workers_reuse_it(tmp_path, new_rig):

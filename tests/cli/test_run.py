@@ -13,8 +13,6 @@ import pytest
 from tests.support.processes import COMMAND, alive, cli, wait_for
 from tests.support.samples import assert_same, chat, image, read_bodies, write_batch
 
-pytestmark = pytest.mark.ray
-
 
 @pytest.fixture
 def arguments(tmp_path, tiny_model):
@@ -31,13 +29,14 @@ def test_a_second_process_encodes_nothing_and_answers_as_a_cold_one(arguments, r
     second = [chat("New: ", image(3), image(1)), chat("Other: ", image(2))]
     for seed, (bodies, status) in enumerate([(first, 1), (second, 0)]):
         environment = os.environ | {"PYTHONHASHSEED": str(seed)}
-        result = cli(*arguments(bodies, seed), "--redis", redis_server.url, env=environment)
+        result = cli(*arguments(bodies, seed), "--redis", redis_server.url, "--in-process", env=environment)
         assert (result.returncode, result.stdout) == (status, ""), result.stderr
     tiles = json.loads((tmp_path / "stats.json").read_text())["tiles"]
     assert (tiles["encoded"], tiles["redis_hits"]) == (0, 15)
     assert_same(read_bodies(tmp_path / "1.out"), alone(*second))
 
 
+@pytest.mark.ray
 def test_without_a_redis_server_fresh_workers_still_share(tiny_model, tmp_path):
     for program in ("sh", "bash", "uname"):
         (tmp_path / program).symlink_to(shutil.which(program))
@@ -54,6 +53,7 @@ with Pool(model={str(tiny_model)!r}) as pool:
     assert result.stdout == "5\n" and result.stderr.count("No redis-server") == 1, result.stderr
 
 
+@pytest.mark.ray
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_a_stopped_run_leaves_no_process_behind(arguments, tmp_path, how):
     command = [COMMAND, *arguments([chat(f"{line}", max_tokens=900) for line in range(3000)])]
@@ -73,10 +73,11 @@ def test_a_stopped_run_leaves_no_process_behind(arguments, tmp_path, how):
 @pytest.mark.parametrize(
     "flags, cause",
     [
-        (["--device", "TPU"], "no device TPU. Found: CPU"),
+        (["--device", "TPU", "--in-process"], "no device TPU. Found: CPU"),
         (["--precision", "f8"], "precision"),
         (["--redis", "x"], "URL"),
-        (["--workers", "9999"], "9999 workers need a core each"),
+        (["--in-process", "--workers", "2"], "does not go with workers"),
+        pytest.param(["--workers", "9999"], "9999 workers need a core each", marks=pytest.mark.ray),
     ],
 )
 def test_what_cannot_run_exits_with_2_and_one_line(arguments, flags, cause):
@@ -84,6 +85,7 @@ def test_what_cannot_run_exits_with_2_and_one_line(arguments, flags, cause):
     assert (result.returncode, len(result.stderr.splitlines())) == (2, 1) and cause in result.stderr, result.stderr
 
 
+@pytest.mark.ray
 @pytest.mark.namespaces
 def test_a_run_contacts_nothing_but_loopback(arguments, tmp_path):
     trace = ["strace", "-f", "--seccomp-bpf", "-e", "trace=connect,sendto,sendmmsg", "-o", tmp_path / "trace"]

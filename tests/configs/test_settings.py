@@ -27,3 +27,11 @@ def test_a_bad_config_is_refused_by_name(tmp_path, text, cause):
 
 def test_the_local_config_spells_out_the_defaults():
     assert load_settings(files("prefill_pool.configs") / "local.toml") == load_settings()
+
+
+def test_any_word_about_workers_or_a_cluster_keeps_a_small_job_on_ray(monkeypatch):
+    assert load_settings(model="any", redis="redis://localhost", precision="f32", device="cpu").leaves_workers_open
+    for given in [{"workers": 1}, {"max_workers": 2}, {"address": "auto"}, {"pool": "p"}, {"device": "GPU"}]:
+        assert not load_settings(**given).leaves_workers_open
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
+    assert not load_settings().leaves_workers_open

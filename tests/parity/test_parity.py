@@ -1,16 +1,18 @@
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from prefill_pool.api import run
 from prefill_pool.engine.devices import Device
 from tests.parity.cases import SUITES, suite
 from tests.support.rig import Rig
-from tests.support.samples import cached_tokens, encoded, numbers, read_rows
+from tests.support.samples import cached_tokens, encoded, numbers, read_bodies, read_rows, write_batch
 
 SEEDED = [name for name in SUITES if name.startswith("tiny")]
 PUBLISHED = [name for name in SUITES if name not in SEEDED]
+ALL = SEEDED + [pytest.param(name, marks=pytest.mark.real_model) for name in PUBLISHED]
 TOLERANCE = 0.01
 
 
@@ -20,16 +22,26 @@ class StaticShapes(Device):
 
 class Comparison:
     def __init__(self, name, folder):
-        model, self._bodies = suite(name, folder)
-        self.new_rig = partial(Rig, model, kv_cache_bytes="64MB" if name in SEEDED else "200MB")
+        model, bodies = suite(name, folder)
+        self.settings = {
+            "model": str(model),
+            "precision": "f32",
+            "kv_cache_bytes": "64MB" if name in SEEDED else "200MB",
+        }
+        self.bodies = [body | {"return_token_ids": True} for body in bodies.values()]
         self._expected = read_rows(Path(__file__).with_name(f"{name}.jsonl"))
-        assert [row["case"] for row in self._expected] == list(self._bodies)
+        assert [row["case"] for row in self._expected] == list(bodies)
 
-    def check(self, rig, tolerance=TOLERANCE):
-        responses = rig.together(*(body | {"return_token_ids": True} for body in self._bodies.values()))
+    def new_rig(self, redis=None, **settings):
+        return Rig(redis=redis, **self.settings, **settings)
+
+    def check(self, rig):
+        return self.check_responses(rig.together(*self.bodies))
+
+    def check_responses(self, responses):
         for response, row in zip(responses, self._expected, strict=True):
             assert response["prompt_token_ids"] == row["prompt_token_ids"], row["case"]
-            allowed = tolerance / 20 if "data" in response else tolerance
+            allowed = TOLERANCE / 20 if "data" in response else TOLERANCE
             np.testing.assert_allclose(numbers(response), row["numbers"], atol=allowed, rtol=0, err_msg=row["case"])
         return responses
 
@@ -46,7 +58,7 @@ def test_whole_or_in_chunks(compare, name, chunk_tokens, attention):
     compare(name).check(compare(name).new_rig(chunk_tokens=chunk_tokens, attention=attention))
 
 
-@pytest.mark.parametrize("name", SEEDED + [pytest.param(name, marks=pytest.mark.real_model) for name in PUBLISHED])
+@pytest.mark.parametrize("name", ALL)
 def test_from_what_another_worker_left_in_redis(compare, name, redis_server):
     comparison, client = compare(name), redis_server.client
     assert encoded(*comparison.check(comparison.new_rig(client, chunk_tokens=100)))
@@ -62,3 +74,12 @@ def test_from_what_another_worker_left_in_redis(compare, name, redis_server):
 @pytest.mark.parametrize("name", SEEDED)
 def test_with_an_encoder_that_needs_static_shapes(compare, name):
     compare(name).check(compare(name).new_rig(encoder=StaticShapes("CPU", "f32")))
+
+
+@pytest.mark.ray
+@pytest.mark.usefixtures("shared_ray")
+@pytest.mark.parametrize("name", ALL)
+def test_on_two_ray_workers(compare, name, tmp_path):
+    comparison = compare(name)
+    run(write_batch(tmp_path / "in", comparison.bodies), tmp_path / "out", workers=2, **comparison.settings)
+    comparison.check_responses(read_bodies(tmp_path / "out"))

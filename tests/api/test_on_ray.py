@@ -1,0 +1,151 @@
+"""What only a pool of Ray actors does: pinning, sharing between workers, scaling, and replacing the dead."""
+
+import os
+import shutil
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from prefill_pool.api import Pool, run
+from tests.support.processes import wait_for
+from tests.support.samples import (
+    REAL_MODEL,
+    assert_same,
+    chat,
+    drawing,
+    encoded,
+    image,
+    read_bodies,
+    read_rows,
+    write_batch,
+)
+
+pytestmark = [pytest.mark.ray, pytest.mark.usefixtures("shared_ray")]
+
+
+class TestTwoWorkers:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def pool(tiny_model):
+        with Pool(model=str(tiny_model), precision="f32", workers=2) as pool:
+            yield pool
+
+    def test_a_batch_gives_the_rows_and_stats_that_it_gives_in_process(self, pool, tiny_model, tmp_path):
+        batch = write_batch(tmp_path / "in.jsonl", [chat(image(seed % 3), f"Question {seed}") for seed in range(9)])
+        on_ray = pool.run(batch, tmp_path / "ray").stats
+        here = run(batch, tmp_path / "here", model=str(tiny_model), precision="f32", in_process=True).stats
+        assert_same(read_bodies(tmp_path / "ray"), read_bodies(tmp_path / "here"))
+        assert pool.run(batch, tmp_path / "here").progress.kept == 9
+        assert on_ray.keys() == here.keys() and on_ray["workers"][0].keys() == here["workers"][0].keys()
+        assert on_ray["requests"] == here["requests"] and on_ray["tiles"]["total"] == here["tiles"]["total"]
+        assert on_ray["tiles"]["encoded"] == sum(worker["tiles_encoded"] for worker in on_ray["workers"]) == 15
+
+    def test_workers_are_pinned_to_cores_of_their_own(self, pool):
+        workers = pool.stats()["workers"]
+        assert sorted(cpu for worker in workers for cpu in worker["cpus"]) == sorted(os.sched_getaffinity(0))
+        for worker in workers:
+            for thread in os.listdir(f"/proc/{worker['pid']}/task"):  # noqa: PTH208
+                assert os.sched_getaffinity(int(thread)) == set(worker["cpus"])
+
+    def test_a_killed_worker_is_replaced_and_its_lines_run_again(self, pool, tmp_path, alone):
+        bodies = [chat(image(100 + seed), max_tokens=40) for seed in range(60)]
+        files, victim = (write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"), pool.stats()["workers"][0]
+        pool.run(*files, on_progress=lambda progress: progress.answered == 5 and os.kill(victim["pid"], signal.SIGKILL))
+        assert_same(read_bodies(files[1]), alone(*bodies))
+        wait_for(lambda: all(w["state"] == "ready" and w["pid"] != victim["pid"] for w in pool.stats()["workers"]))
+
+    def test_scaling_during_a_batch_loses_nothing(self, pool, tmp_path, alone):
+        bodies = [chat(image(200 + seed), max_tokens=30) for seed in range(40)]
+        files, stop = (write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"), threading.Event()
+
+        def keep_running():
+            workers = set()
+            while not stop.is_set():
+                files[1].unlink(missing_ok=True)
+                pool.run(*files)
+                assert_same(read_bodies(files[1]), wanted)
+                workers |= {body["prefill_pool"]["worker"] for body in read_bodies(files[1])}
+            return workers
+
+        wanted = alone(*bodies)
+        with ThreadPoolExecutor(1) as thread:
+            running = thread.submit(keep_running)
+            try:
+                for count in (1, 2):
+                    pool.scale(count)
+                    cpus = [worker["cpus"] for worker in pool.stats()["workers"]]
+                    assert len(cpus) == count and sorted(chain(*cpus)) == sorted(os.sched_getaffinity(0))
+            finally:
+                stop.set()
+            assert len(running.result()) >= 3
+
+    def test_a_second_pool_runs_unpinned_follows_its_queue_and_replaces_a_hung_worker(
+        self, pool, tiny_model, tmp_path, caplog
+    ):
+        files = write_batch(tmp_path / "in.jsonl", [chat(image(seed)) for seed in range(300)]), tmp_path / "out.jsonl"
+        with Pool(model=str(tiny_model), max_workers=2, scale_down_after_s=2, step_timeout_s=4) as second:
+            [worker] = second.stats()["workers"]
+            wait_for(lambda: "unpinned" in caplog.text)
+            assert worker["cpus"] == []
+            os.kill(worker["pid"], signal.SIGSTOP)
+            assert second.run(*files).progress.answered == 300
+            workers = second.stats()["workers"]
+            assert len(workers) == 2
+            wait_for(lambda: len(second.stats()["workers"]) == 1)
+            wait_for(lambda: not psutil.pid_exists(worker["pid"]))
+
+
+def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_once(tiny_model, tmp_path, redis_server):
+    photos, tile_bytes = 1200, 16 * 64 * 4
+    cache_bytes = photos * 5 * tile_bytes // 10
+    for seed in range(photos):
+        drawing(seed).save(tmp_path / f"{seed}.png")
+    # The text comes first, so that nothing but embeddings can be reused.
+    bodies = [
+        chat(f"{question}?", image(f"{seed}.png"), max_tokens=1) for question in range(3) for seed in range(photos)
+    ]
+    files = write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"
+    empty_bytes = redis_server.client.info()["used_memory"]
+    redis_server.client.config_set("maxmemory", empty_bytes + cache_bytes * 2 // 3, "maxmemory-policy", "allkeys-lru")
+    sizes = {"memory_cache_bytes": cache_bytes // 6, "prefix_cache": False}
+    stats = run(*files, model=str(tiny_model), precision="f32", workers=2, redis=redis_server.url, **sizes).stats
+    assert stats["redis"]["evictions"] > photos * 4
+    assert (stats["tiles"]["total"], stats["tiles"]["encoded"]) == (photos * 15, photos * 5)
+    assert sum(worker["tiles_encoded"] for worker in stats["workers"]) == photos * 5
+    assert [row["line"] for row in read_rows(files[1])] == list(range(1, len(bodies) + 1))
+
+
+@pytest.mark.real_model
+def test_two_workers_share_one_cold_picture():
+    with Pool(model=REAL_MODEL, workers=2) as pool:
+        response = pool.answer(chat(image(drawing(1, (800, 600))), "What?"))
+        wait_for(lambda: sum(worker["tiles_encoded"] for worker in pool.stats()["workers"]) == 13)
+        assert encoded(response) == 13 and all(worker["tiles_encoded"] for worker in pool.stats()["workers"])
+
+
+def test_a_request_that_kills_workers_fails_alone(tiny_model, tmp_path, alone, caplog, capfd):
+    weights = load_file(shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors")
+    weights["model.text_model.embed_tokens.weight"][ord("~")] = np.nan
+    save_file(weights, tmp_path / "model" / "model.safetensors")
+    bodies = [chat(image(line % 2), "~" if line == 10 else f"{line}", max_tokens=1) for line in range(20)]
+    with Pool(model=str(tmp_path / "model"), precision="f32", workers=2) as pool:
+        pool.run(write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl")
+    rows = read_rows(tmp_path / "out.jsonl")
+    assert rows.pop(10)["error"]["code"] == "worker_died"
+    assert caplog.text.count("died or hung. Its requests") == 1 and capfd.readouterr().out == ""
+    assert_same([row["response"]["body"] for row in rows], alone(*bodies[:10], *bodies[11:]))
+
+
+@pytest.mark.redis_server
+def test_a_private_redis_that_dies_is_started_again(tiny_model):
+    with Pool(model=str(tiny_model), workers=1) as pool:
+        [server] = [child for child in psutil.Process().children(recursive=True) if child.name() == "redis-server"]
+        server.kill()
+        assert not pool.stats()["redis"]["up"]
+        wait_for(lambda: pool.stats()["redis"]["up"])
