@@ -13,12 +13,13 @@ def quiet_head_environment(private_home: Path) -> dict[str, str]:
     """The variables to start a one-machine Ray head under.
 
     Even with usage statistics off, a head asks cloud metadata addresses where it runs, unless its home folder
-    holds a bootstrap file. So it gets a home of its own, which leads back to the user's Ray token and models.
+    holds a bootstrap file. So it gets a home of its own, which leads back to the user's Ray token and caches.
     """
     from huggingface_hub.constants import HF_HOME
 
     (private_home / "ray_bootstrap_config.yaml").write_text("{}")
     variables = {"HOME": str(private_home), "HF_HOME": HF_HOME, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    variables["XDG_CACHE_HOME"] = str(Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute())
     if (token := Path.home() / ".ray" / "auth_token").exists():
         variables["RAY_AUTH_TOKEN_PATH"] = os.environ.get("RAY_AUTH_TOKEN_PATH", str(token))
     return variables

@@ -5,13 +5,14 @@ import uuid
 from typing import Any
 
 import ray
-from ray._private.state import available_resources_per_node
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...engine.devices import native_precisions, usable_cpus
 from ..local import this_machine
 from .connection import inherited_address, ray_connection
 from .placement import Node, Placement
+
+_FREE_CORE_TIMEOUT_S = 3
 
 
 def on_node(node_id: str) -> dict[str, Any]:
@@ -59,8 +60,14 @@ class NodeRegistry:
 
 
 def _has_free_cores(node_id: str) -> bool:
-    other_pool = any(str(name).startswith(f"pinned:{node_id}") for name in ray.util.list_named_actors())
-    return not other_pool and available_resources_per_node().get(node_id, {"CPU": 1}).get("CPU", 0) >= 1
+    """Ray publishes free cores only as a sum over the cluster, so this reserves one on the node and gives it back."""
+    if any(str(name).startswith(f"pinned:{node_id}") for name in ray.util.list_named_actors()):
+        return False
+    core = ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"ray.io/node-id": node_id}])
+    try:
+        return bool(core.wait(_FREE_CORE_TIMEOUT_S))
+    finally:
+        ray.util.remove_placement_group(core)
 
 
 def look_at_nodes(address: str | None) -> tuple[list[Node], list[str]]:

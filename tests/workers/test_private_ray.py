@@ -1,0 +1,103 @@
+"""What keeps the product working when Ray changes its private parts. No test here starts Ray."""
+
+import ast
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import ray
+
+from prefill_pool.configs.errors import SetupError
+from prefill_pool.configs.quiet import quiet_head_environment
+from prefill_pool.workers.cluster import connection
+from prefill_pool.workers.cluster.connection import ray_connection
+from tests.test_layout import ROOT, SOURCES, imports
+
+
+@pytest.fixture
+def inits(monkeypatch, tmp_path):
+    """The addresses given to `ray.init`, in a process that seems to have no Ray, even if other tests share one."""
+    addresses = []
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    monkeypatch.setattr(ray, "init", lambda address, **_: addresses.append(address))
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.setattr(connection, "_users", 0)
+    monkeypatch.setattr(connection, "_connection", contextlib.ExitStack())
+    return addresses
+
+
+def test_only_one_module_uses_names_that_are_private_to_ray():
+    def is_private(name):
+        package, *parts = name.split(".")
+        return package == "ray" and any(part.startswith("_") and not part.endswith("__") for part in parts)
+
+    def names(path):
+        yield from imports(path)
+        for node in ast.walk(ast.parse((ROOT / path).read_text())):
+            if isinstance(node, ast.Attribute):
+                yield ast.unparse(node)
+            elif isinstance(node, ast.Constant):
+                yield str(node.value)
+
+    assert [path for path in SOURCES if any(map(is_private, names(path)))] == [Path("workers/cluster/private_ray.py")]
+
+
+def test_joining_a_cluster_does_not_load_that_module():
+    script = """
+import sys, ray
+from prefill_pool.workers.launch import ray_connection
+ray.init = lambda address, **options: print(address)
+with ray_connection("127.0.0.1:6390"):
+    print([name for name in sys.modules if name.endswith("private_ray")])
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "127.0.0.1:6390\n[]\n"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ray._private.authentication.authentication_token_setup.ensure_token_if_auth_enabled",
+        "ray._private.parameter.RayParams",
+        "ray._private.ray_constants.ENABLE_RAY_CLUSTER",
+        "ray._private.worker.listen_error_messages",
+    ],
+)
+def test_a_ray_that_lacks_a_private_name_is_not_started_and_the_error_says_what_to_do(inits, monkeypatch, name):
+    monkeypatch.delattr(name)
+    with pytest.raises(SetupError, match=f"Ray {ray.__version__} has no {name}.*--address"), ray_connection(None):
+        pass
+    with ray_connection("127.0.0.1:6390"):
+        assert inits == ["127.0.0.1:6390"]
+
+
+def test_a_ray_that_lacks_a_private_option_is_not_started(inits, monkeypatch):
+    monkeypatch.setattr("ray._private.parameter.RayParams", lambda num_cpus: None)
+    with pytest.raises(SetupError, match=r"has no RayParams\.dashboard_agent_listen_port"), ray_connection(None):
+        pass
+    assert not inits
+
+
+def test_among_several_rays_only_the_last_that_ray_start_made_is_joined_unnamed(inits, monkeypatch, tmp_path):
+    def raylet(port):
+        return SimpleNamespace(name=lambda: "raylet", cmdline=lambda: ["raylet", f"--gcs-address=127.0.0.1:{port}"])
+
+    monkeypatch.setattr(psutil, "process_iter", lambda: [raylet(7001), raylet(7002)])
+    with pytest.raises(SetupError, match=r"several Rays.*7001.*7002"), ray_connection("auto"):
+        pass
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray" / "ray_current_cluster").write_text("127.0.0.1:7002")
+    with ray_connection("auto"):
+        assert inits == ["auto"]
+
+
+@pytest.mark.parametrize("given, kept", [("", ".cache"), ("~/elsewhere", "elsewhere")])
+def test_a_private_rays_processes_keep_the_users_cache_folder(monkeypatch, tmp_path, given, kept):
+    monkeypatch.setenv("HOME", str(tmp_path / "user"))
+    monkeypatch.setenv("XDG_CACHE_HOME", given)
+    assert quiet_head_environment(tmp_path)["XDG_CACHE_HOME"] == str(tmp_path / "user" / kept)

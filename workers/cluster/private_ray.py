@@ -1,0 +1,144 @@
+"""Starts a Ray of our own on this machine: on loopback, quiet, and gone when this process is.
+
+`ray.init` has no options for some of that, so this module, and no other, uses names that are private to Ray.
+"""
+
+import contextlib
+import inspect
+import os
+import pkgutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+import ray
+
+from ...configs.errors import SetupError
+from ...configs.quiet import quiet_head_environment
+
+_OBJECT_STORE_BYTES = 1 << 30
+_AGENT_POLL_S = 0.02
+
+
+@contextlib.contextmanager
+def private_ray(job_server: bool, verbose: bool, options: Mapping[str, Any]) -> Iterator[None]:
+    """Starts Ray with these options of `ray.init`. The caller shuts it down before leaving."""
+    with tempfile.TemporaryDirectory(prefix="prefill-pool-") as home, _watcher(home) as watcher:
+        with _adjusted_ray(verbose), _naming_agents(watcher), _environment(quiet_head_environment(Path(home))):
+            ray.init("local", include_dashboard=job_server, object_store_memory=_OBJECT_STORE_BYTES, **options)
+        yield
+
+
+@contextlib.contextmanager
+def _adjusted_ray(verbose: bool) -> Iterator[None]:
+    """Holds every use of a private name, and changes Ray only while it starts."""
+    # The token must be made in the user's real home, where Ray's own commands look for it.
+    ensure_token = _private("authentication.authentication_token_setup", "ensure_token_if_auth_enabled")
+    with contextlib.nullcontext() if verbose else _muted_stderr():
+        ensure_token()
+    node_options = _private("parameter", "RayParams")
+    if "dashboard_agent_listen_port" not in inspect.signature(node_options).parameters:
+        raise _gone("RayParams.dashboard_agent_listen_port")
+    with (
+        # This keeps Ray on loopback. Its public variable is read on import, before we know whether to join or start.
+        _replaced("ray_constants", "ENABLE_RAY_CLUSTER", False),
+        # Jobs go through an agent, whose usual port another Ray on this machine may hold.
+        _replaced("parameter", "RayParams", partial(node_options, dashboard_agent_listen_port=0)),
+        # Ray would print each death of a worker at length, and on stdout.
+        contextlib.nullcontext() if verbose else _replaced("worker", "listen_error_messages", lambda *_: None),
+    ):
+        yield
+
+
+def _private(module: str, name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(f"ray._private.{module}:{name}")
+    except (ImportError, AttributeError):
+        raise _gone(f"ray._private.{module}.{name}") from None
+
+
+def _gone(name: str) -> SetupError:
+    return SetupError(
+        f"Ray {ray.__version__} has no {name}, which prefill-pool needs to start a Ray of its own: "
+        "install ray==2.61.*, or run `ray start --head` and give its --address"
+    )
+
+
+@contextlib.contextmanager
+def _replaced(module: str, name: str, value: object) -> Iterator[None]:
+    original, namespace = _private(module, name), pkgutil.resolve_name(f"ray._private.{module}")
+    setattr(namespace, name, value)
+    try:
+        yield
+    finally:
+        setattr(namespace, name, original)
+
+
+@contextlib.contextmanager
+def _watcher(private_home: str) -> Iterator[IO[bytes]]:
+    """If this process is killed, ends the processes whose ids were written to it."""
+    script = 'kill -9 $(cat); rm -r "$0"'  # its input ends when this process does
+    command = ["sh", "-c", script, private_home]
+    with subprocess.Popen(
+        command, 0, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+    ) as shell:
+        assert shell.stdin
+        try:
+            yield shell.stdin
+        finally:
+            shell.kill()
+
+
+@contextlib.contextmanager
+def _naming_agents(watcher: IO[bytes]) -> Iterator[None]:
+    """As soon as each starts. Ray's agents outlive a killed driver by a minute, reporting the death to the dead."""
+    over, named = threading.Event(), set[int]()
+
+    def name_agents() -> None:
+        is_last = False
+        while not is_last:
+            is_last = over.wait(_AGENT_POLL_S)
+            with contextlib.suppress(psutil.Error):
+                raylets = [child for child in psutil.Process().children() if child.name() == "raylet"]
+                for child in (child for raylet in raylets for child in raylet.children() if child.pid not in named):
+                    if "agent" in " ".join(child.cmdline()[:3]).lower():
+                        named.add(child.pid)
+                        watcher.write(b"%d\n" % child.pid)
+
+    with ThreadPoolExecutor(1) as beside:
+        beside.submit(name_agents)
+        try:
+            yield
+        finally:
+            over.set()
+
+
+@contextlib.contextmanager
+def _muted_stderr() -> Iterator[None]:
+    """For Ray's C++, which heeds no log level before Ray has started."""
+    with os.fdopen(os.dup(2)) as original, Path(os.devnull).open("w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 2)
+
+
+@contextlib.contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
