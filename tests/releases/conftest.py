@@ -1,0 +1,39 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.releases.inputs import MODELS, model_digest
+
+SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+assert SAMPLES, "no release has a sample"
+
+
+@pytest.fixture(params=SAMPLES, ids=lambda folder: folder.name)
+def sample(request, tmp_path, monkeypatch):
+    """A copy of a release's sample, which is also the working folder."""
+    folder = shutil.copytree(request.param, tmp_path / "sample")
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
+    return folder
+
+
+@pytest.fixture
+def write_model(sample):
+    """Writes a model that the sample was made with. A sample holds only their digests, to stay small."""
+
+    def write(name):
+        folder = MODELS[name](sample.with_name(name))
+        assert model_digest(folder) == json.loads((sample / "models.json").read_text())[name], (
+            f"tests/support no longer writes the model {name!r} that this sample was made with, so none of its keys "
+            "can match. Undo the change to its writer (or look at numpy's generator), and give a new model a new name."
+        )
+        return folder
+
+    return write
+
+
+@pytest.fixture
+def model(write_model):
+    return write_model("tiny")

@@ -1,0 +1,149 @@
+"""What a release stored opens whole."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors import safe_open
+from typer.testing import CliRunner
+
+from prefill_pool.api import Pool
+from prefill_pool.cli.main import app
+from tests.releases.inputs import OTHER_MODELS
+from tests.releases.redis_dump import restore_redis
+from tests.support.samples import assert_same, cached_tokens, chat, encoded, read_rows, read_table
+from tests.support.server import Server
+
+
+def command(*arguments, status=0):
+    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def open_pool(model, **settings):
+    return Pool("settings.toml", model=str(model), in_process=True, **settings)
+
+
+def answers(rows):
+    return [row["response"]["body"] for row in rows if not row["error"]]
+
+
+def uncached(model, batch_name):
+    with open_pool(model, prefix_cache=False, memory_cache_bytes=0) as pool:
+        pool.run(batch_name, "uncached.jsonl")
+    return answers(read_rows(Path("uncached.jsonl")))
+
+
+def whole_rows(path):
+    return [json.loads(line) for line in path.read_bytes().split(b"\n")[:-1]]
+
+
+def test_a_half_finished_output_keeps_its_answers_and_gets_the_rest(sample, model):
+    output = sample / "half.jsonl"
+    assert not output.read_bytes().endswith(b"\n")
+    kept = [row for row in whole_rows(output) if not row["error"]]
+    with open_pool(model) as pool:
+        result = pool.run("batch.jsonl", output)
+    rows = read_rows(output)
+    assert [row["custom_id"] for row in rows] == [line["custom_id"] for line in read_rows(sample / "batch.jsonl")]
+    assert [rows[row["line"] - 1] for row in kept] == kept
+    assert result.progress.kept == len(kept) > 0
+    assert result.stats["requests"]["completed"] == len(answers(rows)) - len(kept) > 0
+    assert_same(answers(rows), uncached(model, "batch.jsonl"))
+
+
+@pytest.mark.parametrize("name", OTHER_MODELS)
+def test_answers_about_video_and_of_other_families_are_kept(sample, write_model, name):
+    output = sample / f"{name}.jsonl"
+    before = read_rows(output)
+    with open_pool(write_model(name)) as pool:
+        assert pool.run("with-video.jsonl", output).progress.kept == len(before) > 0
+    assert read_rows(output) == before
+
+
+def test_ask_goes_on_with_its_table(sample, model):
+    table, rows = sample / "table.csv", sample / ".table.csv.ask/rows.jsonl"
+    table_before, rows_before = read_table(table), read_rows(rows)
+    flags = ["--questions", "questions.toml", "--config", "settings.toml", "--model", model]
+    command("ask", "pictures", "-o", table, *flags, "--stats", "stats.json")
+    command("ask", "pictures", "-o", "anew.csv", *flags)
+    assert read_rows(rows)[: len(rows_before)] == rows_before
+    assert read_table(table)[: len(table_before)] == table_before
+    computed = json.loads((sample / "stats.json").read_text())["requests"]["completed"]
+    assert computed == len(read_table(table)) - len(table_before) > 0
+    for row, wanted in zip(read_table(table), read_table(sample / "anew.csv"), strict=True):
+        assert float(row.pop("probability") or 0) == pytest.approx(float(wanted.pop("probability") or 0), abs=1e-3)
+        assert row == wanted
+
+
+def test_the_disk_cache_hits(sample, model):
+    assert "sample/tiny (f32)" in command("cache", "info", "--cache-dir", "cache")
+    with open_pool(model, cache_dir="cache") as pool:
+        stats = pool.run("batch.jsonl", "new.jsonl").stats
+    got = answers(read_rows(sample / "new.jsonl"))
+    assert encoded(*got) == stats["disk"]["errors"] == 0 < stats["tiles"]["disk_hits"]
+    assert_same(got, uncached(model, "batch.jsonl"))
+
+
+def test_embeddings_in_redis_hit(sample, model, redis_server):
+    restore_redis(redis_server.client, sample / "redis.safetensors")
+    with open_pool(model, redis=redis_server.url, prefix_cache=False) as pool:
+        stats = pool.run("batch.jsonl", "new.jsonl").stats
+    got = answers(read_rows(sample / "new.jsonl"))
+    assert encoded(*got) == stats["redis"]["errors"] == 0 < stats["tiles"]["redis_hits"]
+    assert_same(got, uncached(model, "batch.jsonl"))
+
+
+def test_every_kv_block_in_redis_hits_and_counts_against_the_budget(sample, model, redis_server):
+    redis = redis_server.client
+    restore_redis(redis, sample / "redis.safetensors")
+    keys, blocks, written = set(redis.keys()), redis.keys("prefill-pool:kv:*"), redis.get("prefill-pool:kv-written")
+    with open_pool(model, redis=redis_server.url, redis_kv_bytes=int(written)) as pool:
+        stats = pool.run("batch.jsonl", "new.jsonl").stats
+        assert set(redis.keys()) == keys and stats["prompt_tokens"]["redis_hits"] >= 32 * len(blocks) > 0
+        for letter in "abcdefgh":
+            pool.answer(chat(letter * 100))
+    assert not redis.exists(*blocks)
+    got = answers(read_rows(sample / "new.jsonl"))
+    assert encoded(*got) == 0 < cached_tokens(got[0])
+    assert_same(got, uncached(model, "batch.jsonl"))
+
+
+@pytest.mark.parametrize(("cache", "tolerance"), [("cache", 0), ("empty", 1e-4)])
+def test_an_export_has_the_same_names_and_tensors(sample, model, cache, tolerance):
+    flags = ["--config", "settings.toml", "--model", model, "--cache-dir", cache]
+    command("cache", "export", "pictures/a.png", "-o", "new.safetensors", *flags)
+    with safe_open("export.safetensors", "numpy") as old, safe_open("new.safetensors", "numpy") as new:
+        assert new.metadata().items() >= (old.metadata() | {"model": str(model)}).items()
+        assert new.keys() == old.keys() != []
+        for name, tensor in old.get_tensors().items():
+            np.testing.assert_allclose(new.get_tensor(name), tensor, atol=tolerance, rtol=0, strict=True)
+
+
+def test_a_server_takes_up_its_state_and_submit_finds_its_batch(sample, model):
+    state = sample / "state"
+    files = [json.loads(path.read_text()) for path in state.glob("files/*.json")]
+    contents = [(state / "files" / file["id"]).read_bytes() for file in files]
+    records = [json.loads(path.read_text()) for path in state.glob("batches/*/batch.json")]
+    finished, unfinished = sorted(records, key=lambda record: record["status"] != "completed")
+    kept = whole_rows(state / "batches" / unfinished["id"] / "rows.jsonl")
+
+    with Server(model, state, in_process=True) as server:
+        command("submit", "unfinished.jsonl", "-o", "unfinished-rows.jsonl", *server.flags)
+        batches = {batch["id"]: batch for batch in server.http.get("/v1/batches").json()["data"]}
+        assert batches.keys() == {finished["id"], unfinished["id"]}, "submit did not follow its note"
+        assert batches[finished["id"]].items() >= finished.items()
+        assert batches[unfinished["id"]]["status"] == "completed"
+        for file, content in zip(files, contents, strict=True):
+            assert server.http.get(f"/v1/files/{file['id']}").json().items() >= file.items()
+            assert server.openai.files.content(file["id"]).content == content
+        computed = server.stats()["requests"]["completed"]
+
+    assert {file["purpose"] for file in files} == {"vision", "batch", "batch_output"}
+    rows = read_rows(sample / "unfinished-rows.jsonl")
+    assert [rows[row["line"] - 1] for row in kept] == kept != []
+    assert computed == len(rows) - len(kept) > 0
+    assert_same(answers(rows), uncached(model, "unfinished.jsonl"))
+    assert not (sample / "unfinished-rows.jsonl.batch").exists()
