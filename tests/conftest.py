@@ -5,6 +5,7 @@ from collections import Counter
 from functools import cache, partial
 
 import pytest
+from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from prefill_pool.api import Pool
@@ -55,6 +56,15 @@ def pytest_collection_modifyitems(config, items):
 def pytest_terminal_summary(terminalreporter, config):
     for test in Counter(config.stash.get(LEFT_OUT, [])):
         terminalreporter.line(f"left out: {test}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_user_cache(tmp_path_factory):
+    """No test reads or fills the user's own cache folder, but downloaded models stay where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("user-cache")))
+        yield
 
 
 @pytest.fixture(scope="session")

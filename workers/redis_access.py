@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import redis
 from pydantic import SecretStr
 
 from ..cache.kv_store import DEFAULT_BUDGET_BYTES
-from ..cache.redis_link import Link, check_url
 from ..cache.redis_tier import RedisTier
 from ..configs.settings import Settings
 
@@ -15,20 +13,29 @@ class RedisAccess:
     """Without a URL, its tier is down for good and counts no faults."""
 
     def __init__(self, url: SecretStr | None) -> None:
-        self.is_named = url is not None
-        self._link = Link(url) if url else None
+        self.is_named, self._link = url is not None, None
+        if url:
+            from ..cache.redis_link import Link  # Redis's client is slow to import, and a small job needs none.
+
+            self._link = Link(url)
         self.tier = RedisTier(self._link.send) if self._link else _NoRedis()
 
     @classmethod
     def checked(cls, url: SecretStr | None) -> "RedisAccess":
         if url:
+            from ..cache.redis_link import check_url
+
             check_url(url)
         return cls(url)
 
     def memory(self) -> dict[str, Any] | None:
         """Redis's own figures, or None while it is down."""
+        if self._link is None:
+            return None
+        import redis
+
         try:
-            return self._link.memory() if self._link else None
+            return self._link.memory()
         except redis.ResponseError:  # it is up, but does not let us ask
             return {}
         except redis.RedisError:
