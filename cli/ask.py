@@ -1,4 +1,4 @@
-"""From a folder to a table, on a pool of its own or on a server."""
+"""From a folder to a table."""
 
 import contextlib
 import dataclasses
@@ -17,8 +17,6 @@ from ..configs.settings import load_settings
 from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.batch import Batch
 from ..pipeline.runner import OnProgress, Result
-from .remote import Remote
-from .submit import submit
 
 
 def gather_questions(
@@ -54,32 +52,16 @@ class Ask:
             survey = Survey(of_kinds(files, session.pipeline.kinds), self.questions)
             pool = session.client.config.settings
             advise(survey, session.pipeline, reader, pool.disk_cache_bytes if pool.cache_dir else None)
-            survey.write_requests(requests := _scratch_file(stack))
+            survey.write_requests(requests := scratch_file(stack))
             result = session.run(stack.enter_context(Batch(requests, rows)), reader, self.limit, self.on_progress)
-        return _tabulate(survey, rows, table, result)
-
-    def on_server(self, remote: Remote, flags: dict[str, Any]) -> Result:
-        if given := [name for name, value in flags.items() if value is not None and name not in ("model", "detail")]:
-            raise SetupError(f"--{given[0].replace('_', '-')} does not go with --server: the server has its own")
-        files, table = find_media(self.folder), Table(self.output)
-        model = remote.call("GET", f"/v1/models/{flags['model']}") if flags["model"] else None
-        model = model or remote.call("GET", "/v1/models")["data"][0]
-        detail = load_settings(detail=flags["detail"]).detail if flags["detail"] else None
-        survey = Survey(of_kinds(files, model["media"]), self.questions, detail)
-        rows = table.state / "server-rows.jsonl"  # a server answers every line anew, so these are not kept
-        with contextlib.ExitStack() as stack:
-            survey.write_requests(requests := _scratch_file(stack), self.limit)
-            result = submit(requests, rows, remote, self.on_progress)
-            stack.callback(rows.unlink)
-            progress = dataclasses.replace(result.progress, total=len(survey.files) * len(survey.questions))
-            return _tabulate(survey, rows, table, Result(progress, result.stats))
+        return tabulate(survey, rows, table, result)
 
 
-def _scratch_file(stack: contextlib.ExitStack) -> Path:
+def scratch_file(stack: contextlib.ExitStack) -> Path:
     return Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ask.jsonl"
 
 
-def _tabulate(survey: Survey, rows: Path, table: Table, result: Result) -> Result:
+def tabulate(survey: Survey, rows: Path, table: Table, result: Result) -> Result:
     """Writes the table, and names the first failure by its file, since the user has seen no lines."""
     progress = result.progress
     done = progress.total - progress.left

@@ -52,13 +52,18 @@ def ask(
     """Turn a folder and some questions into a spreadsheet or a gallery."""
     with user_errors():
         from .ask import Ask, gather_questions
-        from .remote import Remote
 
         _check_stats_path(stats, output, questions or folder)
         asked = gather_questions(texts or [], choices, max_tokens, questions)
         with progress_bar("uploading" if server else "starting workers") as show:
             job = Ask(folder, asked, output, limit, show)
-            result = job.on_server(Remote(server, api_key), settings) if server else job.here(settings)
+            if server:
+                from .ask_server import ask_server
+                from .remote import Remote
+
+                result = ask_server(job, Remote(server, api_key), settings)
+            else:
+                result = job.here(settings)
         _conclude(result, output, stats)
 
 

@@ -1,13 +1,19 @@
 """Talks to a server."""
 
 import contextlib
+import json
 import os
+import time
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import httpx
 
-from ..configs.errors import SetupError
+from ..configs.errors import RequestError, SetupError
+
+_CHAT_TIMEOUT_S = 3600  # An answer may wait behind many others on a slow machine.
+_BUSY_WAITS_S = (0.1, 0.25, 0.5, 1, 2, *[4] * 75)  # Five minutes in all.
+_NOT_THE_REQUESTS_FAULT = (401, 403, 404, 429, 503)
 
 
 class NotFound(SetupError):
@@ -25,6 +31,20 @@ class Remote:
     def call(self, method: str, path: str, **options: Any) -> Any:
         with self._explaining():
             return _checked(self._client.request(method, path, **options)).json()
+
+    def chat(self, body: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+        """The response, and what it adds to the stats. Raises `RequestError` if only this request has failed."""
+        with self._explaining():
+            for wait_s in (0, *_BUSY_WAITS_S):
+                time.sleep(wait_s)
+                response = self._client.post("/v1/chat/completions", json=body, timeout=_CHAT_TIMEOUT_S)
+                if response.status_code != 429:
+                    break
+            if response.is_error and response.status_code not in _NOT_THE_REQUESTS_FAULT:
+                with contextlib.suppress(ValueError, LookupError, TypeError):  # A proxy's error has another form.
+                    error = response.json()["error"]
+                    raise RequestError(error["message"], response.status_code, error["code"])
+            return _checked(response).json(), json.loads(response.headers.get("Prefill-Pool-Counts", "{}"))
 
     def upload(self, file: BinaryIO, name: str, purpose: str) -> str:
         return str(self.call("POST", "/v1/files", files={"file": (name, file)}, data={"purpose": purpose})["id"])

@@ -1,7 +1,6 @@
 """Sends a batch and its local media to a server, follows its job, and brings the rows home."""
 
 import contextlib
-import io
 import json
 import tempfile
 import time
@@ -11,21 +10,21 @@ from typing import Any, BinaryIO
 
 from blake3 import blake3
 
-from ..configs.errors import RequestError, SetupError
+from ..configs.errors import SetupError
 from ..media.reader import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local
 from ..pipeline.batch import Batch
 from ..pipeline.batch_input import parse_line
 from ..pipeline.bodies import CHAT_URL, MEDIA_FIELDS
 from ..pipeline.runner import OnProgress, Progress, Result
 from .remote import NotFound, Remote
+from .uploads import Upload
 
 _POLL_S = 0.5
-_SAFE_LIFETIME_S = 24 * 3600  # an upload with less left is sent again
 
 
 def submit(input_path: Path, output_path: Path, remote: Remote, on_progress: OnProgress) -> Result:
     """A note beside the output names the batch until its rows are home, so that a rerun finds it again."""
-    note = output_path.with_name(f"{output_path.name}.batch")
+    note = batch_note(output_path)
     with Batch(input_path, output_path) as batch, tempfile.TemporaryFile() as scratch:
         content = _write_uploadable(batch, remote, scratch)
         record = _reattach(note, content, remote)
@@ -50,21 +49,17 @@ def submit(input_path: Path, output_path: Path, remote: Remote, on_progress: OnP
     return Result(progress, record.get("stats", {}))
 
 
+def batch_note(output_path: Path) -> Path:
+    return output_path.with_name(f"{output_path.name}.batch")
+
+
 def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
     """The input with local media replaced by uploads, and each line under its own number. Returns its hash."""
     reader, hasher, written = MediaReader(ALLOW_ALL, batch.input_path.absolute().parent), blake3(), 0
 
     @lru_cache(maxsize=1 << 18)
     def uploaded(url: str) -> str:
-        try:
-            data = reader.read(url)
-        except RequestError:  # the line then fails on the server, under this name
-            return f"file-0#{url}"
-        file_id = f"file-{blake3(data).hexdigest()}"
-        with contextlib.suppress(NotFound):
-            if remote.call("GET", f"/v1/files/{file_id}")["expires_at"] > time.time() + _SAFE_LIFETIME_S:
-                return f"{file_id}#{url}"
-        return f"{remote.upload(io.BytesIO(data), Path(url).name, 'vision')}#{url}"
+        return Upload.read(url, reader).send(remote)
 
     for number, raw in batch.raw_lines():
         line = parse_line(raw)

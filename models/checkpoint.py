@@ -7,6 +7,7 @@ from typing import Any
 
 from huggingface_hub import constants as hub_settings
 
+from ..cache.keys import digest
 from ..configs.errors import SetupError
 from .layout import Kind
 from .memo import recall, remember
@@ -73,6 +74,10 @@ class Checkpoint:
             return self.json("preprocessor_config.json")
         own = "video_preprocessor_config.json"
         return self.json(own) if self.has(own) else self.preprocessing("image")
+
+    def settings_digest(self) -> str:
+        """Of every JSON file: the configs, the preprocessing and the tokenizer."""
+        return digest(*(part for path in sorted(self.folder.glob("*.json")) for part in (path.name, path.read_bytes())))
 
     def weight_files(self) -> list[Path]:
         index = "model.safetensors.index.json"

@@ -1,12 +1,14 @@
 """One request's way: validated and turned into tasks, sent to a pool, and answered in OpenAI's form."""
 
 import contextlib
+import copy
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
@@ -20,6 +22,8 @@ from .responses import Json, chat_response, embeddings_response, new_id, outcome
 from .templates import ChatTemplate
 
 DEFAULT_MAX_TOKENS = 256
+
+OnCounts = Callable[[Counter[str]], object]  # is told what one request adds to the stats
 
 
 @dataclass(frozen=True)
@@ -45,10 +49,23 @@ class Pipeline:
     ) -> None:
         self._model, self._template, self._executor = model, template, executor
         self._precision = " and ".join(precisions) + " or others" * settings.mixed_precision
-        self._prompts = PromptBuilder(model, template, settings.detail)
+        self._prompts, self._detail = PromptBuilder(model, template, settings.detail), settings.detail
         self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder == "f32" else 2)
         self.model_name, self.kinds = settings.model, tuple(model.family.placeholders)
         self._model_aliases = {None, settings.model, model.id.source, Path(model.id.source).name}
+
+    def through(self, executor: Executor) -> Self:
+        """The same pipeline, with its tasks and counts going to another executor."""
+        other = copy.copy(self)
+        other._executor = executor
+        return other
+
+    def system_fingerprint(self) -> str:
+        """Of all that decides an answer, the request aside. It lets a client tell whether a saved answer stands."""
+        from importlib.metadata import version
+
+        model = self._model.id.vision_digest, self._model.id.language_digest, self._model.checkpoint.settings_digest()
+        return digest("system", version("prefill-pool"), *model, self._precision, self._template.text, self._detail)
 
     def check_model(self, name: str | None) -> None:
         if name not in self._model_aliases:
@@ -70,7 +87,9 @@ class Pipeline:
             self._prompts.check_fits(len(task.prompt.token_ids), task.extra_tokens)
         return Prepared(body, tasks, media, self._fingerprint(body, tasks))
 
-    def submit(self, prepared: Prepared, on_text: OnText | None = None) -> Future[Json]:
+    def submit(
+        self, prepared: Prepared, on_text: OnText | None = None, on_counts: OnCounts | None = None
+    ) -> Future[Json]:
         """Fails with a `RequestError`, which the caller passes to `count_failure`. Cancelling it stops the work."""
         body, tasks = prepared.body, prepared.tasks  # the callbacks must not keep the media alive
         parts = [self._executor.submit(task, prepared.media, on_text) for task in tasks]
@@ -84,7 +103,7 @@ class Pipeline:
             if is_last and not response.cancelled():
                 with contextlib.suppress(InvalidStateError):  # cancelled just now
                     try:
-                        response.set_result(self._respond(body, tasks, [part.result() for part in parts]))
+                        response.set_result(self._respond(body, tasks, [part.result() for part in parts], on_counts))
                     except Exception as error:
                         response.set_exception(error)
 
@@ -104,12 +123,16 @@ class Pipeline:
         counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
         self._executor.count(counts)
 
-    def _respond(self, body: Body, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> Json:
+    def _respond(
+        self, body: Body, tasks: Sequence[Task], outcomes: Sequence[Outcome], on_counts: OnCounts | None
+    ) -> Json:
         if isinstance(body, ChatBody):
             response = chat_response(body, tasks[0], outcomes[0], self._model.tokenizer)
         else:
             response = embeddings_response(body, tasks, outcomes)
-        self._count(outcome_counts(outcomes))
+        self._count(counts := outcome_counts(outcomes))
+        if on_counts:
+            on_counts(counts)
         return response | {"model": self.model_name}
 
     def _goal(self, body: Body, prompt: Prompt) -> Goal:

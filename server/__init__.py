@@ -1,1 +1,1 @@
-"""The HTTP door: OpenAI's routes, batches as Ray jobs, stats."""
+"""The HTTP door: OpenAI's routes, batches as jobs, stats."""

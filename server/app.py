@@ -1,4 +1,4 @@
-"""The server: a named pool, and the routes around it."""
+"""The server: a named pool or an engine in this process, and the routes around it."""
 
 import contextlib
 import fcntl
@@ -7,7 +7,6 @@ import socket
 from importlib.resources import files as package_files
 from typing import Annotated
 
-import ray
 import uvicorn
 from fastapi import Body, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -20,12 +19,13 @@ from ..cache.redis_link import is_loopback
 from ..configs.errors import RequestError, SetupError, describe
 from ..configs.settings import Settings
 from ..pipeline.responses import Json
-from .batches import Batches
+from .batches import Batches, Jobs
 from .files import FileStore
 from .gate import Gate, refusal
 from .inference import Inference
 from .metrics import Metrics
 from .storage import storage_router
+from .thread_jobs import ThreadJobs
 
 log = logging.getLogger(__name__)
 
@@ -36,19 +36,27 @@ def serve(settings: Settings) -> None:
     """Until SIGINT or SIGTERM. What is quick to check comes before the pool's slow start."""
     if not settings.api_key and not is_loopback(settings.host):
         raise SetupError(f"serving on {settings.host} needs --api-key; without one, only loopback is allowed")
-    settings = settings.model_copy(update={"pool": settings.pool or DEFAULT_POOL})
+    if not settings.in_process:
+        settings = settings.model_copy(update={"pool": settings.pool or DEFAULT_POOL})
     with contextlib.ExitStack() as stack:
         _lock_state(settings, stack)
         listener = stack.enter_context(_bind(settings))
         session = Session.launch(settings, stack)
         files = FileStore(settings.state_dir / "files", settings.file_lifetime_s)
-        batches = stack.enter_context(contextlib.closing(Batches(settings, files)))
+        jobs = _open_jobs(settings, session, stack)
+        batches = stack.enter_context(contextlib.closing(Batches(settings, files, jobs)))
         host, port = listener.getsockname()[:2]
         log.warning("Serving %s at http://%s:%d", settings.model, f"[{host}]" if ":" in host else host, port)
-        ray_address = ray.get_runtime_context().gcs_address
-        log.warning("The pool %r is on the Ray at %s, with jobs at %s", settings.pool, ray_address, batches.job_server)
         app = _build_app(settings, session, files, batches)
         uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+
+
+def _open_jobs(settings: Settings, session: Session, stack: contextlib.ExitStack) -> Jobs:
+    if settings.in_process:
+        return stack.enter_context(contextlib.closing(ThreadJobs(session, settings.max_jobs)))
+    from .ray_jobs import RayJobs  # Only a server on Ray may import it.
+
+    return RayJobs(settings.pool or DEFAULT_POOL)
 
 
 def _lock_state(settings: Settings, stack: contextlib.ExitStack) -> None:
@@ -74,12 +82,14 @@ def _bind(settings: Settings) -> socket.socket:
 def _build_app(settings: Settings, session: Session, files: FileStore, batches: Batches) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
     app.add_middleware(Gate, settings=settings)
-    app.include_router(Inference(session.pipeline, settings).router)
+    inference = Inference(session.pipeline, settings)
+    app.include_router(inference.router)
     app.include_router(storage_router(files, batches))
     for kind in (RequestError, SetupError, RequestValidationError, HTTPException):
         app.add_exception_handler(kind, _explain)
     model: Json = {"id": settings.model, "object": "model", "created": 0, "owned_by": "prefill-pool"}
-    model["media"] = session.pipeline.kinds
+    model |= {"media": session.pipeline.kinds, "fingerprint": inference.system_fingerprint}
+    model["max_queued_requests"] = settings.max_queued_requests
 
     @app.get("/v1/models")
     def list_models() -> Json:

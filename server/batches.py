@@ -1,24 +1,19 @@
-"""Batches: their records, and the Ray jobs that run them."""
+"""Batches: their records, and the watch over the jobs that run them."""
 
 import contextlib
 import json
 import logging
 import os
-import shlex
-import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator
+from typing import Literal, Protocol
 
-import ray
-from ray.job_submission import JobStatus, JobSubmissionClient
-
-from ..configs.errors import RequestError, SetupError
+from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..pipeline.batch import Batch
 from ..pipeline.responses import Json, new_id
-from . import job
 from .files import FileStore
 from .job import BatchFolder
 from .state import load, save
@@ -31,20 +26,29 @@ _POLL_S = 0.5
 _CLOSE_TIMEOUT_S = 20
 _SWEEP_INTERVAL_S = 600
 
+JobState = Literal["absent", "running", "succeeded", "failed"]
+
+
+class Jobs(Protocol):
+    """Runs `job.run_batch` for a batch's record: as a Ray job, or on a thread."""
+
+    def new_ray_job_id(self, batch_id: str) -> str | None:
+        """The record holds this before its job starts, so that no job is ever lost track of."""
+
+    def start(self, record: Json) -> None: ...
+
+    def state(self, record: Json) -> JobState:
+        """Of the batch's latest job. One that was stopped, or that went with an earlier server, is absent."""
+
+    def stop(self, record: Json) -> None:
+        """Returns at once, perhaps before the job has ended."""
+
 
 class Batches:
     """A batch's record is the truth. A thread keeps a job running for each that is unfinished."""
 
-    def __init__(self, settings: Settings, files: FileStore) -> None:
-        self._settings, self._files = settings, files
-        context = ray.get_runtime_context()
-        self._node_id = context.get_node_id()
-        try:
-            self._jobs = JobSubmissionClient(context.gcs_address)
-        except Exception as error:
-            hint = "start the head with its dashboard, and serve on the head or set RAY_API_SERVER_ADDRESS"
-            raise SetupError(f"cannot reach Ray's job server ({error}): {hint}") from None
-        self.job_server = self._jobs.get_address()
+    def __init__(self, settings: Settings, files: FileStore, jobs: Jobs) -> None:
+        self._settings, self._files, self._jobs = settings, files, jobs
         records = filter(None, map(load, settings.state_dir.glob("batches/*/batch.json")))
         self._records = {record["id"]: record for record in records}
         self._failed_jobs: Counter[str] = Counter()
@@ -89,8 +93,7 @@ class Batches:
             return
         for record in self._unfinished():
             with contextlib.suppress(RuntimeError, OSError):
-                if record["ray_job_id"]:
-                    self._jobs.stop_job(record["ray_job_id"])
+                self._jobs.stop(record)
 
     def _watch(self) -> None:
         swept_s = 0.0
@@ -106,43 +109,30 @@ class Batches:
                     self._files.expire(min([swept_s, *(record["created_at"] for record in unfinished)]))
 
     def _advance(self, record: Json) -> None:
-        status = self._job_status(record)
-        if status and not status.is_terminal():
+        state = self._jobs.state(record)
+        if state == "running":
             if record["status"] == "cancelling":
-                self._jobs.stop_job(record["ray_job_id"])
-        elif status == JobStatus.SUCCEEDED:
+                self._jobs.stop(record)
+        elif state == "succeeded":
             self._conclude(record, "completed")
         elif record["status"] == "cancelling":
             self._conclude(record, "cancelled")
-        elif status == JobStatus.FAILED and self._failed_jobs[record["id"]] + 1 >= _MAX_FAILED_JOBS:
-            cause = (load(self._folder(record).report) or {}).get("error", f"see the Ray job {record['ray_job_id']}")
+        elif state == "failed" and self._failed_jobs[record["id"]] + 1 >= _MAX_FAILED_JOBS:
+            place = f"the Ray job {record['ray_job_id']}" if record["ray_job_id"] else "the server's log"
+            cause = (load(self._folder(record).report) or {}).get("error", f"see {place}")
             self._conclude(
                 record, "failed", errors={"object": "list", "data": [{"code": "job_failed", "message": cause}]}
             )
         else:
-            self._failed_jobs[record["id"]] += status == JobStatus.FAILED
-            self._submit(record)
+            self._failed_jobs[record["id"]] += state == "failed"
+            self._start(record)
 
-    def _job_status(self, record: Json) -> JobStatus | None:
-        try:
-            return self._jobs.get_job_status(record["ray_job_id"]) if record["ray_job_id"] else None
-        except RuntimeError as error:
-            if "404" in str(error).partition(":")[0]:  # it ran on an earlier Ray
-                return None
-            raise
-
-    def _submit(self, record: Json) -> None:
-        job_id = f"{record['id']}-{new_id()[:6]}"  # Ray takes an id only once
+    def _start(self, record: Json) -> None:
         with self._lock:
             if self._records[record["id"]]["status"] == "cancelling":
                 return
-            self._update(record, status="in_progress", ray_job_id=job_id)
-        self._jobs.submit_job(
-            entrypoint="exec " + shlex.join([sys.executable, "-m", job.__name__, record["id"]]),
-            submission_id=job_id,
-            runtime_env={"env_vars": {"PREFILL_POOL_POOL": self._settings.pool}},
-            entrypoint_label_selector={"ray.io/node-id": self._node_id},  # where the state folder is
-        )
+            record = self._update(record, status="in_progress", ray_job_id=self._jobs.new_ray_job_id(record["id"]))
+        self._jobs.start(record)
 
     def _conclude(self, record: Json, status: str, **fields: object) -> None:
         folder, counts = self._folder(record), Counter[str]()

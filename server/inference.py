@@ -5,7 +5,8 @@ import contextlib
 import json
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 
@@ -16,8 +17,8 @@ from starlette.types import Send
 
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
-from ..engine.tasks import Generate
-from ..pipeline.answering import Pipeline
+from ..engine.tasks import Generate, OnText
+from ..pipeline.answering import OnCounts, Pipeline
 from ..pipeline.batch_input import parse_object
 from ..pipeline.bodies import CHAT_URL, EMBEDDINGS_URL
 from ..pipeline.responses import Json, error_response
@@ -28,6 +29,7 @@ class Inference:
     def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
         self._pipeline, self._reader, self._limit = pipeline, server_reader(settings), settings.max_queued_requests
         self._in_flight = 0
+        self.system_fingerprint = pipeline.system_fingerprint()
         self.router = APIRouter()
         for url in (CHAT_URL, EMBEDDINGS_URL):
             self.router.add_api_route(url, self._answer, methods=["POST"])
@@ -46,7 +48,10 @@ class Inference:
             def tell(text: str | None) -> None:
                 loop.call_soon_threadsafe(texts.put_nowait, text)
 
-            task_id, response = await run_in_threadpool(self._start, url, body, tell if is_stream else None)
+            counts: Counter[str] = Counter()
+            task_id, response = await run_in_threadpool(
+                self._start, url, body, tell if is_stream else None, counts.update
+            )
             response.add_done_callback(lambda _: tell(None))
             watcher = asyncio.ensure_future(request.receive())  # with the body read, only a disconnect can come
             watcher.add_done_callback(lambda _: response.cancel())
@@ -57,18 +62,19 @@ class Inference:
             if first is None:
                 response.result()  # an error before the first word keeps its status
             if not is_stream:
-                return JSONResponse(response.result())
+                whole = response.result() | {"system_fingerprint": self.system_fingerprint}
+                return JSONResponse(whole, headers={"Prefill-Pool-Counts": json.dumps(counts)})
             with_usage = isinstance(options, dict) and options.get("include_usage") is True
             head = {"id": f"chatcmpl-{task_id}", "created": int(time.time()), "model": self._pipeline.model_name}
             events = _events(head, first, texts, response, with_usage)
             return _Stream(events, cleanup=stack.pop_all())
 
-    def _start(self, url: str, body: Json, on_text: Callable[[str], None] | None) -> tuple[str, Future[Json]]:
+    def _start(self, url: str, body: Json, on_text: OnText | None, on_counts: OnCounts) -> tuple[str, Future[Json]]:
         prepared = self._pipeline.prepare(url, body, self._reader)
         tasks = [replace(task, urgent=True, streams=bool(on_text)) for task in prepared.tasks]
         if isinstance(goal := tasks[0].goal, Generate) and goal.seed is None:  # a rerun must go on with the same text
             tasks[0] = replace(tasks[0], goal=replace(goal, seed=secrets.randbits(63)))
-        return tasks[0].id, self._pipeline.submit(replace(prepared, tasks=tuple(tasks)), on_text)
+        return tasks[0].id, self._pipeline.submit(replace(prepared, tasks=tuple(tasks)), on_text, on_counts)
 
     @contextlib.contextmanager
     def _place_in_queue(self) -> Iterator[None]:

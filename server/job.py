@@ -1,4 +1,4 @@
-"""The Ray job that runs one batch: `python -m prefill_pool.server.job BATCH_ID`."""
+"""The job that runs one batch. As a Ray job, it is `python -m prefill_pool.server.job BATCH_ID`."""
 
 import contextlib
 import signal
@@ -17,6 +17,10 @@ from ..pipeline.runner import Progress
 from .state import save
 
 _REPORT_INTERVAL_S = 0.5
+
+
+class JobStopped(SetupError):
+    """Ends a job that the server has told to stop, which is no fault of its batch."""
 
 
 @dataclass(frozen=True)
@@ -52,10 +56,10 @@ def server_reader(settings: Settings) -> MediaReader:
     return MediaReader(policy, base=next(iter(settings.media_folders), Path("/")))
 
 
-def run_batch(batch_id: str) -> int:
+def run_batch(session: Session, batch_id: str) -> None:
     """Failed lines are part of a batch's result, not a failure of its job."""
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    reported_s = 0.0
+    settings = session.client.config.settings
+    folder, reported_s = BatchFolder.of(settings, batch_id), 0.0
 
     def report(progress: Progress) -> None:
         nonlocal reported_s
@@ -63,20 +67,15 @@ def run_batch(batch_id: str) -> int:
             reported_s = time.monotonic()
             save(folder.report, _report(progress))
 
-    with contextlib.ExitStack() as stack:
-        session = Session.join(Settings.model_construct(pool=load_settings().pool), stack)
-        settings = session.client.config.settings
-        folder = BatchFolder.of(settings, batch_id)
-        try:
-            batch = stack.enter_context(Batch(folder.input, folder.rows))
+    try:
+        with Batch(folder.input, folder.rows) as batch:
             report(Progress(batch.total))
             result = session.run(batch, server_reader(settings), None, report)
-            save(folder.report, _report(result.progress) | {"stats": result.stats})
-        except SetupError as error:
+        save(folder.report, _report(result.progress) | {"stats": result.stats})
+    except SetupError as error:
+        if not isinstance(error, JobStopped):
             save(folder.report, {"error": str(error).replace(f"{folder.path}/", "")})
-            print(f"error: {error}", file=sys.stderr)
-            return 2
-    return 0
+        raise
 
 
 def _report(progress: Progress) -> Json:
@@ -84,5 +83,16 @@ def _report(progress: Progress) -> Json:
     return {"request_counts": counts, "tiles": {"total": progress.tiles, "encoded": progress.tiles_encoded}}
 
 
+def _main(batch_id: str) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.ExitStack() as stack:
+        try:
+            run_batch(Session.join(Settings.model_construct(pool=load_settings().pool), stack), batch_id)
+        except SetupError as error:
+            print(f"error: {error}", file=sys.stderr)
+            return 2
+    return 0
+
+
 if __name__ == "__main__":
-    sys.exit(run_batch(sys.argv[1]))
+    sys.exit(_main(sys.argv[1]))

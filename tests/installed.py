@@ -14,7 +14,16 @@ from pathlib import Path
 from playwright.sync_api import expect
 
 from tests.support.browser import open_page
-from tests.support.samples import chat, image, read_rows, read_table, write_batch, write_pictures
+from tests.support.samples import (
+    assert_same,
+    chat,
+    image,
+    read_bodies,
+    read_rows,
+    read_table,
+    write_batch,
+    write_pictures,
+)
 from tests.support.server import KEY, Server
 from tests.support.tiny_model import write_tiny_model
 
@@ -41,17 +50,19 @@ def try_commands(command, scratch):
     model = write_tiny_model(scratch / "model")
     write_pictures(scratch / "photos", "a.png", "b.png")
     write_batch(scratch / "in.jsonl", [chat(image("photos/a.png"), "What?")])
-    succeed(command, "run", "in.jsonl", "-o", "out.jsonl", "--model", model)
+    succeed(command, "run", "in.jsonl", "-o", "out.jsonl", "--model", model, "--in-process")
     assert [row["response"]["status_code"] for row in read_rows(scratch / "out.jsonl")] == [200]
     ask = [command, "ask", "photos", "Which?", "--choices", "cat,dog", "-o"]
     succeed(*ask, "answers.html", "--model", model, "--cache-dir", "cache")
     with open_page((scratch / "answers.html").as_uri()) as page:
         expect(page.locator(".file")).to_have_text(["a.png", "b.png"])
-    with Server(model, scratch / "state", command) as server, open_page(server.url) as page:
+    with Server(model, scratch / "state", command, workers=1) as server, open_page(server.url) as page:
         succeed(*ask, "answers.csv", *server.flags)
+        succeed(command, "submit", "in.jsonl", "-o", "from-a-ray-job.jsonl", *server.flags)
         page.get_by_label("API key").fill(KEY)
         page.get_by_role("button").click()
         expect(page.locator("#batches")).to_contain_text("completed", timeout=30_000)
+    assert_same(read_bodies(scratch / "from-a-ray-job.jsonl"), read_bodies(scratch / "out.jsonl"))
     assert [row["file"] for row in read_table(scratch / "answers.csv")] == ["a.png", "b.png"]
 
 
@@ -64,7 +75,7 @@ def main():
         try_commands(programs / "prefill-pool", scratch)
         mypy = [sys.executable, "-m", "mypy", "--python-executable", programs / "python", "-c", TYPED_PROGRAM]
         assert "float | None" in subprocess.check_output(mypy, text=True)
-    print("run, ask, serve, both pages and the types work when installed")
+    print("run, ask, serve on Ray, submit, both pages and the types work when installed")
 
 
 if __name__ == "__main__":

@@ -1,22 +1,28 @@
 """A real `prefill-pool serve`."""
 
+import json
 import os
 import re
 import subprocess
+import time
 
 import httpx
 import openai
 import psutil
 
 from tests.support.processes import COMMAND, alive, free_port, wait_for
+from tests.support.samples import write_batch
 
 KEY = "key-for-tests"
 
 
 class Server:
+    """With `in_process=True` it starts no Ray."""
+
     def __init__(self, model, state_dir, command=COMMAND, **settings):
         port, self._command = free_port(), command
         self.url, self.log = f"http://127.0.0.1:{port}", state_dir.with_suffix(".log")
+        self.state_dir = state_dir
         self.flags = ["--server", self.url, "--api-key", KEY]
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60)
@@ -29,12 +35,13 @@ class Server:
         with self.log.open("w") as log:
             self.process = subprocess.Popen([self._command, "serve"], env=self._environment, stderr=log)
         wait_for(self._is_healthy)
-        self.ray_address, self.job_server = re.search(
-            r"Ray at (\S+), with jobs at (\S+)", self.log.read_text()
-        ).groups()
+        if on_ray := re.search(r"Ray at (\S+), with jobs at (\S+)", self.log.read_text()):
+            self.ray_address, self.job_server = on_ray.groups()
         return self
 
     def stop(self, how="terminate"):
+        if self.process.poll() is not None:
+            return
         children = psutil.Process(self.process.pid).children(recursive=True)
         getattr(self.process, how)()
         self.process.wait(60)
@@ -43,8 +50,20 @@ class Server:
     def stats(self):
         return self.http.get("/stats").json()
 
+    def create_batch(self, path, bodies, **fields):
+        upload = self.openai.files.create(file=write_batch(path, bodies), purpose="batch")
+        fields |= {"endpoint": "/v1/chat/completions", "completion_window": "24h"}
+        return self.openai.batches.create(input_file_id=upload.id, **fields)
+
+    def await_batch(self, batch, condition):
+        return wait_for(lambda: time.sleep(0.1) or (condition(now := self.openai.batches.retrieve(batch.id)) and now))
+
+    def rows_of(self, file_id):
+        return [json.loads(line) for line in self.openai.files.content(file_id).content.splitlines()]
+
     def _is_healthy(self):
         assert self.process.poll() is None, self.log.read_text()
+        time.sleep(0.1)
         try:
             return self.http.get("/health").is_success
         except httpx.TransportError:

@@ -1,0 +1,95 @@
+"""Asks a server about a few pictures in plain chat requests, which spares the start of a job."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby, product
+from multiprocessing.pool import ThreadPool
+
+from ..asking.survey import Survey
+from ..cache.keys import canonical, digest
+from ..configs.errors import RequestError, SetupError
+from ..media.reader import MediaReader
+from ..pipeline.batch import Batch
+from ..pipeline.batch_output import answered_row, failed_row
+from ..pipeline.responses import Json
+from ..pipeline.runner import OnProgress, Progress, Result
+from ..workers.stats import Histogram, Snapshot
+from .remote import Remote
+from .uploads import Upload
+
+_MAX_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class _Chat:
+    line: int
+    custom_id: str | None
+    body: Json
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class Chats:
+    remote: Remote
+    model: Json  # as /v1/models gives it
+    reader: MediaReader
+
+    def run(self, survey: Survey, batch: Batch, limit: int | None, on_progress: OnProgress) -> Result:
+        """Gives each of the survey's first `limit` lines a row in `batch`, as soon as its answer arrives."""
+        count = min(batch.total, limit or batch.total)
+        chats = list(self._unanswered(survey, batch, count))
+        progress, counts = Progress(batch.total, kept=count - len(chats)), Counter[str]()
+        start, started_s = _snapshot(self.remote), time.monotonic()
+        # Half of the server's queue is left to others. These threads, unlike an executor's, do not hold up a Ctrl-C.
+        with ThreadPool(max(1, min(_MAX_AT_ONCE, self.model["max_queued_requests"] // 2))) as threads:
+            for row, row_counts in threads.imap_unordered(self._answer, chats):
+                batch.write(row)
+                counts.update(row_counts)
+                on_progress(progress := progress._after(row, time.monotonic() - started_s))
+        batch.finish()
+        return Result(progress, _snapshot(self.remote).since(start, counts, progress.seconds).document())
+
+    def _unanswered(self, survey: Survey, batch: Batch, count: int) -> Iterator[_Chat]:
+        """Uploads only the pictures that these need, from the very bytes that their fingerprints cover."""
+        lines = sorted(batch.indexed_lines())[:count]
+        pairs = zip(lines, product(survey.files, survey.questions), strict=False)
+        for file, group in groupby(pairs, key=lambda pair: pair[1][0]):
+            upload, url = Upload.read(file.url, self.reader), None
+            for line, (_, question) in group:
+                asked = canonical(question.body(upload.file_id, file.kind, survey.detail))
+                fingerprint = digest("chat on a server", self.model["fingerprint"], asked)
+                if fingerprint != line.answered_as:
+                    url = url or upload.send(self.remote)
+                    body = question.body(url, file.kind, survey.detail)
+                    yield _Chat(line.number, batch.read(line).custom_id, body, fingerprint)
+
+    def _answer(self, chat: _Chat) -> tuple[Json, dict[str, int]]:
+        """Its row, and what it adds to the stats."""
+        try:
+            response, counts = self.remote.chat(chat.body)
+        except RequestError as error:
+            return failed_row(chat.line, chat.custom_id, error), {"requests.failed": 1}
+        if response.get("system_fingerprint") != self.model["fingerprint"]:
+            raise SetupError(f"the model at {self.remote.url} has changed during the run: run again")
+        return answered_row(chat.line, chat.custom_id, response, chat.fingerprint), counts
+
+
+def _snapshot(remote: Remote) -> Snapshot:
+    """What a run's stats take from the whole pool's, read back from their document."""
+    stats = remote.call("GET", "/stats")
+    redis = stats["redis"]
+    info = {"used_memory": redis["bytes"], "maxmemory": redis["max_bytes"], "evicted_keys": redis["evictions"]}
+    return Snapshot(
+        counts=Counter({"redis.errors": redis["errors"], "disk.errors": stats["disk"]["errors"]}),
+        running=0,
+        queued=0,
+        redis=info if redis["up"] else None,
+        startup_s=stats["seconds"]["startup"],
+        serving_s=stats["seconds"]["serving"],
+        workers=stats["workers"],
+        notices=stats["notices"],
+        queue_time=Histogram(),
+        time_to_first_token=Histogram(),
+    )

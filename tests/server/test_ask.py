@@ -1,0 +1,178 @@
+"""`ask --server`, as plain requests and as a batch."""
+
+import json
+import shutil
+from collections import Counter
+
+import httpx
+import pytest
+
+from prefill_pool.asking.questions import Answer, Question
+from prefill_pool.cli.ask import Ask
+from prefill_pool.cli.ask_server import ask_server
+from prefill_pool.cli.remote import Remote
+from prefill_pool.configs.errors import SetupError
+from prefill_pool.configs.settings import Precisions, Settings
+from prefill_pool.models.registry import load_model
+from prefill_pool.pipeline.answering import Pipeline
+from prefill_pool.pipeline.templates import ChatTemplate
+from tests.support.processes import cli
+from tests.support.samples import drawing, read_table, write_pictures
+from tests.support.server import KEY
+
+WHICH = Question(text="Which?", choices=["cat", "dog"])
+
+
+def test_ask_on_a_server_gives_the_answers_of_requests_alone(server, tmp_path, alone):
+    photos = write_pictures(tmp_path / "photos", "a.png", "b/c #1.png", "d.png")
+    (photos / "broken.jpg").write_text("no picture")
+    (photos / "clip.mp4").write_text("passed over")
+    table, stats = tmp_path / "answers.csv", tmp_path / "stats.json"
+    arguments = ["ask", photos, "Which?", "--choices", "cat,dog", "-o", table, "--detail", "low", *server.flags]
+    result = cli(*arguments, "--stats", stats, "--limit", 3)
+    assert result.returncode == 1 and "broken.jpg: cannot read broken.jpg" in result.stderr, result.stderr
+    rows = read_table(table)
+    assert [row["file"] for row in rows] == ["a.png", "b/c #1.png", "broken.jpg"]
+    question = Question(text="Which?", choices=["cat", "dog"])
+    for row in rows[:2]:
+        [response] = alone(question.body(str(photos / row["file"]), "image", "low"))
+        wanted = Answer.given(row["file"], question, response)
+        assert (row["answer"], float(row["probability"])) == (
+            wanted.answer,
+            pytest.approx(wanted.probability, abs=1e-3),
+        )
+    assert json.loads(stats.read_text())["tiles"]["total"] == 2
+    assert "--workers does not go with --server" in cli(*arguments, "--workers", 2).stderr
+
+
+class Watched(Remote):
+    """Notes each POST, and can pass for a released server or misstate this one."""
+
+    def __init__(self, server, change_model=lambda model: None):
+        super().__init__(server.url, KEY)
+        self.posts, self._change_model = Counter(), change_model
+        self._client.event_hooks["response"] = [self._note]
+
+    def call(self, method, path, **options):
+        result = super().call(method, path, **options)
+        if path == "/v1/models":
+            self._change_model(result["data"][0])
+        return result
+
+    def _note(self, response):
+        if response.request.method == "POST":
+            self.posts["busy" if response.status_code == 429 else response.url.path.rpartition("/")[2]] += 1
+
+
+def released(server):
+    return Watched(server, lambda model: model.pop("fingerprint"))
+
+
+def ask(remote, photos, questions=(WHICH,), limit=None, on_progress=lambda _: None, detail="low", output="out.csv"):
+    job = Ask(photos, list(questions), photos.parent / output, limit, on_progress)
+    return ask_server(job, remote, {"model": None, "detail": detail})
+
+
+def interrupt(_):
+    raise KeyboardInterrupt
+
+
+def assert_equal_tables(*paths):
+    one, other = ([row | {"probability": float(row["probability"] or 0)} for row in read_table(path)] for path in paths)
+    assert one == [pytest.approx(row, abs=1e-3) for row in other]
+
+
+@pytest.fixture
+def photos(tmp_path):
+    return write_pictures(tmp_path / "photos", "a.png", "b.png", "c.png")
+
+
+def test_chats_and_a_batch_give_equal_tables_and_stats(server, photos, tmp_path):
+    (photos / "broken.jpg").write_text("no picture")
+    (photos / "dangling.png").symlink_to("nowhere")
+    questions = [WHICH, Question(text="What?", max_tokens=4)]
+    as_chats = ask(chats := Watched(server), photos, questions, limit=9, output="chats.csv")
+    as_batch = ask(batch := released(server), photos, questions, limit=9, output="batch.csv")
+    assert (chats.posts["completions"], chats.posts["batches"]) == (9, 0) and batch.posts == {"files": 1, "batches": 1}
+    assert_equal_tables(tmp_path / "chats.csv", tmp_path / "batch.csv")
+    for name in ("total", "answered", "failed", "left", "tiles", "first_error"):
+        assert getattr(as_chats.progress, name) == getattr(as_batch.progress, name)
+    assert as_chats.stats.keys() == as_batch.stats.keys()
+    for group, part in as_chats.stats.items():
+        if isinstance(part, dict):
+            assert part.keys() == as_batch.stats[group].keys() and part.get("total") == as_batch.stats[group].get(
+                "total"
+            )
+    assert (
+        as_chats.stats["requests"]
+        == as_batch.stats["requests"]
+        == {"completed": 6, "failed": 3, "running": 0, "queued": 0}
+    )
+
+
+@pytest.mark.parametrize("pictures, batches", [(50, 0), (51, 1)])
+def test_more_than_fifty_pictures_go_as_a_batch(server, tmp_path, pictures, batches):
+    photos = write_pictures(tmp_path / "photos", *(f"{number}.png" for number in range(pictures)))
+    progress = ask(remote := Watched(server), photos, limit=2).progress
+    assert (remote.posts["batches"], progress.answered, progress.left) == (batches, 2, pictures - 2)
+
+
+def test_a_rerun_asks_only_what_is_missing_or_has_changed(server, photos, tmp_path):
+    def asked(**options):
+        ask(remote := Watched(server), photos, **options)
+        return remote.posts["completions"]
+
+    with pytest.raises(KeyboardInterrupt):
+        asked(on_progress=interrupt)
+    assert [asked(), asked(limit=1), asked()] == [2, 0, 0]
+    ask(released(server), photos)  # A batch leaves these rows alone.
+    drawing(99).save(photos / "b.png")
+    assert asked() == 1
+    ask(released(server), photos, output="fresh.csv")
+    assert_equal_tables(tmp_path / "out.csv", tmp_path / "fresh.csv")
+    assert [asked(detail="high"), asked(detail="high", questions=[WHICH, Question(text="And?", max_tokens=1)])] == [
+        3,
+        3,
+    ]
+
+
+def test_answers_of_another_model_are_neither_kept_nor_saved(server, photos):
+    ask(Watched(server), photos)
+    with pytest.raises(SetupError, match="has changed during the run"):
+        ask(Watched(server, lambda model: model.update(fingerprint="of the server before a restart")), photos)
+    assert ask(Watched(server), photos).progress.kept == 3
+
+
+def test_a_batch_that_was_begun_is_followed(server, photos, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        ask(released(server), photos, on_progress=interrupt)
+    assert ask(remote := Watched(server), photos).progress.answered == 3
+    assert not remote.posts and len(read_table(tmp_path / "out.csv")) == 3
+
+
+def test_a_full_queue_is_waited_out(server, photos):
+    remote = Watched(server, lambda model: model.update(max_queued_requests=1000))
+    progress = ask(remote, photos, [Question(text=f"{number}?", max_tokens=50) for number in range(3)]).progress
+    assert remote.posts["busy"] and (progress.answered, progress.failed) == (9, 0)
+
+
+@pytest.mark.parametrize("status, body", [(429, {}), (502, {}), (503, {"error": {"message": "gone", "code": "x"}})])
+def test_a_fault_of_the_servers_ends_the_run_and_fails_no_row(monkeypatch, status, body):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    remote = Remote("127.0.0.1", None)
+    transport = httpx.MockTransport(lambda _: httpx.Response(status, json=body))
+    remote._client = httpx.Client(base_url=remote.url, transport=transport)
+    with pytest.raises(SetupError, match=f"answered {status}"):
+        remote.chat({})
+
+
+def test_the_fingerprint_changes_with_all_that_decides_answers(tiny_model, tmp_path):
+    def fingerprint(folder=tiny_model, weights="stored", template="", precision="f32", **settings):
+        model, precisions = load_model(str(folder), weights), Precisions("f32", precision)
+        return Pipeline(model, ChatTemplate(template), Settings(**settings), precisions, None).system_fingerprint()
+
+    copy = shutil.copytree(tiny_model, tmp_path / "copy")
+    assert fingerprint(copy, port=1) == fingerprint()
+    (copy / "generation_config.json").write_text('{"eos_token_id": 7}')
+    changes = {"folder": copy, "weights": "int8", "template": "other", "precision": "bf16", "detail": "low"}
+    assert len({fingerprint(), *(fingerprint(**{name: value}) for name, value in changes.items())}) == 6
