@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
 
-.PHONY: demo test test-quick test-wheel chaos lint bench bench-accuracy bench-templates parity-answers
+.PHONY: demo test test-quick test-lowest test-wheel chaos lint bench bench-accuracy bench-templates parity-answers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,9 @@ test: .venv/installed
 
 test-quick: .venv/installed
 	$(BIN)/pytest -m "not real_model and not ray" $(PYTEST_ARGS)
+
+test-lowest: build/lowest/installed
+	build/lowest/bin/pytest $(PYTEST_ARGS)
 
 test-wheel: .venv/installed
 	$(BIN)/python -m tests.installed
@@ -43,6 +46,14 @@ parity-answers: build/reference/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# The product's dependencies are the oldest that it allows. The test tools have no bounds, so they come afterwards.
+build/lowest/installed: .venv/installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python build/lowest
+	$(BIN)/uv pip install --quiet --python build/lowest --resolution lowest-direct --editable .
+	$(BIN)/uv pip freeze --quiet --python build/lowest --exclude-editable > build/lowest/versions.txt
+	$(BIN)/uv pip install --quiet --python build/lowest --constraints build/lowest/versions.txt --editable ".[dev]"
 	touch $@
 
 # optimum-intel pins an older OpenVINO, and exports SmolVLM only with an older transformers than it installs.
