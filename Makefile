@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
+# Tests on Ray spend much of their time waiting, so two files run at once, in the order that conftest.py gives.
+SIDE_BY_SIDE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-quick test-lowest test-wheel chaos lint bench bench-accuracy bench-templates parity-answers
 
@@ -8,13 +10,13 @@ demo: .venv/installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 test-quick: .venv/installed
 	$(BIN)/pytest -m "not real_model and not ray" $(PYTEST_ARGS)
 
 test-lowest: build/lowest/installed
-	build/lowest/bin/pytest $(PYTEST_ARGS)
+	build/lowest/bin/pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 test-wheel: .venv/installed
 	$(BIN)/python -m tests.installed

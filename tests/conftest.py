@@ -1,7 +1,6 @@
 import os
 import shutil
 import subprocess
-from collections import Counter
 from functools import cache, partial
 
 import pytest
@@ -18,8 +17,6 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith("PREFILL_POOL_") or name == "RAY_ADDRESS"]:
     del os.environ[name]
-
-LEFT_OUT = pytest.StashKey[list]()
 
 
 @cache
@@ -40,8 +37,10 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    config.stash[LEFT_OUT] = []
-    items.sort(key=uses_shared_ray)  # last, so that it idles beside no other test
+    # Files that start Ray take longest, so they go first. Those that share one go last of these, since it then idles.
+    on_ray = {item.path for item in items if item.get_closest_marker("ray")}
+    sharing = {item.path for item in items if uses_shared_ray(item)}
+    items.sort(key=lambda item: (item.path not in on_ray, item.path in sharing))
     for item in items:
         if "redis_server" in item.fixturenames:
             item.add_marker("redis_server")
@@ -49,13 +48,7 @@ def pytest_collection_modifyitems(config, items):
             if item.get_closest_marker(need) and not machine_has(need):
                 if config.getoption("--leave-none-out"):
                     raise pytest.UsageError(f"{item.nodeid} needs {need}, which this machine lacks")
-                item.add_marker(pytest.mark.skip(reason=f"needs {need}"))
-                config.stash[LEFT_OUT].append(f"{item.nodeid.partition('[')[0]} (needs {need.replace('_', '-')})")
-
-
-def pytest_terminal_summary(terminalreporter, config):
-    for test in Counter(config.stash.get(LEFT_OUT, [])):
-        terminalreporter.line(f"left out: {test}")
+                item.add_marker(pytest.mark.skip(reason=f"needs {need.replace('_', '-')}"))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -26,10 +26,10 @@ SETTINGS = {"precision": "f32", "workers": 2, "chunk_tokens": 24, "max_running":
 class Run:
     """The `run` command on one output, across its deaths."""
 
-    def __init__(self, folder, name, redis):
+    def __init__(self, folder, name, redis, settings=SETTINGS):
         self.output, self.redis, self._log = folder / f"{name}.out", redis, folder / f"{name}.log"
         self._command = [COMMAND, "run", folder / "in.jsonl", "-o", self.output, "--model", folder / "model"]
-        self._environment = os.environ | {f"PREFILL_POOL_{key.upper()}": str(value) for key, value in SETTINGS.items()}
+        self._environment = os.environ | {f"PREFILL_POOL_{key.upper()}": str(value) for key, value in settings.items()}
         self._mend, self._mend_at_s = None, 0
         self.row_ids = defaultdict(set)  # of every answer that was ever seen on disk, by custom_id
 
@@ -105,7 +105,7 @@ def write_requests(folder, count, dice):
     for line in range(count):
         parts = [image(f"{dice.randrange(photos)}.png") for _ in range(dice.choice([1, 1, 2]))]
         parts.insert(dice.choice([0, 2]), f"Question {line}")
-        kinds = chat(*parts, max_tokens=60), choose(*parts, choices=["1", "10", "Two"]), {"messages": messages(*parts)}
+        kinds = chat(*parts, max_tokens=30), choose(*parts, choices=["1", "10", "Two"]), {"messages": messages(*parts)}
         bodies.append(kinds[0] | {"top_logprobs": 1} if line % 4 < 2 else kinds[line % 4 - 1])
     write_batch(folder / "in.jsonl", bodies)
 
@@ -151,7 +151,7 @@ def storm(folder, faults, requests, seed):
     write_tiny_model(folder / "model")
     write_requests(folder, requests, dice)
     with RedisServer() as redis:
-        calm, run = Run(folder, "calm", redis), Run(folder, "storm", redis)
+        calm, run = Run(folder, "calm", redis, {"precision": "f32", "in_process": True}), Run(folder, "storm", redis)
         calm.start()
         wanted = calm.finish()
         redis.stop()

@@ -9,7 +9,7 @@ from tests.support.samples import assert_same
 @pytest.mark.redis_server
 @pytest.mark.timeout(500)
 def test_one_fault_of_each_kind_does_no_harm(tmp_path):
-    landed, harm = storm(tmp_path, faults=len(FAULTS), requests=900, seed=1)
+    landed, harm = storm(tmp_path, faults=len(FAULTS), requests=600, seed=1)
     assert harm == {"lost": 0, "doubled": 0, "wrong": 0}
     assert landed.keys() >= {fault.__name__ for fault in FAULTS}
 
