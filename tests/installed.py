@@ -50,7 +50,7 @@ def try_commands(command, scratch):
     model = write_tiny_model(scratch / "model")
     write_pictures(scratch / "photos", "a.png", "b.png")
     write_batch(scratch / "in.jsonl", [chat(image("photos/a.png"), "What?")])
-    succeed(command, "run", "in.jsonl", "-o", "out.jsonl", "--model", model, "--in-process")
+    succeed(command, "run", "in.jsonl", "-o", "out.jsonl", "--model", model, "--precision", "f32", "--in-process")
     assert [row["response"]["status_code"] for row in read_rows(scratch / "out.jsonl")] == [200]
     ask = [command, "ask", "photos", "Which?", "--choices", "cat,dog", "-o"]
     succeed(*ask, "answers.html", "--model", model, "--cache-dir", "cache")

@@ -101,8 +101,13 @@ class TestTwoWorkers:
             wait_for(lambda: not psutil.pid_exists(worker["pid"]))
 
 
-def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_once(tiny_model, tmp_path, redis_server):
-    photos, tile_bytes = 1200, 16 * 64 * 4
+def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_once(
+    tiny_model, tmp_path, redis_server, monkeypatch
+):
+    monkeypatch.setattr(
+        "prefill_pool.api.session._LINES_A_WORKER", 64
+    )  # so that a pass over the photos exceeds the window
+    photos, tile_bytes = 600, 16 * 64 * 4
     cache_bytes = photos * 5 * tile_bytes // 10
     for seed in range(photos):
         drawing(seed).save(tmp_path / f"{seed}.png")
@@ -113,7 +118,7 @@ def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_onc
     files = write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"
     empty_bytes = redis_server.client.info()["used_memory"]
     redis_server.client.config_set("maxmemory", empty_bytes + cache_bytes * 2 // 3, "maxmemory-policy", "allkeys-lru")
-    sizes = {"memory_cache_bytes": cache_bytes // 6, "prefix_cache": False}
+    sizes = {"memory_cache_bytes": cache_bytes // 6, "prefix_cache": False, "max_running": 8}
     stats = run(*files, model=str(tiny_model), precision="f32", workers=2, redis=redis_server.url, **sizes).stats
     assert stats["redis"]["evictions"] > photos * 4
     assert (stats["tiles"]["total"], stats["tiles"]["encoded"]) == (photos * 15, photos * 5)

@@ -105,7 +105,7 @@ def write_requests(folder, count, dice):
     for line in range(count):
         parts = [image(f"{dice.randrange(photos)}.png") for _ in range(dice.choice([1, 1, 2]))]
         parts.insert(dice.choice([0, 2]), f"Question {line}")
-        kinds = chat(*parts, max_tokens=30), choose(*parts, choices=["1", "10", "Two"]), {"messages": messages(*parts)}
+        kinds = chat(*parts, max_tokens=16), choose(*parts, choices=["1", "10", "Two"]), {"messages": messages(*parts)}
         bodies.append(kinds[0] | {"top_logprobs": 1} if line % 4 < 2 else kinds[line % 4 - 1])
     write_batch(folder / "in.jsonl", bodies)
 

@@ -45,9 +45,7 @@ def test_nodes_share_encodings_join_and_die_during_batches(tiny_model, tmp_path,
         # The head's worker is frozen meanwhile, so that the batch is unfinished however fast this machine is.
         cluster.kill(NODE)
         wait_for(lambda: NODE not in nodes().values())
-        bodies = [
-            chat(image(f"{line % 60}.png"), f"{line}", cache_salt=f"{line}", max_tokens=20) for line in range(450)
-        ]
+        bodies = [chat(image(f"{line % 60}.png"), f"{line}", cache_salt=f"{line}", max_tokens=4) for line in range(450)]
         process, output = submit("long", bodies)
         wait_for(lambda: cluster.get("/v1/batches")["data"][0]["request_counts"].get("total") == 450)
         head_worker = psutil.Process(cluster.get("/stats")["workers"][0]["pid"])
@@ -63,6 +61,6 @@ def test_nodes_share_encodings_join_and_die_during_batches(tiny_model, tmp_path,
         assert [row["custom_id"] for row in read_rows(output)] == [f"id-{line}" for line in range(450)]
         assert set(answered_on(read_bodies(output))) == {HEAD, NODE}
         assert cluster.get("/stats")["requests"]["completed"] == 120 + 450
-        undisturbed = (chat(image(line % 60), f"{line}", max_tokens=20) for line in range(0, 450, 7))
+        undisturbed = (chat(image(line % 60), f"{line}", max_tokens=4) for line in range(0, 450, 7))
         assert_same(read_bodies(output)[::7], alone(*undisturbed))
         assert cluster.password not in cluster.log.read_text() + str(cluster.get("/stats"))

@@ -30,6 +30,7 @@ class Cluster:
         self.environment |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1", "RAY_AUTH_TOKEN": secrets.token_hex(16)}
         self.environment |= {"PREFILL_POOL_API_KEY": self.key, "PREFILL_POOL_SERVER": f"http://{HEAD}:8000"}
         self.environment |= {"RAY_ADDRESS": f"{HEAD}:6390"}
+        self.environment |= {"RAY_health_check_period_ms": "500"}  # Five refused checks show that a node is dead.
         self._processes = []
         self._inside = ThreadPoolExecutor(1, initializer=self._enter_head)
 
