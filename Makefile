@@ -4,7 +4,7 @@ PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
 # Tests on Ray spend much of their time waiting, so two files run at once, in the order that conftest.py gives.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick test-lowest test-wheel chaos lint bench bench-accuracy bench-templates parity-answers
+.PHONY: demo test test-quick test-thorough test-lowest test-wheel chaos lint bench bench-accuracy bench-templates parity-answers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -13,7 +13,10 @@ test: .venv/installed
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 test-quick: .venv/installed
-	$(BIN)/pytest -m "not real_model and not ray" $(PYTEST_ARGS)
+	$(BIN)/pytest -m "not real_model and not ray and not thorough" $(PYTEST_ARGS)
+
+test-thorough: .venv/installed
+	$(BIN)/pytest -m thorough $(PYTEST_ARGS)
 
 test-lowest: build/lowest/installed
 	build/lowest/bin/pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from prefill_pool.api import Pool, run
+from prefill_pool.api import Pool, SetupError, run
 from tests.support.processes import wait_for
 from tests.support.samples import (
     REAL_MODEL,
@@ -124,6 +124,11 @@ def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_onc
     assert (stats["tiles"]["total"], stats["tiles"]["encoded"]) == (photos * 15, photos * 5)
     assert sum(worker["tiles_encoded"] for worker in stats["workers"]) == photos * 5
     assert [row["line"] for row in read_rows(files[1])] == list(range(1, len(bodies) + 1))
+
+
+def test_more_workers_than_cores_are_refused(tiny_model):
+    with pytest.raises(SetupError, match=r"^9999 workers need a core each"):
+        Pool(model=str(tiny_model), workers=9999)
 
 
 @pytest.mark.real_model

@@ -77,7 +77,6 @@ def test_a_stopped_run_leaves_no_process_behind(arguments, tmp_path, how):
         (["--precision", "f8"], "precision"),
         (["--redis", "x"], "URL"),
         (["--in-process", "--workers", "2"], "does not go with workers"),
-        pytest.param(["--workers", "9999"], "9999 workers need a core each", marks=pytest.mark.ray),
     ],
 )
 def test_what_cannot_run_exits_with_2_and_one_line(arguments, flags, cause):

@@ -78,7 +78,7 @@ def test_with_an_encoder_that_needs_static_shapes(compare, name):
 
 @pytest.mark.ray
 @pytest.mark.usefixtures("shared_ray")
-@pytest.mark.parametrize("name", ALL)
+@pytest.mark.parametrize("name", SEEDED + [pytest.param(name, marks=pytest.mark.thorough) for name in PUBLISHED])
 def test_on_two_ray_workers(compare, name, tmp_path):
     comparison = compare(name)
     run(write_batch(tmp_path / "in", comparison.bodies), tmp_path / "out", workers=2, **comparison.settings)
