@@ -4,7 +4,7 @@ PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
 # Tests on Ray spend much of their time waiting, so two files run at once, in the order that conftest.py gives.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick test-thorough test-lowest test-wheel chaos lint bench bench-accuracy bench-templates parity-answers
+.PHONY: demo test test-quick test-thorough test-lowest test-wheel simulate chaos lint bench bench-accuracy bench-templates parity-answers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -23,6 +23,9 @@ test-lowest: build/lowest/installed
 
 test-wheel: .venv/installed
 	$(BIN)/python -m tests.installed
+
+simulate: .venv/installed
+	$(BIN)/python -m tests.simulation.schedule 10000
 
 chaos: .venv/installed
 	$(BIN)/python -m tests.chaos.storm $(CHAOS_ARGS)

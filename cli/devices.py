@@ -3,8 +3,8 @@
 from rich.table import Table
 
 from ..configs.settings import Settings
-from ..workers.cluster.nodes import look_at_nodes
 from ..workers.cluster.placement import device_fault, resolve_precisions
+from ..workers.cluster.ray_runtime import look_at_nodes
 from .display import out
 
 

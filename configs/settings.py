@@ -28,7 +28,7 @@ UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolut
 MIB = 1 << 20
 _WORKER_SETTINGS = {
     *("in_process", "address", "pool", "workers", "min_workers", "max_workers"),
-    *("scale_down_after_s", "step_timeout_s", "encoder_device", "private_redis_bytes"),
+    *("scale_down_after_s", "start_timeout_s", "step_timeout_s", "encoder_device", "private_redis_bytes"),
 }
 
 
@@ -56,6 +56,7 @@ class Settings(BaseSettings):
     min_workers: PositiveInt = 1
     max_workers: PositiveInt | None = None
     scale_down_after_s: PositiveFloat = 60
+    start_timeout_s: PositiveFloat = 900
     step_timeout_s: PositiveFloat = 300
     device: DeviceName = "CPU"
     encoder_device: DeviceName | None = None

@@ -68,7 +68,13 @@ class Engine:
         self._admit()
         encoded = self._gather() or self._help()
         if plan := self._plan():
-            self._record(plan, self._run(plan))
+            try:
+                outputs = self._run(plan)
+            except RequestError as error:  # The engine is sound, so it lives on to tell each request why.
+                for request in dict.fromkeys(work.request for work in plan):
+                    self._finish(request, as_request_error(error))
+            else:
+                self._record(plan, outputs)
         return bool(encoded or plan or self._events)
 
     def rest(self) -> None:
@@ -147,7 +153,9 @@ class Engine:
             encoded |= gathered == "encoded"
             if gathered != "complete" and not request.called_for_help:
                 request.called_for_help = True
-                self._events.append(Cold(request.task.id, request.trunk.computed))
+                ahead = request.tiles.between(request.trunk.computed, request.prompt_length)
+                missing = sum(slot.embedding is None for slot in ahead)
+                self._events.append(Cold(request.task.id, request.trunk.computed, missing))
         return encoded
 
     def _help(self) -> bool:
@@ -177,6 +185,7 @@ class Engine:
 
     def _run(self, plan: list[Work]) -> list[Floats]:
         """One packed forward pass. Returns the rows that each piece of work reads."""
+        self._model.weights.check_unchanged()  # Reading past the end of a file that was cut would end the process.
         windows = [Window(work.start, work.end, work.sequence.blocks[: self.kv.blocks_for(work.end)]) for work in plan]
         ends = np.cumsum([work.end - work.start for work in plan])
         rows = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.output_rows, end)]

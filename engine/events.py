@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..configs.errors import RequestError
+from ..configs.errors import RequestError, SetupError
 from .tasks import Outcome
 
 
@@ -12,6 +12,7 @@ class Cold:
 
     task_id: str
     first_token: int  # tiles before it are not needed
+    missing_tiles: int
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Wrote:
 @dataclass(frozen=True)
 class Finished:
     task_id: str
-    result: Outcome | RequestError
+    result: Outcome | RequestError | SetupError  # the last is a pool's, while it has no worker
 
 
 Event = Cold | Prefilled | Wrote | Finished

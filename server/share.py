@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
 
 from ..api.session import Session
+from ..configs.errors import SetupError
 from ..engine.tasks import OnText, Outcome, Task
 from ..workers.stats import Snapshot
 
@@ -20,6 +21,10 @@ class Share:
         self._unfinished: set[Future[Outcome]] = set()
         self._failure: Exception | None = None
         self._lock = threading.Lock()
+
+    @property
+    def failure(self) -> SetupError | None:
+        return self._client.failure
 
     def session(self) -> Session:
         return Session(self, self._pipeline.through(self))

@@ -1,7 +1,9 @@
-"""A driver's connection to the pool actor."""
+"""A driver's connection to the pool's actor. It outlives that actor's deaths, and sends its tasks again."""
 
 import contextlib
+import itertools
 import threading
+import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -11,41 +13,70 @@ from typing import Any
 import ray
 
 from ..configs.errors import SetupError
+from ..engine.events import Finished
 from ..engine.tasks import OnText, Outcome, Task
+from .cluster.connection import check_ray
 from .in_flight import InFlight
+from .messages import ClientMessage, Ledger, NotJoined, PoolMessage
 from .notices import NoticeLog
-from .pool import ClientMessage, Notice, PoolMessage
 from .protocol import PoolConfig
 from .stats import Snapshot
 
+_RETRY_S = 0.2
+_REJOIN_TIMEOUT_S = 120
+_MAX_RESTARTS_IN_VAIN = 5  # with tasks waiting and none answered, so that it may be they that kill the actor
+_HEALTH_PATIENCE_S = 3
+_LEAST_SILENCE_S = 30  # before the actor counts as hung, however short `step_timeout_s` is
 
-def call(reference: Any) -> Any:
-    """The result of a call to the pool actor, or its error without Ray's wrapping."""
-    try:
-        return ray.get(reference)
-    except ray.exceptions.RayTaskError as error:
-        raise error.cause from None
-    except ray.exceptions.RayActorError:
-        raise SetupError("the pool has stopped") from None
+
+class _Interrupted(SetupError):
+    """The actor is between two lives, or does not answer."""
+
+
+def call(method: Any, *arguments: object, patience_s: int | None = None) -> Any:
+    """The result of a call to the pool's actor, or its error without Ray's wrapping.
+
+    It waits a second at a time, so that it sees Ray go, and time spent suspended does not count.
+    """
+    check_ray()
+    reference = method.remote(*arguments)
+    for _ in range(patience_s) if patience_s else itertools.count():
+        try:
+            return ray.get(reference, timeout=1)
+        except ray.exceptions.GetTimeoutError:
+            check_ray()
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        except ray.exceptions.ActorUnavailableError:
+            raise _Interrupted("the pool's actor has died") from None
+        except ray.exceptions.RayError:
+            check_ray()
+            raise SetupError("the pool has stopped") from None
+    raise TimeoutError
 
 
 class RayPoolClient:
-    """A `PoolClient`."""
+    """A `PoolClient`. The one that has the pool's ledger is its owner, and starts it again if it dies."""
 
-    def __init__(self, actor: Any, is_owner: bool) -> None:
-        self._actor, self._id = actor, uuid.uuid4().hex
-        self.config: PoolConfig = self._ask("join", self._id, is_owner)
+    def __init__(self, actor: Any, ledger: Ledger | None = None) -> None:
+        self._actor, self._ledger, self._id = actor, ledger, uuid.uuid4().hex
         self.own_counts: Counter[str] = Counter()
-        self._in_flight: InFlight[Any] = InFlight(ray.put, self._cancel)
+        self._in_flight: InFlight[Any] = InFlight(_hold, self._cancel)
         self._notices = NoticeLog()
         self._changed = threading.Condition()
         self._message = ClientMessage()
         self._sending = threading.Lock()
+        self._restarts_in_vain = 0
+        self.config = self._join()
         self._threads = [
             threading.Thread(target=self._repeat, args=[job], daemon=True) for job in (self._send, self._receive)
         ]
         for thread in self._threads:
             thread.start()
+
+    @property
+    def failure(self) -> SetupError | None:
+        return self._in_flight.failure
 
     def submit(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None = None) -> Future[Outcome]:
         submitted = self._in_flight.add(task, media, on_text)
@@ -56,37 +87,52 @@ class RayPoolClient:
     def count(self, counts: Counter[str]) -> None:
         with self._next_message() as message:
             self.own_counts.update(counts)
-            message.counts.update(counts)
+            message.counts = self.own_counts
 
     def snapshot(self) -> Snapshot:
         self._post()
-        snapshot: Snapshot = self._ask("snapshot")
+        snapshot: Snapshot = self._ask(self._actor.snapshot)
         self._notices.say_once(*snapshot.notices)
         return snapshot
 
     def has_ready_worker(self) -> bool:
-        return bool(self._ask("has_ready_worker"))
+        try:
+            return not self.failure and bool(call(self._actor.has_ready_worker, patience_s=_HEALTH_PATIENCE_S))
+        except (SetupError, TimeoutError):
+            return False
 
     def flush(self) -> None:
-        self._ask("flush")
+        self._ask(self._actor.flush)
 
     def scale(self, workers: int, wait: bool) -> None:
-        self._ask("scale", workers, wait)
+        self._ask(self._actor.scale, workers, wait)
 
     def restart_workers(self) -> None:
-        self._ask("restart_workers")
+        self._ask(self._actor.restart_workers)
 
     def close(self) -> None:
+        """An actor that has just died is not waited for."""
+        had_failed = self.failure
         self._fail(SetupError("the pool is closed"))
-        with contextlib.suppress(SetupError):
-            self._post()
-            self.flush()
-            self._ask("leave", self._id)
+        if not had_failed:
+            with contextlib.suppress(SetupError, TimeoutError):
+                self._post()
+                call(self._actor.flush, patience_s=self._patience_s)
+                call(self._actor.leave, self._id, patience_s=_LEAST_SILENCE_S)
         for thread in self._threads:
-            thread.join()
+            thread.join(_HEALTH_PATIENCE_S)
 
-    def _ask(self, method: str, *arguments: object) -> Any:
-        return call(getattr(self._actor, method).remote(*arguments))
+    @property
+    def _patience_s(self) -> int:
+        return max(_LEAST_SILENCE_S, int(self.config.settings.step_timeout_s))
+
+    def _ask(self, method: Any, *arguments: object) -> Any:
+        """Waits for the actor's next life if need be. The receiving thread decides when to give up."""
+        while not self.failure:
+            with contextlib.suppress(_Interrupted):
+                return call(method, *arguments)
+            time.sleep(_RETRY_S)
+        raise SetupError(str(self.failure))
 
     def _cancel(self, task_id: str) -> None:
         with self._next_message() as message:
@@ -100,14 +146,14 @@ class RayPoolClient:
 
     def _repeat(self, job: Callable[[], None]) -> None:
         try:
-            while not self._in_flight.failure:
+            while not self.failure:
                 job()
         except Exception as error:
             self._fail(error if isinstance(error, SetupError) else SetupError(f"the pool failed: {error!r}"))
 
     def _send(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self._in_flight.failure or self._message != ClientMessage())
+            self._changed.wait_for(lambda: self.failure or self._message != ClientMessage())
         self._post()
 
     def _post(self) -> None:
@@ -115,19 +161,62 @@ class RayPoolClient:
         with self._sending:
             with self._changed:
                 message, self._message = self._message, ClientMessage()
-            self._ask("post", self._id, message)
+                message.counts = message.counts and message.counts.copy()
+            try:
+                call(self._actor.post, self._id, message, patience_s=self._patience_s)
+            except (_Interrupted, NotJoined, TimeoutError):
+                with self._next_message() as again:
+                    again.tasks[:0], again.counts = message.tasks, self.own_counts
+                    again.cancelled += message.cancelled
+                time.sleep(_RETRY_S)
 
     def _receive(self) -> None:
-        messages: list[PoolMessage] = self._ask("collect", self._id)
-        for message in messages:
-            if isinstance(message, Notice):
-                self._notices.say_once(message.text)
-            elif isinstance(message, SetupError):
-                raise message
-            else:
-                self._in_flight.deliver(message)
+        try:
+            message: PoolMessage = call(self._actor.collect, self._id, patience_s=self._patience_s)
+        except (_Interrupted, NotJoined, TimeoutError) as error:
+            if not self.failure:
+                self._rejoin(is_hung=isinstance(error, TimeoutError))
+            return
+        self._ledger = message.ledger or self._ledger
+        self._in_flight.fit_to(message.workers)
+        self._notices.say_once(*message.notices)
+        for event in message.events:
+            self._in_flight.deliver(event)
+            self._restarts_in_vain *= not isinstance(event, Finished)
+
+    def _rejoin(self, is_hung: bool) -> None:
+        self._restarts_in_vain = self._restarts_in_vain + 1 if self._in_flight.all() else 0
+        if self._restarts_in_vain > _MAX_RESTARTS_IN_VAIN:
+            raise SetupError(f"the pool's actor has died or hung {self._restarts_in_vain} times without an answer")
+        if self._ledger:
+            self._notices.say_once("The pool's actor died or hung. It is started again, and its requests run again.")
+            if is_hung:
+                ray.kill(self._actor, no_restart=False)
+        self._join()
+        with self._next_message() as message:
+            message.tasks = [(submitted.task, submitted.media) for submitted in self._in_flight.all()]
+            message.counts = self.own_counts
+
+    def _join(self) -> PoolConfig:
+        for _ in range(int(_REJOIN_TIMEOUT_S / _RETRY_S)):
+            with contextlib.suppress(_Interrupted):
+                if self._ledger:
+                    call(self._actor.resume, self._ledger, patience_s=_REJOIN_TIMEOUT_S)
+                config: PoolConfig = call(self._actor.join, self._id, bool(self._ledger))
+                return config
+            time.sleep(_RETRY_S)
+        raise SetupError(f"the pool's actor died, and Ray has not started it again in {_REJOIN_TIMEOUT_S} s")
 
     def _fail(self, error: SetupError) -> None:
         self._in_flight.fail(error)
         with self._changed:
             self._changed.notify_all()
+
+
+def _hold(data: bytes) -> Any:
+    """A fault here is Ray's, and must not end up as a line's error."""
+    check_ray()
+    try:
+        return ray.put(data)
+    except (ray.exceptions.RayError, OSError) as error:
+        raise SetupError(f"Ray's object store does not take a picture: {error}") from None

@@ -1,6 +1,7 @@
 """The tasks that a client has submitted and not yet got back, with their media."""
 
 import contextlib
+import os
 import threading
 import time
 from collections import Counter
@@ -14,7 +15,10 @@ from ..configs.errors import SetupError
 from ..engine.events import Finished, Wrote
 from ..engine.tasks import OnText, Outcome, Task
 
-_MAX_MEDIA_BYTES = 512 << 20  # held at once; one task alone may pass it
+# Of the media that is held at once. One task alone may pass the limit.
+_BASE_MEDIA_BYTES = 512 << 20
+_MEDIA_BYTES_A_WORKER = 16 << 20  # a photo at work, and the next few
+_MAX_MEDIA_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
 
 Held = TypeVar("Held")  # an item's bytes, in the form that workers fetch them
 
@@ -37,12 +41,19 @@ class InFlight(Generic[Held]):
         self._tasks: dict[str, Submitted[Held]] = {}
         self._media: dict[str, tuple[Held, int]] = {}  # by digest, with its size
         self._media_users: Counter[str] = Counter()
-        self._media_bytes = 0
+        self._media_bytes, self._window_bytes = 0, _BASE_MEDIA_BYTES
         self.failure: SetupError | None = None
 
     def all(self) -> list[Submitted[Held]]:
         with self._changed:
             return list(self._tasks.values())
+
+    def fit_to(self, workers: int) -> None:
+        """A larger pool needs more media at once to keep busy."""
+        wanted = _BASE_MEDIA_BYTES + workers * _MEDIA_BYTES_A_WORKER
+        with self._changed:
+            self._window_bytes = max(_BASE_MEDIA_BYTES, min(wanted, _MAX_MEDIA_BYTES))
+            self._changed.notify_all()
 
     def add(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None) -> Submitted[Held]:
         """Blocks while too much media is held."""
@@ -78,7 +89,7 @@ class InFlight(Generic[Held]):
 
     def _has_room_for(self, media: Mapping[str, bytes]) -> bool:
         new_bytes = sum(len(data) for digest, data in media.items() if digest not in self._media)
-        return not (new_bytes and self._media) or self._media_bytes + new_bytes <= _MAX_MEDIA_BYTES
+        return not (new_bytes and self._media) or self._media_bytes + new_bytes <= self._window_bytes
 
     def _release(self, task_id: str, future: Future[Outcome]) -> None:
         with self._changed:

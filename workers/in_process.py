@@ -59,6 +59,10 @@ class InProcessPool:
         self._ready_at_s = time.time()
         self._startup_s = self._ready_at_s - began_at_s
 
+    @property
+    def failure(self) -> SetupError | None:
+        return self._in_flight.failure
+
     def start(self) -> None:
         self._thread.start()
 

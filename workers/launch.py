@@ -11,9 +11,11 @@ from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..models.registry import ModelId
 from .client import RayPoolClient, call
-from .cluster.connection import NAMESPACE, inherited_address, ray_connection
-from .cluster.nodes import on_node
+from .cluster.connection import NAMESPACE, check_ray, inherited_address, ray_connection
+from .cluster.ray_runtime import RayRuntime, on_node
 from .pool import PoolActor
+
+_CLOSE_PATIENCE_S = 10
 
 
 @contextlib.contextmanager
@@ -22,21 +24,23 @@ def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: f
     if settings.redis:
         check_url(settings.redis)
     with ray_connection(settings.address, job_server=bool(settings.pool), verbose=settings.verbose):
-        options = on_node(ray.get_runtime_context().get_node_id())
+        options = on_node(ray.get_runtime_context().get_node_id()) | _naming(settings.pool) | {"max_restarts": -1}
         try:
-            actor: Any = ray.remote(PoolActor).options(**options, **_naming(settings.pool)).remote(settings)
+            actor: Any = ray.remote(PoolActor).options(**options).remote(settings, RayRuntime())
         except ray.exceptions.ActorAlreadyExistsError:
             raise SetupError(
                 f"this cluster already has a pool named {settings.pool!r}: choose another --pool"
             ) from None
         try:
-            call(actor.start.remote(model, template, began_at_s))
-            with contextlib.closing(RayPoolClient(actor, is_owner=True)) as client:
+            ledger = call(actor.start, model, template, began_at_s)
+            with contextlib.closing(RayPoolClient(actor, ledger)) as client:
                 yield client
         finally:
+            with contextlib.suppress(SetupError, TimeoutError):
+                call(actor.close, patience_s=_CLOSE_PATIENCE_S)
             with contextlib.suppress(SetupError):
-                call(actor.close.remote())
-            ray.kill(actor)  # and with it the workers that it owns
+                check_ray()
+                ray.kill(actor)  # and with it the workers that it owns
 
 
 @contextlib.contextmanager
@@ -48,7 +52,7 @@ def join_pool(settings: Settings) -> Iterator[RayPoolClient]:
             raise SetupError(
                 f"this cluster has no pool named {settings.pool!r}: `prefill-pool serve` keeps one"
             ) from None
-        with contextlib.closing(RayPoolClient(actor, is_owner=False)) as client:
+        with contextlib.closing(RayPoolClient(actor)) as client:
             yield client
 
 

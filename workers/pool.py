@@ -1,160 +1,171 @@
-"""The pool: one Ray actor that owns the queue, the router and the counters."""
+"""The pool: one actor that owns the queue, the router and the counters."""
 
 import asyncio
 import contextlib
+import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
 from ..engine.events import Cold, Finished, Prefilled, Wrote
-from ..engine.tasks import Task
 from ..models.registry import ModelId
 from .cluster.fleet import WorkerHandle
+from .cluster.nodes import last_line
+from .cluster.runtime import Report, Runtime, WorkerActor, now_s
 from .cluster.supervisor import Supervisor
+from .messages import ClientMessage, Ledger, NotJoined, PoolMessage
 from .protocol import PoolConfig
-from .router import RoutedTask, Router
-from .stats import Histogram, Snapshot
-from .worker import Media, Report
+from .routed_task import RoutedTask
+from .router import Router
+from .stats import Snapshot
+
+log = logging.getLogger(__name__)
 
 _MAX_DEATHS = 3
 _HEARTBEAT_S = 1.0
 _CLIENT_TIMEOUT_S = 60.0
-
-
-@dataclass(frozen=True)
-class Notice:
-    text: str
-
-
-PoolMessage = Finished | Wrote | Notice | SetupError
-
-
-@dataclass
-class ClientMessage:
-    """All that a client has to say, in one call."""
-
-    tasks: list[tuple[Task, Media]] = field(default_factory=list)
-    cancelled: list[str] = field(default_factory=list)
-    counts: Counter[str] = field(default_factory=Counter)
+# A round of routing serves all news since the last. Each worker has its next job already, so it loses nothing by this.
+_WORKERS_A_MILLISECOND = 50  # between two rounds
 
 
 @dataclass
 class _Client:
     is_owner: bool  # the pool ends with it, so it may stay silent for any time
-    mailbox: asyncio.Queue[PoolMessage] = field(default_factory=asyncio.Queue)
-    heard_at_s: float = field(default_factory=time.monotonic)
+    mail: PoolMessage = field(default_factory=PoolMessage)
+    has_mail: asyncio.Event = field(default_factory=asyncio.Event)
+    heard_at_s: float = field(default_factory=now_s)
 
 
 class PoolActor:
     """Every method runs on one event loop, so none needs a lock."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._router = Router(settings.max_running)
-        self._supervisor = Supervisor(settings, listener=self)
+    _ledger: Ledger  # from `start` or `resume` on
+
+    def __init__(self, settings: Settings, runtime: Runtime) -> None:
+        self._runtime, self._router = runtime, Router(settings.max_running)
+        self._supervisor = Supervisor(settings, runtime, listener=self)
         self._jobs: dict[str, RoutedTask] = {}
         self._clients: dict[str, _Client] = {}
-        self._counts: Counter[str] = Counter()
-        self._queue_time, self._time_to_first_token = Histogram(), Histogram()
-        self._started = asyncio.Event()
+        self._actors: dict[str, WorkerActor] = {}  # of the workers that the router knows
+        self._started, self._starting = asyncio.Event(), asyncio.Lock()
+        self._ledger_sent_at_s = -math.inf
+        self._is_round_due = False
 
-    async def start(self, model: ModelId, template: str, began_at_s: float) -> None:
+    async def start(self, model: ModelId, template: str, began_at_s: float) -> Ledger:
         await self._supervisor.start(model, template)
-        self._ready_at_s = time.time()
-        self._startup_s = self._ready_at_s - began_at_s
-        self._watching = asyncio.create_task(self._watch())
-        self._started.set()
+        self._begin(Ledger(self._supervisor.fleet.config, time.time(), time.time() - began_at_s))
+        return self._copy_ledger()
+
+    async def resume(self, ledger: Ledger) -> None:
+        """Begins a new life. It does nothing if the owner was wrong to think that the last had ended."""
+        async with self._starting:
+            if not self._started.is_set():
+                await self._supervisor.resume(ledger.config, ledger.scaled_to, ledger.next_worker_number)
+                self._begin(ledger)
 
     async def join(self, client: str, is_owner: bool) -> PoolConfig:
         await self._started.wait()
-        self._clients[client] = _Client(is_owner)
-        for text in self._supervisor.notices:
-            self._tell(client, Notice(text))
+        self._clients.setdefault(client, _Client(is_owner))
+        self._notify([client], self._supervisor.notices)
         return self._supervisor.fleet.config
 
     async def leave(self, client: str) -> None:
-        await self.post(
-            client, ClientMessage(cancelled=[job.task.id for job in self._jobs.values() if job.client == client])
-        )
-        self._tell(client, SetupError("the pool is closed"))
-        self._clients.pop(client, None)
+        await self._started.wait()
+        self._drop(client)
+        self._ledger.other_counts += self._ledger.client_counts.pop(client, Counter())
 
     async def post(self, client: str, message: ClientMessage) -> None:
-        self._counts += message.counts
+        self._heard_from(client)
+        if message.counts:
+            self._ledger.client_counts[client] = message.counts
         for task, media in message.tasks:
-            self._jobs[task.id] = RoutedTask(task, media, client, arrived_at_s=time.monotonic())
-            self._router.enqueue(self._jobs[task.id])
-        for job in filter(None, map(self._jobs.get, message.cancelled)):
-            self._call_off(job, [job.worker])
-            self._forget(job)
-        self._dispatch()
+            if task.id not in self._jobs:
+                self._jobs[task.id] = RoutedTask(task, media, client, arrived_at_s=now_s())
+                self._router.enqueue(self._jobs[task.id])
+        self._cancel(filter(None, map(self._jobs.get, message.cancelled)))
 
-    async def collect(self, client: str) -> list[PoolMessage]:
-        """Waits for a message, but no longer than a heartbeat."""
-        if client not in self._clients:
-            raise SetupError("the pool no longer knows this run, which was silent for too long")
-        self._clients[client].heard_at_s = time.monotonic()
-        mailbox, messages = self._clients[client].mailbox, []
+    async def collect(self, client: str) -> PoolMessage:
+        """Waits for news, but no longer than a heartbeat."""
+        known = self._heard_from(client)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_S):
-                messages.append(await mailbox.get())
-        return messages + [mailbox.get_nowait() for _ in range(mailbox.qsize())]
+                await known.has_mail.wait()
+        mail, known.mail = known.mail, PoolMessage()
+        known.has_mail.clear()
+        mail.workers = len(self._actors)
+        if known.is_owner and now_s() - self._ledger_sent_at_s >= _HEARTBEAT_S:
+            mail.ledger, self._ledger_sent_at_s = self._copy_ledger(), now_s()
+        return mail
 
     async def snapshot(self) -> Snapshot:
-        redis, fleet = await self._supervisor.check_redis(), self._supervisor.fleet
+        await self._started.wait()
+        redis, fleet, ledger = await self._supervisor.check_redis(), self._supervisor.fleet, self._ledger
         return Snapshot(
-            counts=self._counts + fleet.counts,
+            counts=sum(ledger.client_counts.values(), ledger.other_counts + fleet.counts),
             running=len(self._jobs) - self._router.queued,
             queued=self._router.queued,
             redis=redis,
-            startup_s=self._startup_s,
-            serving_s=time.time() - self._ready_at_s,
+            startup_s=ledger.startup_s,
+            serving_s=time.time() - ledger.ready_at_s,
             workers=[worker.describe() for worker in fleet.workers.values()],
             notices=self._supervisor.notices,
-            queue_time=self._queue_time,
-            time_to_first_token=self._time_to_first_token,
+            queue_time=ledger.queue_time,
+            time_to_first_token=ledger.time_to_first_token,
         )
 
     async def has_ready_worker(self) -> bool:
-        return any(worker.state == "ready" for worker in self._supervisor.fleet.workers.values())
+        return self._started.is_set() and any(w.state == "ready" for w in self._supervisor.fleet.workers.values())
 
     async def flush(self) -> None:
+        await self._started.wait()
         await self._supervisor.fleet.flush()
 
     async def scale(self, workers: int, wait: bool) -> None:
-        await self._supervisor.scale(workers, wait)
+        await self._started.wait()
+        await self._supervisor.scale(workers)
+        self._ledger.scaled_to, self._ledger_sent_at_s = workers, -math.inf
+        if wait:
+            await self._supervisor.wait_until_whole()
 
     async def restart_workers(self) -> None:
+        await self._started.wait()
         await self._supervisor.restart_workers()
 
     async def close(self) -> None:
-        self._supervisor.close()
+        self._runtime.close()
+
+    # The fleet calls these four.
 
     def worker_ready(self, worker: WorkerHandle) -> None:
+        assert worker.actor
+        self._actors[worker.id] = worker.actor
         self._router.add_worker(worker.id)
-        self._dispatch()
+        self._route_soon()
 
     def worker_reported(self, worker: WorkerHandle, report: Report) -> None:
         for event in report.events:
             job = self._jobs.get(event.task_id)
-            if job is None:  # cancelled
+            if job is None or job.worker != worker.id or _is_cancellation(event):
                 continue
             if isinstance(event, Cold):
-                self._router.found_cold(job, event.first_token)
+                self._router.found_cold(job, event.first_token, event.missing_tiles)
             elif isinstance(event, Prefilled):
                 self._router.prefilled(job, event.tiles_encoded, event.tokens_computed)
-                self._time_to_first_token.observe(time.monotonic() - job.arrived_at_s)
+                self._ledger.time_to_first_token.observe(now_s() - job.arrived_at_s)
+            elif isinstance(event, Finished):
+                self._finish(job, event)
             else:
                 self._tell(job.client, event)
-                if isinstance(event, Finished):
-                    self._forget(job)
-        self._dispatch()
+            self._route_soon()
 
     def worker_lost(self, worker: WorkerHandle) -> None:
-        for client in self._clients if worker.state == "ready" else ():
-            self._tell(client, Notice(f"A worker on {worker.placement.node} died or hung. Its requests run again."))
+        del self._actors[worker.id]
+        if worker.state == "ready":
+            self._notify(self._clients, [f"A worker on {worker.placement.node} died or hung. Its requests run again."])
         for job in self._router.remove_worker(worker.id):
             job.deaths += worker.state != "stopping"
             self._call_off(job, job.helpers)
@@ -162,46 +173,95 @@ class PoolActor:
             self._router.enqueue(job)
             if job.deaths >= _MAX_DEATHS:
                 error = RequestError(f"{job.deaths} workers died or hung while running it", 500, "worker_died")
-                self._tell(job.client, Finished(job.task.id, error))
-                self._forget(job)
-        self._dispatch()
+                self._finish(job, Finished(job.task.id, error))
+        self._route_soon()
 
     def drain(self, worker: WorkerHandle) -> bool:
+        self._route_soon()  # Others may now take what was waiting for it.
         return self._router.drain(worker.id)
 
+    def _begin(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._watching = asyncio.create_task(self._watch())
+        self._started.set()
+
+    def _copy_ledger(self) -> Ledger:
+        fleet, ledger = self._supervisor.fleet, self._ledger
+        return replace(ledger, other_counts=ledger.other_counts + fleet.counts, next_worker_number=fleet.next_number)
+
     async def _watch(self) -> None:
+        known = self._supervisor.notices
         while True:
-            known = self._supervisor.notices
             await asyncio.sleep(_HEARTBEAT_S)
             try:
                 await self._supervisor.adjust(self._router.queued, len(self._jobs) - self._router.queued)
-                messages: list[PoolMessage] = [Notice(text) for text in self._supervisor.notices if text not in known]
-            except SetupError as error:  # no worker is left, and none can start
-                messages = [error]
+                notices = self._supervisor.notices
+            except Exception as error:  # Whatever it was, the pool needs its next round of supervision.
+                log.exception("supervision failed")
+                notices = [*self._supervisor.notices, f"Supervision met a fault, and goes on: {last_line(error)}"]
+            self._notify(self._clients, [text for text in notices if text not in known])
+            known = notices
+            if outage := self._supervisor.outage:  # Only the waiting tasks fail, since workers may yet start.
+                for job in list(self._jobs.values()):
+                    self._finish(job, Finished(job.task.id, SetupError(outage)))
             for name, client in list(self._clients.items()):
-                for item in messages:
-                    client.mailbox.put_nowait(item)
-                if not client.is_owner and time.monotonic() - client.heard_at_s > _CLIENT_TIMEOUT_S:
-                    await self.leave(name)
+                if not client.is_owner and now_s() - client.heard_at_s > _CLIENT_TIMEOUT_S:
+                    self._drop(name)
 
-    def _tell(self, client: str, message: PoolMessage) -> None:
-        if client in self._clients:
-            self._clients[client].mailbox.put_nowait(message)
+    def _heard_from(self, client: str) -> _Client:
+        if client not in self._clients:
+            raise NotJoined
+        self._clients[client].heard_at_s = now_s()
+        return self._clients[client]
+
+    def _drop(self, client: str) -> None:
+        self._cancel([job for job in self._jobs.values() if job.client == client])
+        if known := self._clients.pop(client, None):
+            known.has_mail.set()
+
+    def _tell(self, client: str, event: Wrote | Finished) -> None:
+        self._clients[client].mail.events.append(event)
+        self._clients[client].has_mail.set()
+
+    def _notify(self, clients: Iterable[str], notices: list[str]) -> None:
+        for client in map(self._clients.__getitem__, clients if notices else ()):
+            client.mail.notices += notices
+            client.has_mail.set()
+
+    def _finish(self, job: RoutedTask, event: Finished) -> None:
+        self._tell(job.client, event)
+        self._forget(job)
+
+    def _cancel(self, jobs: Iterable[RoutedTask]) -> None:
+        for job in jobs:
+            self._call_off(job, [job.worker])
+            self._forget(job)
+        self._route_soon()
 
     def _forget(self, job: RoutedTask) -> None:
         self._router.remove(self._jobs.pop(job.task.id))
         self._call_off(job, job.helpers)
 
     def _call_off(self, job: RoutedTask, workers: Iterable[str | None]) -> None:
-        for worker in (self._supervisor.fleet.workers.get(name or "") for name in workers):
-            if worker and worker.state != "starting":
-                worker.actor.cancel.remote(job.task.id)
+        for name in workers:
+            if name and name in self._actors:
+                self._actors[name].cancel(job.task.id)
 
-    def _dispatch(self) -> None:
-        workers = self._supervisor.fleet.workers
+    def _route_soon(self) -> None:
+        if not self._is_round_due:
+            self._is_round_due = True
+            asyncio.get_running_loop().call_later(len(self._actors) // _WORKERS_A_MILLISECOND / 1000, self._route)
+
+    def _route(self) -> None:
+        self._is_round_due = False
         for worker, jobs in self._router.assign().items():
-            workers[worker].actor.add.remote([(job.task, job.media) for job in jobs])
+            self._actors[worker].add([(job.task, job.media) for job in jobs])
             for job in jobs:
-                self._queue_time.observe(time.monotonic() - job.arrived_at_s)
+                self._ledger.queue_time.observe(now_s() - job.arrived_at_s)
         for worker, job, first_token in self._router.assign_help():
-            workers[worker].actor.help_with.remote(job.task, job.media, first_token)
+            self._actors[worker].help_with(job.task, job.media, first_token)
+
+
+def _is_cancellation(event: object) -> bool:
+    """A worker's answer to being called off. A client that has joined anew may have sent the same task again since."""
+    return isinstance(event, Finished) and isinstance(event.result, RequestError) and event.result.code == "cancelled"

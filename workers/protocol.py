@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Protocol
 
+from ..configs.errors import SetupError
 from ..configs.settings import Precisions, Settings
 from ..engine.tasks import Executor
 from ..models.registry import ModelId
@@ -25,6 +26,10 @@ class PoolClient(Executor, Protocol):
 
     config: PoolConfig
     own_counts: Counter[str]  # of this client's requests alone
+
+    @property
+    def failure(self) -> SetupError | None:
+        """Why the pool will never work again, once that is so."""
 
     def snapshot(self) -> Snapshot: ...
 

@@ -1,52 +1,25 @@
 """The pool's queue, and which worker gets what. Pure: no clock and no Ray.
 
-Work is weighed in tokens of prefill.
+No call looks at every worker. What each has room for is worked out when its own jobs change, and kept in sets.
+Those sets are dicts without values, whose order does not differ from run to run.
 """
 
 from collections import Counter, OrderedDict, deque
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any
+from operator import attrgetter
+from typing import NamedTuple
 
-from ..engine.tasks import Task
+from .routed_task import DECODE_WORK, TILE_WORK, RoutedTask
 
-_TILE_WORK = 880
-_DECODE_WORK = 4  # of one token, packed with others
-_TEXT_PREFIX_TOKENS = 64  # prompts without pictures that agree this far are taken to share a prefix
 # A worker takes new material while it has less than this before it, or only one job to prefill. That keeps it busy,
 # with the next picture decoded in time, and leaves the rest in the queue for whoever is free first.
 _BACKLOG_WORK = 2048
-_LOOKAHEAD_GROUPS = 128
+_LOOKAHEAD_GROUPS = 128  # beyond those that the workers with room could take
 _REMEMBERED_A_WORKER = 256
-
-
-@dataclass(eq=False)
-class RoutedTask:
-    task: Task
-    media: Any
-    client: str
-    arrived_at_s: float = 0.0
-    worker: str | None = None
-    deaths: int = 0  # of workers that held it. After one it runs alone, so that the next can have no other cause.
-    helpers: set[str] = field(default_factory=set)
-
-    def __post_init__(self) -> None:
-        prompt = self.task.prompt
-        length = len(prompt.token_ids)
-        # What a worker could hold of it, and the work that each part would save.
-        self.parts: dict[Hashable, int] = {
-            (prompt.cache_salt, span.digest): span.layout.tiles * (_TILE_WORK + span.layout.tile_tokens)
-            for span in prompt.spans
-        }
-        self.own_work = length - sum(span.layout.tiles * span.layout.tile_tokens for span in prompt.spans)
-        if not prompt.spans and length > _TEXT_PREFIX_TOKENS:
-            self.parts[prompt.cache_salt, hash(tuple(prompt.token_ids[:_TEXT_PREFIX_TOKENS]))] = _TEXT_PREFIX_TOKENS
-        self.group: Hashable = tuple(self.parts) or self.task.id
-
-    @property
-    def queue_name(self) -> Hashable:
-        return self.client, self.task.urgent
+_MAX_HOLDERS = 32  # A part that more workers hold, such as a picture in every prompt, is no reason to choose one.
+_MAX_JOBS_A_HELPER = 4
 
 
 @dataclass(eq=False)
@@ -56,7 +29,7 @@ class _ClientQueue:
     urgent: bool
     served_work: int
     # Jobs with the same parts, the oldest group first.
-    groups: dict[Hashable, deque[RoutedTask]] = field(default_factory=dict)
+    groups: OrderedDict[Hashable, deque[RoutedTask]] = field(default_factory=OrderedDict)
 
 
 @dataclass(eq=False)
@@ -65,7 +38,10 @@ class _Worker:
     jobs: dict[RoutedTask, int] = field(default_factory=dict)  # with the work that only each needs
     # Of the jobs that brought it new material, and are not yet prefilled.
     new_work: dict[RoutedTask, int] = field(default_factory=dict)
+    helping: dict[RoutedTask, None] = field(default_factory=dict)
     held: OrderedDict[Hashable, None] = field(default_factory=OrderedDict)
+    urgent_jobs: int = 0
+    load: int = 0  # all the work in `jobs` and `new_work`
     draining: bool = False
     set_aside: bool = False  # for a job that must run alone
 
@@ -74,28 +50,41 @@ class _Worker:
         return not (self.draining or self.set_aside)
 
 
+class _HelpWanted(NamedTuple):
+    first_token: int  # where the missing tiles start
+    helpers: int
+
+
+_load = attrgetter("load")
+
+
 class Router:
     def __init__(self, max_running: int) -> None:
         self._max_running = max_running
         self._queues: dict[Hashable, _ClientQueue] = {}
         self._suspects: deque[RoutedTask] = deque()  # waiting to run alone
         self._workers: dict[str, _Worker] = {}
-        self._holders: dict[Hashable, set[_Worker]] = {}
-        self._cold: dict[RoutedTask, int] = {}  # with the token that their missing tiles start at
+        self._holders: dict[Hashable, dict[_Worker, None]] = {}
+        self._with_room: dict[bool, dict[_Worker, None]] = {True: {}, False: {}}  # for new material, by its urgency
+        self._idle: dict[_Worker, None] = {}
+        self._spare: dict[_Worker, None] = {}  # could help with another's tiles; the longest unasked first
+        self._has_set_aside = False
+        self._cold: dict[RoutedTask, _HelpWanted] = {}
         self._miss_share = 1.0  # of the work of new material, what Redis and the disk have lately failed to save
         self.queued = 0
 
     def add_worker(self, name: str) -> None:
         self._workers[name] = _Worker(name)
+        self._file(self._workers[name])
 
     def remove_worker(self, name: str) -> list[RoutedTask]:
         """Returns the jobs that it had."""
-        worker = self._workers[name]
-        jobs = list(worker.jobs)
+        self.drain(name)
+        jobs = list(self._workers[name].jobs)
         for job in jobs:
             self.remove(job)
-        self._forget(worker, keep=0)
-        del self._workers[name]
+        for job in self._workers.pop(name).helping:
+            job.helpers.remove(name)
         return jobs
 
     def drain(self, name: str) -> bool:
@@ -103,6 +92,7 @@ class Router:
         worker = self._workers[name]
         worker.draining = True
         self._forget(worker, keep=0)
+        self._file(worker)
         return not worker.jobs
 
     def enqueue(self, job: RoutedTask) -> None:
@@ -117,124 +107,158 @@ class Router:
             self._queues[job.queue_name] = _ClientQueue(job.task.urgent, level)
         self._queues[job.queue_name].groups.setdefault(job.group, deque()).append(job)
 
-    def found_cold(self, job: RoutedTask, first_token: int) -> None:
-        if not job.deaths:  # or else it might take its helpers down too
-            self._cold[job] = first_token
+    def found_cold(self, job: RoutedTask, first_token: int, missing_tiles: int) -> None:
+        """Its own worker takes one of the tiles. A job that has lost a worker might take its helpers down too."""
+        if missing_tiles > 1 and not job.deaths:
+            self._cold[job] = _HelpWanted(first_token, missing_tiles - 1)
 
     def prefilled(self, job: RoutedTask, tiles_encoded: int, tokens_computed: int) -> None:
-        self._cold.pop(job, None)
-        if job.worker and (expected := self._workers[job.worker].new_work.pop(job, 0)) and job.task.prompt.spans:
-            share = min(1.0, (tiles_encoded * _TILE_WORK + tokens_computed) / expected)
-            self._miss_share = max(share, (share + self._miss_share) / 2)  # quick to rise, since overloading is dear
+        self._release_helpers(job)
+        if job.worker and (expected := (worker := self._workers[job.worker]).new_work.pop(job, 0)):
+            if job.task.prompt.spans:
+                share = min(1.0, (tiles_encoded * TILE_WORK + tokens_computed) / expected)
+                self._miss_share = max(share, (share + self._miss_share) / 2)  # It rises at once: overloading is dear.
+            worker.load -= expected
+            self._file(worker)
 
     def remove(self, job: RoutedTask) -> None:
-        self._cold.pop(job, None)
+        self._release_helpers(job)
         if job.worker:
             worker, job.worker = self._workers[job.worker], None
-            worker.new_work.pop(job, None)
-            del worker.jobs[job]
+            worker.load -= worker.new_work.pop(job, 0) + worker.jobs.pop(job)
+            worker.urgent_jobs -= job.task.urgent
+            self._file(worker)
         else:
             self._dequeue(job)
 
     def assign(self) -> dict[str, list[RoutedTask]]:
         """Hands out all that can go now: urgent jobs first, then from whichever client has been served least."""
-        assigned = self._assign_suspects()
-        open_workers = {urgent: self._open_workers(urgent) for urgent in (True, False)}
-        offers = {queue: self._offers(queue, open_workers) for queue in self._queues.values()}
+        assigned = self._assign_suspects() if self._suspects or self._has_set_aside else {}
+        offers = {queue: self._offers(queue) for queue in self._queues.values()}
         while offers:
             queue = min(offers, key=lambda queue: (not queue.urgent, queue.served_work))
             if (offer := next(offers[queue], None)) is None:
                 del offers[queue]
                 continue
             job, worker = offer
-            self._give(job, worker)
+            queue.served_work += self._give(job, worker)
             assigned.setdefault(worker.name, []).append(job)
-            for urgent, workers in open_workers.items():
-                if worker in workers and not self._has_room(worker, urgent, for_new=True):
-                    workers.remove(worker)
         return assigned
 
     def assign_help(self) -> list[tuple[str, RoutedTask, int]]:
-        """Pairs each worker that has nothing to prefill with the cold jobs that it has not been told of."""
-        pairs = []
-        for worker in self._workers.values() if self._cold else []:
-            if not worker.new_work and worker.is_open:
-                for job, first_token in self._cold.items():
-                    if worker.name != job.worker and worker.name not in job.helpers:
-                        job.helpers.add(worker.name)
-                        pairs.append((worker.name, job, first_token))
+        """Pairs cold jobs with workers that have nothing to prefill, which take turns."""
+        pairs, served = [], []
+        for job, wanted in self._cold.items():
+            if not self._spare:
+                break
+            fresh = (worker for worker in self._spare if worker.name != job.worker and job not in worker.helping)
+            for worker in list(islice(fresh, max(0, wanted.helpers - len(job.helpers)))):
+                job.helpers.append(worker.name)
+                worker.helping[job] = None
+                del self._spare[worker]
+                self._file(worker)
+                pairs.append((worker.name, job, wanted.first_token))
+            served += [job] * (len(job.helpers) >= wanted.helpers)
+        for job in served:
+            del self._cold[job]
         return pairs
+
+    def _release_helpers(self, job: RoutedTask) -> None:
+        self._cold.pop(job, None)
+        for worker in filter(None, map(self._workers.get, job.helpers)):
+            worker.helping.pop(job, None)
+            self._file(worker)
 
     def _assign_suspects(self) -> dict[str, list[RoutedTask]]:
         """Each to a worker with nothing else to do. While any waits, at least one worker is kept for them."""
         workers, assigned = [worker for worker in self._workers.values() if not worker.draining], {}
         for worker in workers:
-            if self._suspects and not worker.jobs and not any(worker.name in job.helpers for job in self._cold):
-                job = self._suspects[0]
+            if self._suspects and not worker.jobs and not worker.helping:
+                assigned[worker.name] = [job := self._suspects[0]]
                 self._dequeue(job)
-                job.worker, worker.jobs[job], assigned[worker.name] = worker.name, job.own_work, [job]
-            worker.set_aside = len(worker.jobs) == 1 and next(iter(worker.jobs)).deaths > 0
-        if self._suspects and workers and not any(worker.set_aside for worker in workers):
-            min(workers, key=_load).set_aside = True
+                self._place(job, worker, job.own_work)
+        alone = {worker for worker in workers if len(worker.jobs) == 1 and next(iter(worker.jobs)).deaths}
+        if self._suspects and workers and not alone:
+            alone = {min(workers, key=lambda worker: (not worker.set_aside, worker.load))}
+        for worker in workers:
+            if worker.set_aside != (worker in alone):
+                worker.set_aside = worker in alone
+                self._file(worker)
+        self._has_set_aside = bool(alone)
         return assigned
 
-    def _open_workers(self, urgent: bool) -> list[_Worker]:
-        return [worker for worker in self._workers.values() if self._has_room(worker, urgent, for_new=True)]
-
-    def _offers(
-        self, queue: _ClientQueue, open_workers: dict[bool, list[_Worker]]
-    ) -> Iterator[tuple[RoutedTask, _Worker]]:
-        for group in list(islice(queue.groups.values(), _LOOKAHEAD_GROUPS)):
-            while group and (worker := self._choose(group[0], open_workers[queue.urgent])):
+    def _offers(self, queue: _ClientQueue) -> Iterator[tuple[RoutedTask, _Worker]]:
+        lookahead = _LOOKAHEAD_GROUPS + 2 * len(self._with_room[queue.urgent])
+        for group in list(islice(queue.groups.values(), lookahead)):
+            while group and (worker := self._choose(group[0])):
                 yield group[0], worker
 
-    def _choose(self, job: RoutedTask, open_workers: list[_Worker]) -> _Worker | None:
+    def _choose(self, job: RoutedTask) -> _Worker | None:
         """The worker that holds most of the job, unless that would leave another idle for longer than it saves."""
+        shared = [(holders, work) for part, work in job.parts.items() if (holders := self._holders.get(part))]
+        if not (shared := [(holders, work) for holders, work in shared if len(holders) <= _MAX_HOLDERS]):
+            return self._least_loaded(job)
         saved: Counter[_Worker] = Counter()
-        for part, work in job.parts.items():
-            for holder in self._holders.get(part, ()):
-                saved[holder] += work
-        if not saved:
-            return min(open_workers, key=_load, default=None)
+        for holders, work in shared:
+            saved.update(dict.fromkeys(holders, work))
         most = max(saved.values())
         for_new = most < sum(job.parts.values()) or not job.task.prompt.spans
-        holders = [
-            worker
-            for worker, work in saved.items()
-            if work == most and self._has_room(worker, job.task.urgent, for_new)
-        ]
-        best = min(holders, key=_load, default=None)
+        fitting = (w for w, work in saved.items() if work == most and self._has_room(w, job.task.urgent, for_new))
+        best = min(fitting, key=_load, default=None)
         if not best and job.task.urgent:
-            return min(open_workers, key=_load, default=None)
+            return self._least_loaded(job)
         if best and sum(best.jobs.values()) <= len(job.task.prompt.token_ids):
             return best
-        return next((worker for worker in open_workers if not worker.jobs), best)
+        return next(iter(self._idle), best)
+
+    def _least_loaded(self, job: RoutedTask) -> _Worker | None:
+        with_room = self._with_room[job.task.urgent]
+        return (next(iter(self._idle), None) or min(with_room, key=_load)) if with_room else None
 
     def _has_room(self, worker: _Worker, urgent: bool, for_new: bool) -> bool:
         """Batches take no room from urgent jobs."""
-        jobs = sum(job.task.urgent for job in worker.jobs) if urgent else len(worker.jobs)
-        if not worker.is_open or jobs >= self._max_running:
+        if not worker.is_open or (worker.urgent_jobs if urgent else len(worker.jobs)) >= self._max_running:
             return False
-        if not for_new:
+        if not for_new or len(worker.new_work) < 2:
             return True
         new = [(job, work) for job, work in worker.new_work.items() if job.task.urgent or not urgent]
         expected = (work * (self._miss_share if job.task.prompt.spans else 1) for job, work in new)
         return len(new) < 2 or sum(expected) < _BACKLOG_WORK
 
-    def _give(self, job: RoutedTask, worker: _Worker) -> None:
-        queue = self._queues[job.queue_name]
+    def _file(self, worker: _Worker) -> None:
+        """Puts a worker that has changed into the sets that it now belongs to, and takes it out of the others."""
+        can_help = worker.is_open and not worker.new_work and len(worker.helping) < _MAX_JOBS_A_HELPER
+        for workers, belongs in (
+            (self._with_room[True], self._has_room(worker, urgent=True, for_new=True)),
+            (self._with_room[False], self._has_room(worker, urgent=False, for_new=True)),
+            (self._idle, worker.is_open and not worker.jobs),
+            (self._spare, can_help),
+        ):
+            if belongs:
+                workers[worker] = None
+            else:
+                workers.pop(worker, None)
+
+    def _give(self, job: RoutedTask, worker: _Worker) -> int:
+        """Returns the work that this takes."""
         self._dequeue(job)
-        job.worker = worker.name
-        worker.jobs[job] = job.own_work + _DECODE_WORK * job.task.extra_tokens
         unheld = sum(work for part, work in job.parts.items() if part not in worker.held)
         if unheld or not job.task.prompt.spans:
             worker.new_work[job] = unheld + job.own_work
-        queue.served_work += worker.jobs[job] + unheld
+            worker.load += worker.new_work[job]
         for part in job.parts:
-            self._holders.setdefault(part, set()).add(worker)
+            self._holders.setdefault(part, {})[worker] = None
             worker.held[part] = None
             worker.held.move_to_end(part)
         self._forget(worker, keep=_REMEMBERED_A_WORKER)
+        self._place(job, worker, job.own_work + DECODE_WORK * job.task.extra_tokens)
+        return worker.jobs[job] + unheld
+
+    def _place(self, job: RoutedTask, worker: _Worker, work: int) -> None:
+        job.worker, worker.jobs[job] = worker.name, work
+        worker.load += work
+        worker.urgent_jobs += job.task.urgent
+        self._file(worker)
 
     def _dequeue(self, job: RoutedTask) -> None:
         self.queued -= 1
@@ -251,10 +275,6 @@ class Router:
     def _forget(self, worker: _Worker, keep: int) -> None:
         while len(worker.held) > keep:
             part, _ = worker.held.popitem(last=False)
-            self._holders[part].remove(worker)
+            del self._holders[part][worker]
             if not self._holders[part]:
                 del self._holders[part]
-
-
-def _load(worker: _Worker) -> tuple[int, str]:
-    return sum(worker.new_work.values()) + sum(worker.jobs.values()), worker.name

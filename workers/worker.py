@@ -7,7 +7,6 @@ import queue
 import threading
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -22,19 +21,12 @@ from ..engine.tasks import Task
 from ..models.registry import load_same_model
 from .cluster.placement import Placement
 from .cluster.redis_service import RedisAddress, connect
+from .cluster.runtime import Report
 from .protocol import PoolConfig
 
 log = logging.getLogger(__name__)
 
 Media = Mapping[str, "ray.ObjectRef[Any]"]  # by item digest
-_HEARTBEAT_S = 1.0
-
-
-@dataclass(frozen=True)
-class Report:
-    events: list[Event]
-    counts: Counter[str]  # since the worker's start
-    stuck_for_s: float  # how long the present step, or the decoding of a file, has lasted
 
 
 class Worker:
@@ -63,11 +55,10 @@ class Worker:
     def cancel(self, task_id: str) -> None:
         self._loop.order(partial(self._engine.cancel, task_id))
 
-    def report(self) -> Report:
-        """Waits for an event, but no longer than a heartbeat."""
+    def report(self, wait_s: float) -> Report:
         events: list[Event] = []
         with contextlib.suppress(queue.Empty):
-            events += self._events.get(timeout=_HEARTBEAT_S)
+            events += self._events.get(timeout=wait_s)
             while True:
                 events += self._events.get_nowait()
         return Report(events, self._engine.counts(), self._loop.stuck_for_s)

@@ -85,6 +85,17 @@ class TestTwoWorkers:
                 stop.set()
             assert len(running.result()) >= 3
 
+    def test_a_killed_pool_actor_is_started_again_with_its_counts_and_requests(self, pool, tmp_path, alone):
+        bodies = [chat(image(300 + seed), max_tokens=20) for seed in range(40)]
+        files, before = (write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"), pool.stats()
+        [actor] = [child for child in psutil.Process().children(True) if child.name().startswith("ray::PoolActor")]
+        pool.run(*files, on_progress=lambda progress: progress.answered == 5 and actor.kill())
+        assert_same(read_bodies(files[1]), alone(*bodies))
+        after = wait_for(lambda: (stats := pool.stats())["workers"] and stats)
+        assert after["requests"]["completed"] == before["requests"]["completed"] + 40
+        assert [worker["cpus"] for worker in after["workers"]] == [worker["cpus"] for worker in before["workers"]]
+        wait_for(lambda: not any(psutil.pid_exists(worker["pid"]) for worker in before["workers"]))
+
     def test_a_second_pool_runs_unpinned_follows_its_queue_and_replaces_a_hung_worker(
         self, pool, tiny_model, tmp_path, caplog
     ):

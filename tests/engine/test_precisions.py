@@ -3,8 +3,8 @@ import os
 import numpy as np
 import pytest
 
-from prefill_pool.configs.errors import RequestError
 from prefill_pool.engine.devices import Device
+from tests.support.processes import wait_for
 from tests.support.random_qwen import write_qwen3_vl
 from tests.support.rig import Rig
 from tests.support.samples import cached_tokens, chat, choose, encoded, image, numbers
@@ -31,8 +31,11 @@ def test_an_encoder_in_another_precision_shares_neither_embeddings_nor_kv(new_ri
 
 def test_weights_written_to_while_in_use_give_no_answer(tmp_path):
     rig = Rig(write_tiny_model(tmp_path))
+    rig.answer(cached := chat(image(77), "Before?"))
+    rig.engine.kv.flush()
+    rig.redis.flushall()
     os.utime(tmp_path / "model.safetensors", (1, 1))
-    for body in (BODY, chat("Hi")):
-        with pytest.raises(RequestError, match="was written to while in use"):
-            rig.answer(body)
+    answers = rig.start(BODY, chat("Hi"), cached)
+    wait_for(lambda: rig.step() or all(answer.done() for answer in answers))  # No step may raise.
+    assert [answer.exception().code for answer in answers] == ["model_changed"] * 3
     assert not rig.redis.keys("prefill-pool:tile*") + rig.redis.keys("prefill-pool:kv:*")

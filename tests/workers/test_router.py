@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 
 from prefill_pool.engine.tasks import Generate, Prompt, Span, Task
 from prefill_pool.models.layout import Layout, Tiling
-from prefill_pool.workers.router import RoutedTask, Router
+from prefill_pool.workers.routed_task import RoutedTask
+from prefill_pool.workers.router import Router
 
 _ids = count()
 
@@ -55,7 +56,7 @@ def test_a_worker_takes_more_at_once_while_redis_has_the_work_done():
 def test_only_workers_without_prefill_are_asked_to_help_and_only_once():
     jobs = [job(1), job(2)]
     router = routed(jobs, workers="abc")
-    router.found_cold(jobs[0], 64)
+    router.found_cold(jobs[0], 64, 12)
     assert router.assign_help() == [("c", jobs[0], 64)] and not router.assign_help()
 
 
@@ -111,7 +112,7 @@ def test_a_job_whose_worker_died_runs_alone_and_without_helpers():
         router.remove(each)
     for each in suspects:
         assert router.assign() == {"b": [each]} and not router.assign()
-        router.found_cold(each, 0)
+        router.found_cold(each, 0, 13)
         assert not router.assign_help()
         router.remove(each)
     assert len(router.assign()["b"]) == 2

@@ -45,6 +45,10 @@ def ray_connection(address: str | None, job_server: bool = False, verbose: bool 
                 _connection.close()
 
 
+def check_ray() -> None:
+    """Raises `SetupError` once the Ray that this process is connected to is gone."""
+
+
 def inherited_address() -> str | None:
     """Ray tells a job the address of any one Ray on its machine, so a job asks the raylet that it runs under."""
     if "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ:

@@ -1,35 +1,44 @@
 """Keeps a live worker on every placement, and lets the others finish what they have."""
 
 import asyncio
-import itertools
+import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-import ray
-
 from ...configs.errors import SetupError
 from ..protocol import PoolConfig
-from ..worker import Report, Worker
-from .nodes import actor_name, on_node
+from .nodes import last_line
 from .placement import Placement
-from .redis_service import RedisAddress
+from .runtime import Report, Runtime, WorkerActor, backoff_s, now_s
 
-_MAX_FAILED_LAUNCHES = 3  # in a row, before a node is refused
+_QUICK_STARTS = 3  # are tried one after another, before a worker counts as failing and backs off
+_USUAL_START_S = 120  # A start that takes longer no longer keeps the pool from scaling.
+_HEARTBEATS_A_SECOND = 100  # of all workers together, since each costs the pool a call
 
 
 @dataclass(eq=False)
 class WorkerHandle:
     id: str
     placement: Placement
-    actor: Any = None
+    actor: WorkerActor | None = None
     state: Literal["starting", "ready", "draining", "stopping"] = "starting"
+    starting_since_s: float = field(default_factory=now_s)
+    fault: str | None = None  # why it keeps failing to start, until it does start
     about: dict[str, Any] = field(default_factory=lambda: {"pid": 0, "attention": None})
     counts: Counter[str] = field(default_factory=Counter)  # they add up over its restarts
     counts_at_launch: Counter[str] = field(default_factory=Counter)
 
+    @property
+    def is_serving(self) -> bool:
+        return self.state in ("ready", "draining")
+
     def take_counts(self, since_launch: Counter[str]) -> None:
         self.counts |= self.counts_at_launch + since_launch  # the larger, since replies can overtake each other
+
+    def kill(self) -> None:
+        if self.actor:
+            self.actor.kill()
 
     def describe(self) -> dict[str, Any]:
         return self.placement.describe(self.id, self.state, self.about, self.counts)
@@ -47,37 +56,46 @@ class Listener(Protocol):
 
 
 class Fleet:
-    def __init__(self, config: PoolConfig, redis: RedisAddress, listener: Listener) -> None:
-        self.config, self._redis, self._listener = config, redis, listener
+    def __init__(self, config: PoolConfig, runtime: Runtime, redis_address: Any, listener: Listener) -> None:
+        self.config, self._runtime, self._redis_address, self._listener = config, runtime, redis_address, listener
         self.workers: dict[str, WorkerHandle] = {}
-        self.refusals: dict[str, str] = {}  # by node id
+        self.next_number = 0  # of a worker's id
         self._retired_counts: Counter[str] = Counter()
-        self._placements: list[Placement] = []
-        self._numbers = itertools.count()
-        self._tending: set[asyncio.Task[None]] = set()
+        self._wanted: set[Placement] = set()
+        self._tending: dict[str, asyncio.Task[None]] = {}
 
     @property
     def counts(self) -> Counter[str]:
-        return sum((worker.counts for worker in self.workers.values()), self._retired_counts)
+        counts = self._retired_counts.copy()
+        for worker in self.workers.values():
+            counts.update(worker.counts)
+        return counts
 
     @property
-    def is_starting(self) -> bool:
-        return any(worker.state in ("starting", "stopping") for worker in self.workers.values())
+    def expects_workers_soon(self) -> bool:
+        recent_s = now_s() - _USUAL_START_S
+        return any(not w.is_serving and not w.fault and w.starting_since_s > recent_s for w in self.workers.values())
+
+    def on_broken_nodes(self) -> list[WorkerHandle]:
+        """The workers of each node on which all of them keep failing to start."""
+        sound = {worker.placement.node_id for worker in self.workers.values() if not worker.fault}
+        return [worker for worker in self.workers.values() if worker.placement.node_id not in sound]
 
     def arrange(self, placements: list[Placement]) -> None:
-        """Takes a step towards these placements. Old workers serve until the new ones are ready."""
-        self._placements = placements
-        taken = {worker.placement for worker in self.workers.values() if worker.state != "draining"}
-        for worker in (
-            WorkerHandle(f"worker-{next(self._numbers)}", placement)
-            for placement in placements
-            if placement not in taken
-        ):
-            self.workers[worker.id] = worker
-            self._tending.add(task := asyncio.create_task(self._tend(worker)))
-            task.add_done_callback(self._tending.discard)
-        for worker in self.workers.values():
-            if worker.state == "ready" and worker.placement not in placements and not self.is_starting:
+        """Takes a step towards these placements. A node's old workers serve until all its new ones are ready."""
+        self._wanted = set(placements)
+        current, outdated = {}, []
+        for worker in list(self.workers.values()):
+            if worker.state != "draining" and worker.placement in self._wanted:
+                current[worker.placement] = worker
+            elif worker.state == "ready":
+                outdated.append(worker)
+            elif worker.state == "starting":
+                self._retire(worker).cancel()
+        successors = [current.get(placement) or self._add(placement) for placement in placements]
+        unready_nodes = {worker.placement.node_id for worker in successors if worker.state != "ready"}
+        for worker in outdated if any(worker.state == "ready" for worker in successors) else []:
+            if worker.placement.node_id not in unready_nodes:
                 worker.state = "draining"
                 self._listener.drain(worker)
 
@@ -85,55 +103,70 @@ class Fleet:
         for worker in self.workers.values():
             if worker.state == "ready":
                 worker.state = "stopping"
-                ray.kill(worker.actor)
+                worker.kill()
 
     async def flush(self) -> None:
         """Returns once workers have written all their KV to Redis, and their counts are up to date."""
-        await asyncio.gather(*(self._flush(m) for m in self.workers.values() if m.state in ("ready", "draining")))
+        await asyncio.gather(*(self._flush(worker) for worker in self.workers.values() if worker.is_serving))
 
-    async def _flush(self, worker: WorkerHandle) -> None:
-        [counts] = await asyncio.gather(worker.actor.flush.remote(), return_exceptions=True)
-        if isinstance(counts, Counter):
-            worker.take_counts(counts)
+    def _add(self, placement: Placement) -> WorkerHandle:
+        worker = WorkerHandle(f"worker-{self.next_number}", placement)
+        self.next_number += 1
+        self.workers[worker.id], self._tending[worker.id] = worker, asyncio.create_task(self._tend(worker))
+        return worker
+
+    def _retire(self, worker: WorkerHandle) -> asyncio.Task[None]:
+        worker.kill()
+        self._retired_counts += self.workers.pop(worker.id).counts
+        return self._tending.pop(worker.id)
 
     async def _tend(self, worker: WorkerHandle) -> None:
-        while worker.state != "draining" and await self._launch(worker):
+        while worker.state != "draining" and worker.placement in self._wanted:
+            actor = await self._launch(worker)
             self._listener.worker_ready(worker)
-            await self._relay_reports(worker)
-            ray.kill(worker.actor)
+            await self._relay_reports(worker, actor)
+            worker.kill()
             self._listener.worker_lost(worker)
-        self._retired_counts += self.workers.pop(worker.id).counts
+        self._retire(worker)
 
-    async def _launch(self, worker: WorkerHandle) -> bool:
-        worker.state, worker.counts_at_launch = "starting", worker.counts.copy()
-        for _ in range(_MAX_FAILED_LAUNCHES):
-            if worker.placement not in self._placements:
-                return False
-            options = on_node(worker.placement.node_id) | {"name": actor_name(worker.placement), "max_concurrency": 4}
-            worker.actor = ray.remote(Worker).options(**options).remote()
+    async def _launch(self, worker: WorkerHandle) -> WorkerActor:
+        """Tries until it succeeds, or until `arrange` has no more use for the worker."""
+        worker.state, worker.starting_since_s, worker.counts_at_launch = "starting", now_s(), worker.counts.copy()
+        failures = 0
+        while True:
             try:
-                worker.about = await worker.actor.start.remote(worker.id, worker.placement, self.config, self._redis)
-                worker.state = "ready"
-                return True
-            except ray.exceptions.RayError as error:
-                ray.kill(worker.actor)
-                cause = getattr(error, "cause", error)
-            if isinstance(cause, SetupError):
-                break
-        self.refusals[worker.placement.node_id] = f"no worker could start on node {worker.placement.node}: {cause}"
-        return False
+                actor = worker.actor = self._runtime.spawn(worker.placement)
+                async with asyncio.timeout(self.config.settings.start_timeout_s):
+                    worker.about = await actor.start(worker.id, self.config, self._redis_address)
+            except Exception as error:
+                worker.kill()
+                failures += 1
+                if isinstance(error, SetupError | TimeoutError) or failures >= _QUICK_STARTS:
+                    cause = error if isinstance(error, SetupError) else last_line(error)
+                    worker.fault = f"a worker cannot start on node {worker.placement.node}: {cause}"
+                await asyncio.sleep(backoff_s(failures) if worker.fault else 0)
+            else:
+                worker.state, worker.fault = "ready", None
+                return actor
 
-    async def _relay_reports(self, worker: WorkerHandle) -> None:
+    async def _relay_reports(self, worker: WorkerHandle, actor: WorkerActor) -> None:
         """Until the worker dies, hangs, or is drained."""
         timeout_s = self.config.settings.step_timeout_s
         while not (worker.state == "draining" and self._listener.drain(worker)):
+            heartbeat_s = min(max(1, len(self.workers) / _HEARTBEATS_A_SECOND), timeout_s / 2)
             try:
                 async with asyncio.timeout(timeout_s):
-                    report: Report = await worker.actor.report.remote()
-            except (ray.exceptions.RayError, TimeoutError):
+                    report = await actor.report(heartbeat_s)
+            except Exception:
                 return
             worker.take_counts(report.counts)
             self._listener.worker_reported(worker, report)
             if report.stuck_for_s > timeout_s:
                 return
         await self._flush(worker)
+
+    async def _flush(self, worker: WorkerHandle) -> None:
+        with contextlib.suppress(Exception):  # Its reports will show that it has died or hangs.
+            async with asyncio.timeout(self.config.settings.step_timeout_s):
+                assert worker.actor
+                worker.take_counts(await worker.actor.flush())

@@ -1,79 +1,72 @@
-"""What each node of the cluster has. Ray counts cores, but cannot name them, nor Intel's devices."""
+"""Which nodes the cluster has, and what each of them holds. No node, however broken, holds up the others."""
 
 import asyncio
-import uuid
-from typing import Any
+import itertools
 
-import ray
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+from ...configs.errors import SetupError
+from .placement import Node
+from .runtime import NodeOffer, Runtime, backoff_s, now_s
 
-from ...engine.devices import native_precisions, usable_cpus
-from ..local import this_machine
-from .connection import inherited_address, ray_connection
-from .placement import Node, Placement
-
-_FREE_CORE_TIMEOUT_S = 3
-
-
-def on_node(node_id: str) -> dict[str, Any]:
-    """Workers reserve no CPUs from Ray: they overlap while cores are divided anew, and would starve users' tasks."""
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
-
-
-def actor_name(placement: Placement) -> str:
-    """Tells other pools that a node's cores are taken."""
-    return f"{'pinned' if placement.pinned else 'unpinned'}:{placement.node_id}:{uuid.uuid4().hex}"
-
-
-def _look_around() -> tuple[list[int], Any]:
-    return usable_cpus(), native_precisions()
+_LISTING_TIMEOUT_S = 10
+_LOOK_TIMEOUT_S = 120
+_POLL_S = 0.05
 
 
 class NodeRegistry:
-    def __init__(self) -> None:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
         self._known: dict[str, Node] = {}
+        self._looking: dict[str, asyncio.Task[None]] = {}
         self.failures: dict[str, str] = {}  # by node id
+        self.listing_fault: str | None = None
 
-    async def nodes(self) -> list[Node]:
+    @property
+    def nodes(self) -> list[Node]:
         """Those that are alive and offer cores, the oldest known first."""
-        listed = await asyncio.to_thread(ray.nodes)
-        offers = {node["NodeID"]: node for node in listed if node["Alive"] and node["Resources"].get("CPU", 0) >= 1}
-        await asyncio.gather(
-            *(self._meet(offers[new]) for new in offers.keys() - self._known.keys() - {*self.failures})
-        )
-        self._known = {node_id: node for node_id, node in self._known.items() if node_id in offers}
         return list(self._known.values())
 
-    async def _meet(self, offer: dict[str, Any]) -> None:
-        node_id, address, resources = offer["NodeID"], offer["NodeManagerAddress"], offer["Resources"]
+    async def refresh(self) -> None:
+        """New nodes are looked at in the background. While the cluster does not answer, the old list stands."""
         try:
-            if node_id == ray.get_runtime_context().get_node_id():
-                cpus, devices = await asyncio.to_thread(_look_around)
-            else:  # a process that has used OpenVINO cannot be pinned, so it must not live on to become a worker
-                cpus, devices = await ray.remote(max_calls=1)(_look_around).options(**on_node(node_id)).remote()
-        except ray.exceptions.RayError as error:
-            self.failures[node_id] = f"node {address} cannot run prefill-pool: {str(error).strip().splitlines()[-1]}"
+            async with asyncio.timeout(_LISTING_TIMEOUT_S):
+                offers = {offer.id: offer for offer in await self._runtime.node_offers()}
+        except Exception as error:
+            self.listing_fault = f"Ray does not list its nodes: {last_line(error)}"
             return
-        cores = tuple(cpus[: int(resources["CPU"])])
-        free = await asyncio.to_thread(_has_free_cores, node_id)
-        self._known[node_id] = Node(node_id, address, cores, devices, resources.get("memory", 0), free)
+        self.listing_fault = None
+        for gone in [node_id for node_id in self._looking if node_id not in offers]:
+            self._looking.pop(gone).cancel()
+            self._known.pop(gone, None)
+            self.failures.pop(gone, None)
+        for offer in offers.values():
+            if offer.id not in self._looking:
+                self._looking[offer.id] = asyncio.create_task(self._look_at(offer))
+
+    async def survey(self, patience_s: float = _LOOK_TIMEOUT_S + 1) -> None:
+        """Refreshes, and waits for the first look at each node."""
+        deadline_s = now_s() + patience_s
+        await self.refresh()
+        while now_s() < deadline_s and (self.listing_fault or len(self._known | self.failures) < len(self._looking)):
+            await asyncio.sleep(1 if self.listing_fault else _POLL_S)
+            if self.listing_fault:
+                await self.refresh()
+        if not self._known and (faults := [*filter(None, [self.listing_fault]), *self.failures.values()]):
+            raise SetupError("; ".join(faults))
+
+    async def _look_at(self, offer: NodeOffer) -> None:
+        """Until it succeeds or the node goes."""
+        for failures in itertools.count(1):
+            try:
+                async with asyncio.timeout(_LOOK_TIMEOUT_S):
+                    self._known[offer.id] = await self._runtime.look_at(offer)
+            except Exception as error:
+                self.failures[offer.id] = f"node {offer.address} cannot run prefill-pool: {last_line(error)}"
+                await asyncio.sleep(backoff_s(failures))
+            else:
+                self.failures.pop(offer.id, None)
+                return
 
 
-def _has_free_cores(node_id: str) -> bool:
-    """Ray publishes free cores only as a sum over the cluster, so this reserves one on the node and gives it back."""
-    if any(str(name).startswith(f"pinned:{node_id}") for name in ray.util.list_named_actors()):
-        return False
-    core = ray.util.placement_group([{"CPU": 1}], bundle_label_selector=[{"ray.io/node-id": node_id}])
-    try:
-        return bool(core.wait(_FREE_CORE_TIMEOUT_S))
-    finally:
-        ray.util.remove_placement_group(core)
-
-
-def look_at_nodes(address: str | None) -> tuple[list[Node], list[str]]:
-    """A cluster's nodes and why others are left out; without a cluster, this machine."""
-    if not (address or inherited_address()):
-        return [this_machine()], []
-    with ray_connection(address):
-        registry = NodeRegistry()
-        return asyncio.run(registry.nodes()), list(registry.failures.values())
+def last_line(error: Exception) -> str:
+    """Ray's errors hold a whole traceback, and a timeout holds nothing."""
+    return str(error).strip().rpartition("\n")[2] or "it did not answer in time"

@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import time
+from functools import lru_cache
 from typing import Any
-
-import ray
-from ray.autoscaler.sdk import request_resources
 
 from ...cache.health import CacheHealth
 from ...cache.redis_link import is_local_only
@@ -16,112 +13,149 @@ from ...models.registry import ModelId
 from ..protocol import PoolConfig
 from .fleet import Fleet, Listener
 from .nodes import NodeRegistry
-from .placement import Node, capacity, device_fault, place, resolve_precisions
-from .redis_service import RedisService
+from .placement import Node, Placement, capacity, device_fault, place, resolve_precisions
+from .runtime import Runtime, now_s
 from .scaling import Scaler
+
+_SURVEY_PATIENCE_S = 10  # for a node that has just joined, before a request to scale is judged without it
+_SETTLE_POLL_S = 0.1
+_CALL_TIMEOUT_S = 10  # Supervision waits for nothing without a limit.
 
 
 class Supervisor:
-    fleet: Fleet  # from `start` on
+    fleet: Fleet  # from `start` or `resume` on
 
-    def __init__(self, settings: Settings, listener: Listener) -> None:
-        self._settings, self._listener = settings, listener
-        self._nodes, self._scaler, self._health = NodeRegistry(), Scaler(settings), CacheHealth()
-        self._redis: RedisService | None = None
-        self._usable: list[Node] = []
+    def __init__(self, settings: Settings, runtime: Runtime, listener: Listener) -> None:
+        self._settings, self._runtime, self._listener = settings, runtime, listener
+        self._nodes, self._scaler, self._health = NodeRegistry(runtime), Scaler(settings), CacheHealth()
+        self._here = runtime.address()
+        self._usable: dict[str, Node] = {}  # by id
+        self._unfit: list[str] = []  # why each of the other nodes is left out
         self._requested: int | None = None
-        self._here = ray.util.get_node_ip_address()
-        self._node_notices: list[str] = []
+        self._redis_notice: str | None = None
+        self._placements = lru_cache(1)(self._place)  # Placing a thousand workers anew each second would be dear.
 
     @property
     def notices(self) -> list[str]:
         """What holds now, and users should know."""
-        stand_in = [self._redis.notice] if self._redis and self._redis.notice else []
-        return self._node_notices + stand_in + self._health.notices
+        notices = [f"Refused: {fault}" for fault in self._unfit]
+        notices += [f"Trying again: {fault}" for fault in self._start_faults()]
+        notices += [
+            f"Node {node.address} has no free cores, so its workers run unpinned."
+            for node in self._usable.values()
+            if not node.has_free_cores
+        ]
+        return [*notices, *filter(None, [self._nodes.listing_fault, self._redis_notice]), *self._health.notices]
+
+    @property
+    def outage(self) -> str | None:
+        """Why no worker is there and none is to be expected. A cluster without nodes has none, since some may join."""
+        if all(worker.fault for worker in self.fleet.workers.values()):
+            return "; ".join(self._start_faults() + self._unfit) or None
+        return None
 
     async def start(self, model: ModelId, template: str) -> None:
         """Returns once the first workers are all warmed up."""
-        nodes = await self._nodes.nodes()
-        if not nodes and self._nodes.failures:
-            raise SetupError("; ".join(self._nodes.failures.values()))
-        precisions = resolve_precisions(nodes, self._settings)
-        if fault := next(filter(None, map(self._redis_fault, nodes)), None):
+        await self._nodes.survey()
+        precisions = resolve_precisions(self._nodes.nodes, self._settings)
+        if fault := next(filter(None, map(self._redis_fault, self._nodes.nodes)), None):
             raise SetupError(fault)
-        self._redis = await asyncio.to_thread(RedisService, self._settings, self._here)
-        kv_bytes = await asyncio.to_thread(self._redis.kv_budget_bytes, self._settings)
-        settings = self._settings.model_copy(update={"redis_kv_bytes": kv_bytes})
-        self.fleet = Fleet(PoolConfig(settings, model, template, precisions), self._redis.address, self._listener)
-        await self._sift_nodes()
-        if self._settings.workers and not self._scaler.follows_queue:
+        await self._open_fleet(PoolConfig(self._settings, model, template, precisions))
+        self._sift_nodes()
+        if self._usable and self._settings.workers and not self._scaler.follows_queue:
             self._check_room(self._settings.workers)
         await self._settle()
 
-    async def adjust(self, queued: int, running: int) -> None:
-        self._scaler.observe(queued, running, self.fleet.is_starting, time.monotonic())
-        await self._arrange()
-        await self.check_redis()
+    async def resume(self, config: PoolConfig, scaled_to: int | None, next_worker_number: int) -> None:
+        """Takes over from a pool that died. Its workers went with it, and `adjust` starts new ones."""
+        await self._open_fleet(config)
+        self.fleet.next_number = next_worker_number
+        if scaled_to:
+            self._scaler.set(scaled_to)
+        await self._nodes.refresh()
 
-    async def scale(self, workers: int, wait: bool) -> None:
-        await self._sift_nodes()
+    async def adjust(self, queued: int, running: int) -> None:
+        self._scaler.observe(queued, running, self.fleet.expects_workers_soon, now_s())
+        await self._nodes.refresh()
+        self._arrange()
+        await self.check_redis()
+        if self._scaler.follows_queue and (wanted := self._scaler.wanted) != self._requested:
+            async with asyncio.timeout(_CALL_TIMEOUT_S):
+                await self._runtime.request_cores(wanted or 0)
+            self._requested = wanted
+
+    async def scale(self, workers: int) -> None:
+        await self._nodes.survey(_SURVEY_PATIENCE_S)
+        self._sift_nodes()
         if not self._scaler.follows_queue:
             self._check_room(workers)
         self._scaler.set(workers)
-        await (self._settle() if wait else self._arrange())
+        self._arrange()
+
+    async def wait_until_whole(self) -> None:
+        """Fails if a worker that the pool counts on keeps failing to start. The pool goes on trying."""
+        await self._settle()
+        for worker in self.fleet.workers.values():
+            if worker.fault and worker.placement.node_id in self._usable:
+                raise SetupError(worker.fault)
 
     async def restart_workers(self) -> None:
         await self.fleet.flush()
         self.fleet.restart()
-        await self._settle()
+        await self.wait_until_whole()
 
     async def check_redis(self) -> dict[str, Any] | None:
         """Its memory figures, or None while it is down."""
-        assert self._redis
-        memory = await asyncio.to_thread(self._redis.memory)
-        self._health.observe(self.fleet.counts, memory is not None, time.monotonic())
-        self._redis.revive()
+        memory = None
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_CALL_TIMEOUT_S):
+                memory = await self._runtime.check_redis()
+        self._health.observe(self.fleet.counts, memory is not None, now_s())
         return memory
 
-    def close(self) -> None:
-        if self._requested:
-            with contextlib.suppress(ray.exceptions.RayError):
-                request_resources(num_cpus=0)
-        if self._redis:
-            self._redis.close()
+    async def _open_fleet(self, config: PoolConfig) -> None:
+        redis = await self._runtime.open_redis(self._settings)
+        settings = self._settings.model_copy(update={"redis_kv_bytes": redis.kv_budget_bytes})
+        config = PoolConfig(settings, config.model, config.template, config.precisions)
+        self.fleet, self._redis_notice = Fleet(config, self._runtime, redis.address, self._listener), redis.notice
 
     async def _settle(self) -> None:
+        """Returns once each worker is ready or keeps failing, and one at least is ready."""
         while True:
-            await self._arrange()
-            if self.fleet.workers and all(worker.state == "ready" for worker in self.fleet.workers.values()):
+            self._arrange()
+            if self.outage:
+                raise SetupError(self.outage)
+            if self.fleet.workers and all(w.state == "ready" or w.fault for w in self.fleet.workers.values()):
                 return
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(_SETTLE_POLL_S)
+            await self._nodes.refresh()
 
-    async def _arrange(self) -> None:
-        await self._sift_nodes()
-        wanted, pool = self._scaler.wanted, self.fleet.config
-        count = wanted and min(wanted, capacity(self._usable, self._settings.device))
-        self.fleet.arrange(place(self._usable, self._settings, count, pool.precisions, pool.model.weight_bytes))
-        if self._scaler.follows_queue and wanted != self._requested:
-            self._requested = wanted
-            await asyncio.to_thread(request_resources, bundles=[{"CPU": 1}] * (wanted or 0))
+    def _arrange(self) -> None:
+        """A broken node's share goes to the others, while its own workers keep trying to start."""
+        alive = self._sift_nodes()
+        set_aside = (worker.placement for worker in self.fleet.on_broken_nodes())
+        on_trial = [each for each in set_aside if each.node_id in alive and each.node_id not in self._usable]
+        self.fleet.arrange(self._placements(tuple(self._usable), self._scaler.wanted) + on_trial)
 
-    async def _sift_nodes(self) -> None:
-        """Fails if there are nodes, but all are refused. If there are none, more may yet join."""
-        nodes = [node for node in await self._nodes.nodes() if node.matching(self._settings.device)]
-        faults = {node.id: self._fault(node) for node in nodes}
-        self._usable = [node for node in nodes if not faults[node.id]]
-        refusals = [*filter(None, faults.values()), *self._nodes.failures.values()]
-        if nodes and not self._usable and not self.fleet.workers:
-            raise SetupError("; ".join(refusals))
-        self._node_notices = [f"Refused: {fault}" for fault in refusals]
-        self._node_notices += [
-            f"Node {node.address} has no free cores, so its workers run unpinned."
-            for node in self._usable
-            if not node.has_free_cores
-        ]
+    def _place(self, node_ids: tuple[str, ...], wanted: int | None) -> list[Placement]:
+        nodes, pool = [self._usable[node_id] for node_id in node_ids], self.fleet.config
+        count = wanted and min(wanted, capacity(nodes, self._settings.device))
+        return place(nodes, self._settings, count, pool.precisions, pool.model.weight_bytes)
+
+    def _sift_nodes(self) -> dict[str, Node]:
+        """Returns those that are fit for the pool. The broken ones among them are used only if there is no other."""
+        faults = [(node, self._fault(node)) for node in self._nodes.nodes if node.matching(self._settings.device)]
+        fit = {node.id: node for node, fault in faults if not fault}
+        broken = {worker.placement.node_id for worker in self.fleet.on_broken_nodes()}
+        self._usable = {node_id: node for node_id, node in fit.items() if node_id not in broken} or fit
+        self._unfit = [*(fault for _, fault in faults if fault), *self._nodes.failures.values()]
+        return fit
+
+    def _start_faults(self) -> list[str]:
+        return list(dict.fromkeys(worker.fault for worker in self.fleet.workers.values() if worker.fault))
 
     def _fault(self, node: Node) -> str | None:
-        unfit = device_fault(node, self._settings, self.fleet.config.precisions)
-        return self.fleet.refusals.get(node.id) or unfit or self._redis_fault(node)
+        return device_fault(node, self._settings, self.fleet.config.precisions) or self._redis_fault(node)
 
     def _redis_fault(self, node: Node) -> str | None:
         if self._settings.redis and is_local_only(self._settings.redis) and node.address != self._here:
@@ -129,6 +163,6 @@ class Supervisor:
         return None
 
     def _check_room(self, workers: int) -> None:
-        if workers > (room := capacity(self._usable, self._settings.device)):
+        if workers > (room := capacity(list(self._usable.values()), self._settings.device)):
             unit = "core" if self._settings.device == "CPU" else self._settings.device
             raise SetupError(f"{workers} workers need a {unit} each, but there are {room}")

@@ -1,0 +1,39 @@
+"""A task as the router weighs it. Work is counted in tokens of prefill."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..engine.tasks import Task
+
+TILE_WORK = 880
+DECODE_WORK = 4  # of one token, packed with others
+_TEXT_PREFIX_TOKENS = 64  # prompts without pictures that agree this far are taken to share a prefix
+
+
+@dataclass(eq=False)
+class RoutedTask:
+    task: Task
+    media: Any
+    client: str
+    arrived_at_s: float = 0.0
+    worker: str | None = None
+    deaths: int = 0  # of workers that held it. After one it runs alone, so that the next can have no other cause.
+    helpers: list[str] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        prompt = self.task.prompt
+        length = len(prompt.token_ids)
+        # What a worker could hold of it, and the work that each part would save.
+        self.parts: dict[Hashable, int] = {
+            (prompt.cache_salt, span.digest): span.layout.tiles * (TILE_WORK + span.layout.tile_tokens)
+            for span in prompt.spans
+        }
+        self.own_work = length - sum(span.layout.tiles * span.layout.tile_tokens for span in prompt.spans)
+        if not prompt.spans and length > _TEXT_PREFIX_TOKENS:
+            self.parts[prompt.cache_salt, hash(tuple(prompt.token_ids[:_TEXT_PREFIX_TOKENS]))] = _TEXT_PREFIX_TOKENS
+        self.group: Hashable = tuple(self.parts) or self.task.id
+
+    @property
+    def queue_name(self) -> Hashable:
+        return self.client, self.task.urgent
