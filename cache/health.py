@@ -7,6 +7,7 @@ _TROUBLES = {  # by the workers' count that shows each
     "redis.unreachable": _DOWN,
     "redis.refused": "Redis refuses commands, as it does when full under noeviction. Work goes on without them.",
     "redis.damaged": "Redis holds damaged values. They are computed again.",
+    "redis.kv_blocks_late": "Redis takes KV more slowly than it is made. Other workers will prefill some of it again.",
     "disk.errors": "The cache folder is full, failing or holds damaged files. Work goes on without them.",
 }
 _SHOWN_FOR_S = 10.0  # after the last sign of a trouble

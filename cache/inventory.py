@@ -38,7 +38,7 @@ class Holding(NamedTuple):
 
 class _InspectedRedis:
     def __init__(self, url: SecretStr) -> None:
-        check_url(url)
+        check_url(url, trials=[("STRLEN", f"{NAMESPACE}tile:")])  # a user who may only read can still look
         self._link = Link(url)
 
     def sizes(self) -> list[tuple[Key, int]]:

@@ -42,6 +42,7 @@ class Producer:
 
     encoder: str
     language_model: str
+    kv_layout: str = ""  # how a block lies in memory; empty for the standard way
 
     @classmethod
     def of(cls, vision_digest: str, language_digest: str, precision: str, encoder_precision: str) -> "Producer":
@@ -63,7 +64,7 @@ class Producer:
         """For each full block of one prompt. `items` are its own: each one's digest, start and end."""
         tokens = np.array(token_ids, "<u4")
         spans = [(self.item_key(salt, item_digest), start, end) for item_digest, start, end in items]
-        keys = [""]
+        keys = [self.kv_layout]
         for first in range(0, len(tokens) - block_size + 1, block_size):
             overlapped = [
                 (key, start - first) for key, start, end in spans if start < first + block_size and end > first

@@ -5,9 +5,9 @@ ring: a counter gives each its offset in the stream of all KV bytes ever written
 writer first deletes what lies more than a budget behind. No total is kept that a crash could leave wrong.
 """
 
-import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import accumulate, takewhile
 from typing import Any, TypeVar
 
@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from .entry import Entry, pack
 from .keys import Key
+from .kv_backlog import KvBacklog
 from .redis_tier import NAMESPACE, Command, RedisTier
 
 DEFAULT_BUDGET_BYTES = 10**9
@@ -22,31 +23,58 @@ LIFETIME_S = 24 * 3600
 
 _WRITTEN, _INDEX = f"{NAMESPACE}kv-written", f"{NAMESPACE}kv-index"
 _TRIP_BYTES = 4 << 20  # moves fastest
-_MAX_BACKLOG_BYTES = 128 << 20  # past this, blocks go unpublished rather than hold up the worker
+_FLUSH_TIMEOUT_S = 10.0  # the longest that a slow Redis may keep a finished run waiting
+
+KV_TRIALS: list[Command] = [  # each command that KV needs, in a form that changes nothing
+    ("GET", f"{NAMESPACE}kv:"),
+    ("SET", f"{NAMESPACE}kv:", "", "XX"),
+    ("DEL", f"{NAMESPACE}kv:"),
+    ("INCRBY", _WRITTEN, "no number"),
+    ("ZADD", _INDEX, "XX", 0, ""),
+    ("ZRANGEBYSCORE", _INDEX, 1, 0),
+    ("ZREM", _INDEX, ""),
+]
 
 T = TypeVar("T")
 
 
 class KvStore:
-    def __init__(self, redis: RedisTier, budget_bytes: int, block_bytes: int) -> None:
-        self._redis, self._budget_bytes = redis, budget_bytes
-        self._blocks_a_trip = max(1, min(_TRIP_BYTES, budget_bytes // 2) // block_bytes)
-        self._backlog = threading.Semaphore(max(1, _MAX_BACKLOG_BYTES // (self._blocks_a_trip * block_bytes)))
+    """`redis` must be its alone, so that a failed transfer of KV never turns off embeddings or claims."""
+
+    def __init__(self, redis: RedisTier, budget_bytes: int, kv: NDArray[Any]) -> None:
+        self._redis, self._budget_bytes, self._backlog = redis, budget_bytes, KvBacklog(kv)
+        self._blocks_a_trip = max(1, min(_TRIP_BYTES, budget_bytes // 2) // kv[:, 0].nbytes)
         self._reader, self._writer = ThreadPoolExecutor(1, "kv-read"), ThreadPoolExecutor(1, "kv-write")
+        self._unstored = 0  # blocks that had their turn in vain
+        redis.probe_soon()  # so that no request has to find out that it is down
+
+    def counts(self) -> Counter[str]:
+        """By the stats' dotted names. Being out of reach is only an error here: it does not say that Redis is down."""
+        faults, late = self._redis.faults, self._backlog.dropped
+        counts = {"errors": faults.total(), "refused": faults["refused"], "damaged": faults["damaged"]}
+        counts |= {"kv_blocks_late": late, "kv_blocks_dropped": late + self._unstored}
+        return Counter({f"redis.{name}": count for name, count in counts.items()})
 
     def fetch(self, keys: Sequence[Key]) -> Future[list[NDArray[Any]]]:
         """The blocks of a chain, as far as it is unbroken."""
         return self._reader.submit(self._read, keys)
 
-    def publish(self, blocks: Sequence[tuple[Key, NDArray[Any]]]) -> None:
-        """Copies the blocks before it returns."""
-        for trip in self._trips(blocks):
-            if self._redis.up and self._backlog.acquire(blocking=False):
-                written = self._writer.submit(self._write, [(key, block.copy()) for key, block in trip])
-                written.add_done_callback(lambda _: self._backlog.release())
+    def publish(self, blocks: Sequence[tuple[Key, int]]) -> None:
+        """The blocks are read later, and must not change without `vacate`."""
+        self._backlog.add(blocks)
+        for trip in self._trips([key for key, _ in blocks]):
+            self._writer.submit(self._write_trip, trip)
+
+    def vacate(self, blocks: Iterable[int]) -> None:
+        """These blocks are about to be written to."""
+        self._backlog.vacate(blocks)
 
     def flush(self) -> None:
-        self._writer.submit(int).result()
+        """Returns once all that was published is stored, or counted as dropped."""
+        emptied = self._writer.submit(int)
+        if wait([emptied], _FLUSH_TIMEOUT_S).not_done:
+            self._backlog.drop_all()
+        emptied.result()
 
     def _read(self, keys: Sequence[Key]) -> list[NDArray[Any]]:
         blocks = []
@@ -57,22 +85,31 @@ class KvStore:
                 break
         return blocks
 
-    def _write(self, blocks: list[tuple[Key, NDArray[Any]]]) -> None:
-        values = {NAMESPACE + key: pack(key, Entry(block)) for key, block in blocks}
+    def _write_trip(self, keys: Sequence[Key]) -> None:
+        if not self._redis.up:
+            self._redis.probe_soon()
+            self._unstored += self._backlog.discard(keys)
+        elif blocks := self._backlog.take(keys):
+            self._unstored += len(blocks) - self._write(blocks)
+
+    def _write(self, blocks: dict[Key, NDArray[Any]]) -> int:
+        """Returns how many Redis took."""
+        values = {NAMESPACE + key: pack(key, Entry(block)) for key, block in blocks.items()}
         size_bytes = sum(map(len, values.values()))
         if size_bytes > self._budget_bytes:
-            return
+            return 0
         [end] = self._redis.send([("INCRBY", _WRITTEN, size_bytes)])
         if isinstance(end, Exception):
-            return
+            return 0
         [stale] = self._redis.send([("ZRANGEBYSCORE", _INDEX, "-inf", f"({end - self._budget_bytes}")])
         if isinstance(stale, Exception):
-            return
+            return 0
         commands: list[Command] = [("DEL", name) for name in stale] + [("ZREM", _INDEX, name) for name in stale]
         offsets = accumulate(map(len, values.values()), initial=end - size_bytes)
         for (name, value), offset in zip(values.items(), offsets, strict=False):
             commands += [("ZADD", _INDEX, offset, name), ("SET", name, value, "EX", LIFETIME_S)]
-        self._redis.send(commands)
+        replies = zip(commands, self._redis.send(commands), strict=True)
+        return sum(command[0] == "SET" and not isinstance(reply, Exception) for command, reply in replies)
 
     def _trips(self, items: Sequence[T]) -> Iterator[Sequence[T]]:
         return (items[start : start + self._blocks_a_trip] for start in range(0, len(items), self._blocks_a_trip))

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import socket
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
@@ -10,14 +11,25 @@ from urllib.parse import urlsplit
 import redis
 from pydantic import SecretStr
 from redis.backoff import NoBackoff
-from redis.exceptions import RedisClusterException
+from redis.exceptions import ClusterDownError, MasterDownError, MovedError, NoPermissionError, RedisClusterException
 from redis.retry import Retry
 
 from ..configs.errors import SetupError
+from .redis_pool import PatientPool
 from .redis_tier import NAMESPACE, Command, pipelined
 
 _MEMORY_FIELDS = ("used_memory", "maxmemory", "evicted_keys")
-_TIMEOUT_S = 2.0
+_TIMEOUT_S = 2.0  # of silence
+_RECONNECT_INTERVAL_S = 1.0  # while the URL leads to a replica
+_FROM_A_REPLICA = (redis.ReadOnlyError, MasterDownError)
+
+_TRIALS: Sequence[Command] = (  # each command that embeddings and claims need, in a form that changes nothing
+    *(("GET", f"{NAMESPACE}{kind}:") for kind in ("item", "tile")),
+    *(("SET", f"{NAMESPACE}{kind}:", "", "XX") for kind in ("item", "tile", "label", "claim")),
+    ("PEXPIRE", f"{NAMESPACE}claim:", 1),
+    ("DEL", f"{NAMESPACE}claim:"),
+    ("EXISTS", NAMESPACE),
+)
 
 Client = redis.Redis | redis.RedisCluster
 
@@ -28,8 +40,18 @@ class Link:
     def __init__(self, url: SecretStr) -> None:
         self._url = url
         self._client: Client | None = None
+        self._next_reconnect_s = 0.0
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
+        """A failover leaves connections open to what is now a replica. New ones follow the URL to the primary."""
+        with self._connected() as client:
+            replies = pipelined(client, commands)
+        is_replica = any(isinstance(reply, _FROM_A_REPLICA) for reply in replies)
+        if not is_replica or time.monotonic() < self._next_reconnect_s:
+            return replies
+        self._client, self._next_reconnect_s = None, time.monotonic() + _RECONNECT_INTERVAL_S
+        if isinstance(client, redis.Redis):
+            client.connection_pool.disconnect(inuse_connections=False)
         with self._connected() as client:
             return pipelined(client, commands)
 
@@ -62,30 +84,68 @@ class Link:
         # One retry, for a connection that has gone stale; more would stall every lookup on a dead server.
         retry = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
         options: dict[str, Any] = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, "retry": retry}
-        server = redis.Redis.from_url(self._url.get_secret_value(), **options)
+        server = redis.Redis.from_pool(PatientPool.from_url(self._url.get_secret_value(), **options))
         server.ping()
         try:
             server.cluster("INFO")
         except redis.ResponseError:
             return server
-        cluster = redis.RedisCluster.from_url(self._url.get_secret_value(), **options)
+        cluster = redis.RedisCluster.from_url(
+            self._url.get_secret_value(), connection_pool_class=PatientPool, **options
+        )
         cluster.ping(target_nodes=cluster.PRIMARIES)  # one frozen node would stall lookups as surely as all
         return cluster
 
 
-def check_url(url: SecretStr) -> None:
-    """Refuses what waiting cannot mend. A server that is merely down is no error."""
+def check_url(url: SecretStr, trials: Sequence[Command] = _TRIALS, otherwise: str = "") -> None:
+    """Refuses what waiting cannot mend. A server that is merely down, full or failing over is no error.
+
+    `otherwise` ends the advice to a user who may not run the trials.
+    """
     try:
-        Link(url).send([("EXISTS", NAMESPACE)])
+        replies = Link(url).send(trials)
     except (ValueError, TypeError):  # their text may quote the password
         raise SetupError(
             "the Redis URL is malformed: write redis://[:PASSWORD@]HOST:PORT, or rediss:// for TLS"
         ) from None
-    except (redis.AuthenticationError, redis.ResponseError, redis.InvalidResponse) as error:
-        raise SetupError(f"Redis refused the connection; check the URL and its password: {error}") from None
     except redis.RedisError as error:
-        if isinstance(error.__context__, socket.gaierror) or "certificate" in str(error).lower():
-            raise SetupError(f"cannot use the Redis URL: {error}") from None
+        fault = _fault_in_connecting(error)
+    else:
+        fault = _fault_in_replies(trials, replies, otherwise)
+    if fault:
+        raise SetupError(fault)
+
+
+def _fault_in_connecting(error: redis.RedisError) -> str | None:
+    if isinstance(error, ClusterDownError) or str(error).startswith(("BUSY ", "MISCONF ")):
+        return None
+    if "no permissions" in str(error):  # a cluster's client passes on only the text
+        return f"the ACL of the Redis URL's user forbids a command that connecting needs; allow it: {error}"
+    if isinstance(error, redis.AuthenticationError | redis.ResponseError | redis.InvalidResponse):
+        return f"Redis refused the connection; check the URL and its password: {error}"
+    if isinstance(error.__context__, socket.gaierror) or "certificate" in str(error).lower():
+        return f"cannot use the Redis URL: {error}"
+    return None
+
+
+def _fault_in_replies(trials: Sequence[Command], replies: list[Any], otherwise: str) -> str | None:
+    tried = [(str(trial[0]), reply) for trial, reply in zip(trials, replies, strict=True)]
+    unknown = [name for name, reply in tried if isinstance(reply, Exception) and "unknown command" in str(reply)]
+    forbidden = [name for name, reply in tried if isinstance(reply, NoPermissionError)]
+    if len(unknown) == len(trials):
+        return "the Redis URL leads to a server that stores nothing, such as a Sentinel: name the primary's address"
+    if unknown:
+        return f"this Redis lacks {_listed(unknown)}: use one that has not renamed or disabled that{otherwise}"
+    if forbidden:
+        needed = f"{_listed(forbidden)} on keys under {NAMESPACE}"
+        return f"the ACL of the Redis URL's user forbids {needed}; allow that, with ~{NAMESPACE}*{otherwise}"
+    if any(isinstance(reply, MovedError) for reply in replies):
+        return "the Redis URL leads to a cluster, but its user may not run CLUSTER INFO: allow that in its ACL"
+    return None
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(dict.fromkeys(names))
 
 
 def is_loopback(host: str | None) -> bool:

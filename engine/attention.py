@@ -1,6 +1,7 @@
-"""Two ways to run the decoder over blocks of KV. Both keep the blocks in one layout, so they can share them."""
+"""Two ways to run the decoder over blocks of KV. Where they keep the blocks in one layout, they share them."""
 
 import math
+import platform
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -8,6 +9,7 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
+from ..cache.keys import canonical
 from ..configs.settings import MIB
 from ..models.attention import PlainAttention, Window, cache_names
 from ..models.decoder import Decoder, DecoderConfig
@@ -18,6 +20,7 @@ from .devices import DTYPES, Device
 Floats = NDArray[np.float32]
 
 _DEFAULT_KV_BYTES, _DEFAULT_KV_TOKENS = 768 * MIB, 12288  # whichever is more
+_STANDARD_BLOCK_SIZE = 32  # as paged attention has it on an x86 CPU, and as users' caches hold it
 
 
 class AttentionBackend(Protocol):
@@ -25,6 +28,7 @@ class AttentionBackend(Protocol):
     block_count: int
     # [layers * 2, blocks, kv_heads, block_size, head_size], or None where the device keeps the cache to itself
     kv: NDArray[Any] | None
+    layout: str  # for the blocks' keys; empty where `kv` is as above, with the standard block size
 
     def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
         """`inputs` have a row for each token of the windows. Returns the final hidden states of `rows`."""
@@ -51,6 +55,11 @@ class PagedBackend:
             else:
                 tensor = shared_tensor(self.kv[index])
             self._request.set_tensor(port.any_name, tensor)
+        standard = [config.kv_heads, _STANDARD_BLOCK_SIZE, config.head_size]
+        self.layout = ""
+        if any(shape != standard for shape in shapes) or not self._writes_a_row_a_token(decoder):
+            # The layout is OpenVINO's secret, so only the same build on the same kind of machine can be trusted.
+            self.layout = canonical([ov.get_version(), platform.machine(), device.name, shapes])
 
     def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
         for name, array in {**inputs, **window_inputs(windows), "rows": rows}.items():
@@ -58,11 +67,23 @@ class PagedBackend:
         hidden: Floats = self._request.infer()[0][:, 0]
         return hidden
 
+    def _writes_a_row_a_token(self, decoder: Decoder) -> bool:
+        """Looks where a first token's KV lands, since a block can keep its shape and yet be in another order."""
+        if self.kv is None:
+            return False
+        rotary = decoder.config.rope_scaling
+        inputs = rotary.inputs(rotary.positions(1, []), decoder.config.head_size)
+        inputs["embeddings"] = np.ones((1, 1, decoder.input_width), np.float32)
+        self.run(inputs, [Window(0, 1, [0])], np.zeros(1, np.int32))
+        written = self.kv[:, 0] != 0
+        self.kv[:, 0] = 0
+        return bool(written[:, :, 0].any() and not written[:, :, 1:].any())
+
 
 class PlainBackend:
     """One call for each window, with its past copied in and its new KV copied out."""
 
-    block_size = 32  # as paged attention has it on a CPU
+    block_size, layout = _STANDARD_BLOCK_SIZE, ""
 
     def __init__(self, decoder: Decoder, device: Device, kv_bytes: int | None) -> None:
         config, dtype = decoder.config, DTYPES[device.precision]

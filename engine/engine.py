@@ -42,7 +42,9 @@ class Work(NamedTuple):
 class Engine:
     """For one thread, though any may set `wake`."""
 
-    def __init__(self, name: str, model: Model, devices: Devices, settings: Settings, redis: RedisTier) -> None:
+    def __init__(
+        self, name: str, model: Model, devices: Devices, settings: Settings, redis: RedisTier, kv_redis: RedisTier
+    ) -> None:
         self._name, self._model, self._settings, self._redis = name, model, settings, redis
         self.wake = threading.Event()
         self.tiles = TileSupply(model, devices, settings, redis, self.wake.set)
@@ -53,7 +55,7 @@ class Engine:
             self.language_model = LanguageModel(model, devices.decoder, settings)
         if warm_up:
             warm_up.result()
-        self.kv = KvCache(self.language_model.backend, self.tiles.producer, settings, redis, self.wake.set)
+        self.kv = KvCache(self.language_model.backend, self.tiles.producer, settings, kv_redis, self.wake.set)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._helping: dict[str, PromptTiles] = {}  # of other workers' tasks, by id
@@ -113,6 +115,7 @@ class Engine:
         counts = Counter({f"redis.{kind}": count for kind, count in self._redis.faults.items()})
         counts["redis.errors"], counts["disk.errors"] = self._redis.errors, self.tiles.store.disk_errors
         counts["tiles_encoded"] = self.tiles.encoded
+        counts.update(self.kv.counts())
         return counts
 
     def describe(self) -> dict[str, Any]:

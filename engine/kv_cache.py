@@ -1,10 +1,11 @@
 """Gives each request its KV blocks, with as much of its prefix already in them as this worker or Redis has."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..cache.keys import Producer
+from ..cache.keys import Key, Producer
 from ..cache.kv_store import DEFAULT_BUDGET_BYTES, KvStore
 from ..cache.redis_tier import RedisTier
 from ..configs.settings import Settings
@@ -23,13 +24,17 @@ class KvCache:
         redis: RedisTier,
         wake: Callable[[], None],
     ) -> None:
-        self._tensor, self._producer, self._reuse, self._wake = backend.kv, producer, settings.prefix_cache, wake
+        self._tensor, self._reuse, self._wake = backend.kv, settings.prefix_cache, wake
+        self._producer = replace(producer, kv_layout=backend.layout)
         self.block_size, self.capacity_tokens = backend.block_size, backend.block_count * backend.block_size
         self.blocks = BlockPool(backend.block_count)
         budget_bytes = DEFAULT_BUDGET_BYTES if settings.redis_kv_bytes is None else settings.redis_kv_bytes
         self._store = None
         if budget_bytes and backend.kv is not None:
-            self._store = KvStore(redis, budget_bytes, block_bytes=backend.kv[:, 0].nbytes)
+            self._store = KvStore(redis, budget_bytes, backend.kv)
+
+    def counts(self) -> Counter[str]:
+        return self._store.counts() if self._store else Counter()
 
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)
@@ -43,7 +48,7 @@ class KvCache:
         # The last token is always computed, since its output is not kept.
         reusable = request.block_keys[: (request.prompt_length - 1) // self.block_size]
         shared = self.blocks.find(reusable)
-        blocks = self.blocks.take(shared, self.blocks_for(request.kv_tokens), request.block_keys)
+        blocks = self._take(shared, self.blocks_for(request.kv_tokens), request.block_keys)
         if blocks is None:
             return False
         request.trunk.blocks, request.borrowed = blocks, frozenset(shared)
@@ -74,15 +79,13 @@ class KvCache:
         """Shares the blocks that a chunk of the prompt has completed."""
         completed = slice(start // self.block_size, end // self.block_size)
         keyed = list(zip(request.block_keys[completed], request.trunk.blocks[completed], strict=False))
-        if self._store and self._tensor is not None:
-            self._store.publish(
-                [(key, self._tensor[:, block]) for key, block in keyed if block in self.blocks.unfilled]
-            )
+        if self._store:
+            self._store.publish([(key, block) for key, block in keyed if block in self.blocks.unfilled])
         self.blocks.unfilled.difference_update(block for _, block in keyed)
 
     def fork(self, request: Request, sequence: Sequence) -> Sequence | None:
         full = sequence.computed // self.block_size
-        if self._tensor is None or not (blocks := self.blocks.take(sequence.blocks[:full], len(sequence.blocks))):
+        if self._tensor is None or not (blocks := self._take(sequence.blocks[:full], len(sequence.blocks), [])):
             return None
         self._tensor[:, blocks[full]] = self._tensor[:, sequence.blocks[full]]  # the block that the prompt ends in
         request.sequences.append(replace(sequence, token_ids=sequence.token_ids.copy(), blocks=blocks))
@@ -100,3 +103,10 @@ class KvCache:
     def flush(self) -> None:
         if self._store:
             self._store.flush()
+
+    def _take(self, shared: list[int], total: int, keys: list[Key]) -> list[int] | None:
+        """The only way to a block that may be written to, since what it holds may still be on its way to Redis."""
+        blocks = self.blocks.take(shared, total, keys)
+        if blocks and self._store:
+            self._store.vacate(blocks[len(shared) :])
+        return blocks

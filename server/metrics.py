@@ -35,6 +35,7 @@ class Metrics(Collector):
             (CounterMetricFamily, "item_hits", "Pictures that needed no encoding.", stats["items"]["hits"]),
             (CounterMetricFamily, "redis_errors", "Failed commands and damaged values.", stats["redis"]["errors"]),
             (CounterMetricFamily, "redis_evictions", "Keys that Redis evicted.", stats["redis"]["evictions"]),
+            (CounterMetricFamily, "redis_kv_blocks_dropped", "KV not stored.", stats["redis"]["kv_blocks_dropped"]),
             (GaugeMetricFamily, "redis_up", "Whether Redis answers.", int(stats["redis"]["up"])),
             (GaugeMetricFamily, "redis_bytes", "Memory that Redis uses.", stats["redis"]["bytes"]),
             (GaugeMetricFamily, "requests_running", "Requests on a worker.", stats["requests"]["running"]),

@@ -121,7 +121,8 @@ class InProcessPool:
         self.flush()
 
     def _new_engine(self) -> Engine:
-        return Engine(_WORKER, self._model, self._placement.devices, self.config.settings, self._redis.tier)
+        tiers = self._redis.tier, self._redis.kv_tier
+        return Engine(_WORKER, self._model, self._placement.devices, self.config.settings, *tiers)
 
     def _cancel(self, task_id: str) -> None:
         self.loop.order(lambda: self.loop.engine.cancel(task_id))

@@ -4,21 +4,23 @@ from typing import Any
 
 from pydantic import SecretStr
 
-from ..cache.kv_store import DEFAULT_BUDGET_BYTES
+from ..cache.kv_store import DEFAULT_BUDGET_BYTES, KV_TRIALS
 from ..cache.redis_tier import RedisTier
 from ..configs.settings import Settings
 
 
 class RedisAccess:
-    """Without a URL, its tier is down for good and counts no faults."""
+    """Without a URL, its tiers are down for good and count no faults."""
 
     def __init__(self, url: SecretStr | None) -> None:
-        self.is_named, self._link = url is not None, None
+        self.is_named, self._url, self._link = url is not None, url, None
+        self.tier: RedisTier = _NoRedis()  # for embeddings and claims
+        self.kv_tier: RedisTier = _NoRedis()
         if url:
             from ..cache.redis_link import Link  # Redis's client is slow to import, and a small job needs none.
 
             self._link = Link(url)
-        self.tier = RedisTier(self._link.send) if self._link else _NoRedis()
+            self.tier, self.kv_tier = RedisTier(self._link.send), RedisTier(Link(url).send)
 
     @classmethod
     def checked(cls, url: SecretStr | None) -> "RedisAccess":
@@ -42,11 +44,15 @@ class RedisAccess:
             return None
 
     def kv_budget_bytes(self, settings: Settings) -> int:
-        if self._link is None:
+        """Refuses a Redis whose user may not store KV, unless the settings keep KV out of it."""
+        if self._url is None or settings.redis_kv_bytes == 0:
             return 0
-        if settings.redis_kv_bytes is not None:
-            return settings.redis_kv_bytes
-        return int((self.memory() or {}).get("maxmemory", 0)) // 4 or DEFAULT_BUDGET_BYTES
+        from ..cache.redis_link import check_url
+
+        memory = self.memory()
+        if memory is not None and settings.prefix_cache:
+            check_url(self._url, KV_TRIALS, otherwise=", or keep KV out of Redis with redis_kv_bytes = 0")
+        return settings.redis_kv_bytes or int((memory or {}).get("maxmemory", 0)) // 4 or DEFAULT_BUDGET_BYTES
 
 
 class _NoRedis(RedisTier):

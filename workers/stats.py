@@ -42,7 +42,8 @@ class Snapshot:
         """One run's share, from the counts of its own requests and a snapshot at its start."""
         encoded_before = {worker["id"]: worker["tiles_encoded"] for worker in start.workers}
         workers = [w | {"tiles_encoded": w["tiles_encoded"] - encoded_before.get(w["id"], 0)} for w in self.workers]
-        errors = Counter({name: self.counts[name] - start.counts[name] for name in ("redis.errors", "disk.errors")})
+        troubles = "redis.errors", "redis.kv_blocks_dropped", "disk.errors"
+        errors = Counter({name: self.counts[name] - start.counts[name] for name in troubles})
         return replace(self, counts=own_counts + errors, running=0, queued=0, serving_s=serving_s, workers=workers)
 
     def document(self) -> dict[str, Any]:
@@ -57,6 +58,7 @@ class Snapshot:
             "redis": {
                 "up": self.redis is not None,
                 "errors": self.counts["redis.errors"],
+                "kv_blocks_dropped": self.counts["redis.kv_blocks_dropped"],
                 "bytes": (self.redis or {}).get("used_memory", 0),
                 "max_bytes": (self.redis or {}).get("maxmemory", 0),
                 "evictions": (self.redis or {}).get("evicted_keys", 0),

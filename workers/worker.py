@@ -36,7 +36,8 @@ class Worker:
         """Returns what only it knows of itself, once warmed up."""
         pin_process(placement.cpus if placement.pinned else ())
         model = load_same_model(config.model)
-        self._engine = Engine(name, model, placement.devices, config.settings, RedisTier(connect(redis)))
+        tier, kv_tier = RedisTier(connect(redis)), RedisTier(connect(redis))
+        self._engine = Engine(name, model, placement.devices, config.settings, tier, kv_tier)
         self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         self._loop = EngineLoop(self._engine, self._events.put)
         threading.Thread(target=self._run_or_die, name="engine", daemon=True).start()

@@ -26,6 +26,7 @@ class Rig:
         self.template = load_template(self.model, self.settings)
         self.redis, access = redis or fakeredis.FakeRedis(server=fakeredis.FakeServer()), RedisAccess(None)
         self.redis_tier = access.tier = RedisTier(transport or partial(pipelined, self.redis))
+        access.kv_tier = RedisTier(transport or partial(pipelined, self.redis))
         device = Device("CPU", self.settings.precision, threads=1)  # Other tests have the other core.
         devices = Devices(device, encoder or device)
         config = PoolConfig(self.settings, self.model.id, self.template.text, devices.precisions)
