@@ -90,6 +90,7 @@ class Link:
             server.cluster("INFO")
         except redis.ResponseError:
             return server
+        server.cluster("SLOTS")  # if an ACL forbids this, the cluster's client would only say that no node answers
         cluster = redis.RedisCluster.from_url(
             self._url.get_secret_value(), connection_pool_class=PatientPool, **options
         )

@@ -4,6 +4,7 @@ import pytest
 from pydantic import SecretStr
 
 from prefill_pool.cache.redis_link import Link, check_url
+from prefill_pool.configs.errors import SetupError
 from tests.support.processes import RedisServer, free_port, wait_for
 from tests.support.samples import assert_same, cached_tokens, chat, encoded, image
 
@@ -53,3 +54,19 @@ def test_workers_share_through_it_and_outlive_the_death_of_a_server(servers, new
     wait_for(lambda: second.answer(chat(image(second.media_reads + 10))) and not second.redis_tier.up)
     servers[-1].start()
     wait_for(lambda: second.redis_tier.get(["any"]) == {} and second.redis_tier.up)
+
+
+def test_a_clusters_user_needs_the_documented_rules_and_is_told_which_is_missing(tmp_path):
+    def check(*rules):
+        common = ["~prefill-pool:*", "+ping", "+exists", "+get", "+set", "+del", "+pexpire"]
+        for server in servers:
+            server.client.execute_command("ACL", "SETUSER", "pool", "reset", "on", ">hush", *common, *rules)
+        check_url(url)
+
+    with redis_cluster(tmp_path, "redis-server") as servers:
+        url = SecretStr(servers[0].url.replace("//", "//pool:hush@"))
+        for too_few in [(), ("+cluster|info",), ("+cluster|info", "+cluster|slots")]:
+            with pytest.raises(SetupError, match="ACL"):
+                check(*too_few)
+        check("+cluster|info", "+cluster|slots", "+command")
+        assert Link(url).send([("SET", f"prefill-pool:{key}", "") for key in "abcdef"]) == [True] * 6
