@@ -1,4 +1,4 @@
-"""Keeps OpenVINO and Ray from contacting hosts that the user did not name."""
+"""Keeps OpenVINO and Ray from contacting hosts that the user did not name, and from needless noise."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,8 @@ from pathlib import Path
 def silence_libraries() -> None:
     """Must run before either is imported. Child processes inherit it."""
     os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="")
+    # Ray would print a stack on SIGTERM, and remove the program's own handler when it shuts down.
+    os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
 
 
 def quiet_head_environment(private_home: Path) -> dict[str, str]:

@@ -27,6 +27,8 @@ def inits(monkeypatch, tmp_path):
     monkeypatch.setattr(ray, "init", lambda address, **_: addresses.append(address))
     monkeypatch.setattr(ray, "is_initialized", lambda: False)
     monkeypatch.setattr(ray, "shutdown", lambda: None)
+    monkeypatch.setattr(connection, "find_daemons", lambda _: [])
+    monkeypatch.setattr(connection, "_liveness", connection.Liveness())
     monkeypatch.setattr(connection, "_users", 0)
     monkeypatch.setattr(connection, "_connection", contextlib.ExitStack())
     return addresses
@@ -53,6 +55,7 @@ def test_joining_a_cluster_does_not_load_that_module():
 import sys, ray
 from prefill_pool.workers.launch import ray_connection
 ray.init = lambda address, **options: print(address)
+sys.modules[ray_connection.__module__].find_daemons = lambda _: []
 with ray_connection("127.0.0.1:6390"):
     print([name for name in sys.modules if name.endswith("private_ray")])
 """

@@ -8,36 +8,53 @@ import logging
 import os
 import threading
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
 
+from ...configs.environment import environment
 from ...configs.errors import SetupError
+from .liveness import Liveness, find_daemons
+
+log = logging.getLogger(__name__)
 
 NAMESPACE = "prefill-pool"
+
+_GCS_PATIENCE = "RAY_gcs_rpc_server_reconnect_timeout_s"  # After so long without a GCS, Ray ends the process with 1.
+_DEFAULT_GCS_PATIENCE_S = 60
+_SHUTDOWN_TIMEOUT_S = 15
 
 _lock = threading.Lock()
 _users = 0
 _connection = contextlib.ExitStack()
+_liveness = Liveness()
 
 
 @contextlib.contextmanager
 def ray_connection(address: str | None, job_server: bool = False, verbose: bool = False) -> Iterator[None]:
     """A process has one connection, which its pools share. The last to leave ends what the first started."""
-    global _users
+    global _users, _liveness
     try:
         with _lock:
             _users += 1
-            if not ray.is_initialized():
-                # Ray's processes die with the thread that started them, so that is one of ours.
-                owner = _connection.enter_context(ThreadPoolExecutor(1, "ray-owner"))
-                started = _connection.enter_context(contextlib.ExitStack())  # is closed after Ray has shut down
-                _connection.callback(lambda: owner.submit(ray.shutdown).result())
-                owner.submit(_connect, address or inherited_address() or "local", started, job_server, verbose).result()
+            if _users == 1 or not ray.is_initialized():
+                _liveness, is_private = Liveness(), False
+                if not ray.is_initialized():
+                    address = address or inherited_address() or "local"
+                    is_private = address == "local"
+                    _connection.enter_context(_on_own_thread(_connected(address, job_server, verbose)))
+                # A cluster may start its GCS again. We give up just before Ray does.
+                patience_s = 0 if is_private else 0.8 * float(os.environ.get(_GCS_PATIENCE, _DEFAULT_GCS_PATIENCE_S))
+                _connection.enter_context(_liveness.watching(find_daemons(patience_s)))
+        check_ray()
         yield
+    except Exception:
+        _liveness.look_now()
+        check_ray()  # Whatever failed then failed for that reason.
+        raise
     finally:
         with _lock:
             _users -= 1
@@ -47,6 +64,8 @@ def ray_connection(address: str | None, job_server: bool = False, verbose: bool 
 
 def check_ray() -> None:
     """Raises `SetupError` once the Ray that this process is connected to is gone."""
+    if _liveness.loss:
+        raise SetupError(_liveness.loss) from None
 
 
 def inherited_address() -> str | None:
@@ -58,21 +77,57 @@ def inherited_address() -> str | None:
     return os.environ.get("RAY_ADDRESS")
 
 
-def _connect(address: str, started: contextlib.ExitStack, job_server: bool, verbose: bool) -> None:
-    level = logging.INFO if verbose else logging.ERROR
+@contextlib.contextmanager
+def _on_own_thread(connection: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+    """Ray's processes die with the thread that started them, and no Ctrl-C may break into its start or its end."""
+    entered, released = Future[None](), threading.Event()
+
+    def hold() -> None:
+        try:
+            with connection:
+                entered.set_result(None)
+                released.wait()
+        except BaseException as error:
+            if entered.done():
+                log.debug("Ray did not shut down cleanly", exc_info=error)
+            else:
+                entered.set_exception(error)
+
+    owner = threading.Thread(target=hold, name="ray-owner", daemon=True)
+    owner.start()
+    try:
+        entered.result()
+        yield
+    finally:
+        released.set()
+        owner.join(_SHUTDOWN_TIMEOUT_S)
+
+
+@contextlib.contextmanager
+def _connected(address: str, job_server: bool, verbose: bool) -> Iterator[None]:
+    level = logging.INFO if verbose else logging.CRITICAL
     options: dict[str, Any] = {"namespace": NAMESPACE, "logging_level": level, "log_to_driver": verbose}
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
-    if address == "local":
-        from .private_ray import private_ray
-
-        started.enter_context(private_ray(job_server, verbose, options))
-        return
     if address == "auto":
         _refuse_to_guess()
-    try:
-        ray.init(address, **options)
-    except Exception as error:
-        raise SetupError(f"cannot join the Ray cluster at {address}: {error}") from None
+    with contextlib.ExitStack() as stack:
+        try:
+            with environment({_GCS_PATIENCE: str(10**8)}):  # `check_ray` takes over from it.
+                if address == "local":
+                    from .private_ray import private_ray
+
+                    stack.enter_context(private_ray(job_server, verbose, options))
+                else:
+                    ray.init(address, **options)
+        except SetupError:
+            raise
+        except Exception as error:
+            what = "start Ray (--verbose keeps logs)" if address == "local" else f"join the Ray cluster at {address}"
+            raise SetupError(f"cannot {what}: {' '.join(str(error).split())}") from None
+        else:
+            yield
+        finally:
+            ray.shutdown()
 
 
 def _refuse_to_guess() -> None:

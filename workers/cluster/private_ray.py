@@ -7,40 +7,43 @@ import contextlib
 import inspect
 import os
 import pkgutil
-import subprocess
-import tempfile
-import threading
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-import psutil
 import ray
 
+from ...configs.environment import environment
 from ...configs.errors import SetupError
 from ...configs.quiet import quiet_head_environment
+from .remains import Remains
 
 _OBJECT_STORE_BYTES = 1 << 30
-_AGENT_POLL_S = 0.02
 
 
 @contextlib.contextmanager
 def private_ray(job_server: bool, verbose: bool, options: Mapping[str, Any]) -> Iterator[None]:
     """Starts Ray with these options of `ray.init`. The caller shuts it down before leaving."""
-    with tempfile.TemporaryDirectory(prefix="prefill-pool-") as home, _watcher(home) as watcher:
-        with _adjusted_ray(verbose), _naming_agents(watcher), _environment(quiet_head_environment(Path(home))):
-            ray.init("local", include_dashboard=job_server, object_store_memory=_OBJECT_STORE_BYTES, **options)
+    with Remains(keeps_logs=verbose) as remains:
+        with _adjusted_ray(verbose), remains.noting_daemons(), environment(quiet_head_environment(remains.folder)):
+            ray.init(
+                "local",
+                include_dashboard=job_server,
+                object_store_memory=_OBJECT_STORE_BYTES,
+                _temp_dir=str(remains.folder),
+                **options,
+            )
         yield
 
 
 @contextlib.contextmanager
 def _adjusted_ray(verbose: bool) -> Iterator[None]:
     """Holds every use of a private name, and changes Ray only while it starts."""
-    # The token must be made in the user's real home, where Ray's own commands look for it.
+    # The token must be made in the user's real home, where Ray's own commands look for it. If that
+    # cannot be written, `ray.init` makes one in the private home.
     ensure_token = _private("authentication.authentication_token_setup", "ensure_token_if_auth_enabled")
-    with contextlib.nullcontext() if verbose else _muted_stderr():
+    with contextlib.suppress(RuntimeError), contextlib.nullcontext() if verbose else _muted_stderr():
         ensure_token()
     node_options = _private("parameter", "RayParams")
     if "dashboard_agent_listen_port" not in inspect.signature(node_options).parameters:
@@ -81,45 +84,6 @@ def _replaced(module: str, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _watcher(private_home: str) -> Iterator[IO[bytes]]:
-    """If this process is killed, ends the processes whose ids were written to it."""
-    script = 'kill -9 $(cat); rm -r "$0"'  # its input ends when this process does
-    command = ["sh", "-c", script, private_home]
-    with subprocess.Popen(
-        command, 0, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
-    ) as shell:
-        assert shell.stdin
-        try:
-            yield shell.stdin
-        finally:
-            shell.kill()
-
-
-@contextlib.contextmanager
-def _naming_agents(watcher: IO[bytes]) -> Iterator[None]:
-    """As soon as each starts. Ray's agents outlive a killed driver by a minute, reporting the death to the dead."""
-    over, named = threading.Event(), set[int]()
-
-    def name_agents() -> None:
-        is_last = False
-        while not is_last:
-            is_last = over.wait(_AGENT_POLL_S)
-            with contextlib.suppress(psutil.Error):
-                raylets = [child for child in psutil.Process().children() if child.name() == "raylet"]
-                for child in (child for raylet in raylets for child in raylet.children() if child.pid not in named):
-                    if "agent" in " ".join(child.cmdline()[:3]).lower():
-                        named.add(child.pid)
-                        watcher.write(b"%d\n" % child.pid)
-
-    with ThreadPoolExecutor(1) as beside:
-        beside.submit(name_agents)
-        try:
-            yield
-        finally:
-            over.set()
-
-
-@contextlib.contextmanager
 def _muted_stderr() -> Iterator[None]:
     """For Ray's C++, which heeds no log level before Ray has started."""
     with os.fdopen(os.dup(2)) as original, Path(os.devnull).open("w") as nowhere:
@@ -128,17 +92,3 @@ def _muted_stderr() -> Iterator[None]:
             yield
         finally:
             os.dup2(original.fileno(), 2)
-
-
-@contextlib.contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -1,0 +1,89 @@
+"""What a private Ray would leave behind: its folder, and daemons that outlive a crash."""
+
+import contextlib
+import logging
+import os
+import shutil
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.02
+_LONGEST_PARENT = 22  # A socket's path has 103 bytes at most, of which the folder's name takes 13 and Ray 68.
+# Its input ends when this process does. The pause is for workers, which may still write while they end.
+_WATCHER = 'kill -9 $(cat); [ -z "$0" ] || { sleep 1; rm -rf "$0"; }'
+
+
+class Remains:
+    """Removes them when the block ends. If this process is killed first, a shell that watches it does."""
+
+    def __init__(self, keeps_logs: bool) -> None:
+        self._keeps_logs = keeps_logs
+        self._daemons: set[psutil.Process] = set()
+        parent = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()).absolute()
+        parent = parent if len(bytes(parent)) <= _LONGEST_PARENT else Path("/tmp")
+        parent.mkdir(parents=True, exist_ok=True)
+        self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir=parent))
+        self._watcher = subprocess.Popen(
+            ["/bin/sh", "-c", _WATCHER, "" if keeps_logs else self.folder],
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={"PATH": os.defpath + os.pathsep + os.environ.get("PATH", "")},
+            start_new_session=True,
+        )
+        if keeps_logs:
+            log.warning("Ray's logs are kept in %s/session_latest/logs", self.folder)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for daemon in self._daemons:
+            with contextlib.suppress(psutil.Error):
+                for process in [daemon, *daemon.children(recursive=True)]:
+                    with contextlib.suppress(psutil.Error):
+                        process.kill()
+        if not self._keeps_logs:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        with self._watcher:
+            if self._keeps_logs or not self.folder.exists():  # Otherwise, it tries again.
+                self._watcher.kill()
+
+    @contextlib.contextmanager
+    def noting_daemons(self) -> Iterator[None]:
+        """As soon as each starts. Ray's agents outlive their raylet by a minute, reporting the death to the dead."""
+        over = threading.Event()
+
+        def note_all() -> None:
+            is_last = False
+            while not is_last:
+                is_last = over.wait(_POLL_S)
+                with contextlib.suppress(psutil.Error):
+                    self._note_new_daemons()
+
+        with ThreadPoolExecutor(1) as beside:
+            beside.submit(note_all)
+            try:
+                yield
+            finally:
+                over.set()
+
+    def _note_new_daemons(self) -> None:
+        """They are this process's descendants that were told of a session in the folder."""
+        assert self._watcher.stdin
+        for process in set(psutil.Process().children(recursive=True)) - self._daemons:
+            with contextlib.suppress(psutil.Error):
+                if f"{self.folder}/session_" in " ".join(process.cmdline()):
+                    self._daemons.add(process)
+                    if "agent" in " ".join(process.cmdline()[:3]).lower():  # The others end with their parents.
+                        self._watcher.stdin.write(b"%d\n" % process.pid)
