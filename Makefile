@@ -29,6 +29,7 @@ simulate: .venv/installed
 
 chaos: .venv/installed
 	$(BIN)/python -m tests.chaos.storm $(CHAOS_ARGS)
+	$(BIN)/python -m tests.chaos.server_storm $(SERVER_CHAOS_ARGS)
 
 # mypy must see the root folders as the package that they are installed as.
 lint: .venv/installed

@@ -85,6 +85,7 @@ class Settings(BaseSettings):
     media_hosts: tuple[Annotated[str, AfterValidator(str.lower)], ...] = ()
     max_request_bytes: ByteSize = ByteSize(64 * MIB)
     max_upload_bytes: ByteSize = ByteSize(8192 * MIB)
+    body_timeout_s: PositiveFloat = 30
     max_queued_requests: PositiveInt = 256
     max_queued_batches: PositiveInt = 1000
     max_jobs: PositiveInt = 4

@@ -1,29 +1,37 @@
 """The server: a named pool or an engine in this process, and the routes around it."""
 
+import asyncio
 import contextlib
 import fcntl
 import logging
 import socket
+import tempfile
+from functools import partial
 from importlib.resources import files as package_files
 from typing import Annotated
 
 import uvicorn
+from anyio import CapacityLimiter, to_thread
 from fastapi import Body, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from ..api.session import Session
 from ..cache.redis_link import is_loopback
 from ..configs.errors import RequestError, SetupError, describe
 from ..configs.settings import Settings
 from ..pipeline.responses import Json
-from .batches import Batches, Jobs
+from ..workers.protocol import PoolClient
+from .batches import Batches
+from .dispatcher import Dispatcher, Jobs
 from .files import FileStore
 from .gate import Gate, refusal
-from .inference import Inference
+from .inference import Inference, unavailable
 from .metrics import Metrics
+from .state import disk_error
 from .storage import storage_router
 from .thread_jobs import ThreadJobs
 
@@ -33,7 +41,7 @@ DEFAULT_POOL = "default"
 
 
 def serve(settings: Settings) -> None:
-    """Until SIGINT or SIGTERM. What is quick to check comes before the pool's slow start."""
+    """Until SIGINT, SIGTERM or the loss of the pool. What is quick to check comes before the pool's slow start."""
     if not settings.api_key and not is_loopback(settings.host):
         raise SetupError(f"serving on {settings.host} needs --api-key; without one, only loopback is allowed")
     if not settings.in_process:
@@ -43,12 +51,30 @@ def serve(settings: Settings) -> None:
         listener = stack.enter_context(_bind(settings))
         session = Session.launch(settings, stack)
         files = FileStore(settings.state_dir / "files", settings.file_lifetime_s)
-        jobs = _open_jobs(settings, session, stack)
-        batches = stack.enter_context(contextlib.closing(Batches(settings, files, jobs)))
+        batches, jobs = Batches(settings, files), _open_jobs(settings, session, stack)
+        stack.enter_context(Dispatcher(settings, batches, files, jobs).running(session.client))
         host, port = listener.getsockname()[:2]
         log.warning("Serving %s at http://%s:%d", settings.model, f"[{host}]" if ":" in host else host, port)
-        app = _build_app(settings, session, files, batches)
-        uvicorn.Server(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5)).run([listener])
+        _HttpServer(_build_app(settings, session, files, batches), session.client).run([listener])
+        if failure := session.client.failure:
+            raise SetupError(f"{str(failure).rstrip('.')}. Unfinished batches go on when the server next starts.")
+
+
+class _HttpServer(uvicorn.Server):
+    """Stops once its pool can never work again, so that whatever started it can start it anew."""
+
+    def __init__(self, app: FastAPI, pool: PoolClient) -> None:
+        super().__init__(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
+        self._pool = pool
+        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
+
+    async def on_tick(self, counter: int) -> bool:
+        return await super().on_tick(counter) or self._pool.failure is not None
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """As it stops, uvicorn says how many requests it cuts off, and would then print a stack for each."""
+    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _open_jobs(settings: Settings, session: Session, stack: contextlib.ExitStack) -> Jobs:
@@ -85,8 +111,8 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
     inference = Inference(session.pipeline, settings)
     app.include_router(inference.router)
     app.include_router(storage_router(files, batches))
-    for kind in (RequestError, SetupError, RequestValidationError, HTTPException):
-        app.add_exception_handler(kind, _explain)
+    for kind in (RequestError, SetupError, RequestValidationError, HTTPException, OSError, ClientDisconnect):
+        app.add_exception_handler(kind, partial(_explain, settings))
     model: Json = {"id": settings.model, "object": "model", "created": 0, "owned_by": "prefill-pool"}
     model |= {"media": session.pipeline.kinds, "fingerprint": inference.system_fingerprint}
     model["max_queued_requests"] = settings.max_queued_requests
@@ -100,9 +126,11 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
         session.pipeline.check_model(name)
         return model
 
+    probes = CapacityLimiter(4)  # The threads that other routes share can all be busy, or waiting for the pool.
+
     @app.get("/health")
-    def health() -> Response:
-        ready = session.client.has_ready_worker()
+    async def health() -> Response:
+        ready = await to_thread.run_sync(session.client.has_ready_worker, limiter=probes)
         return JSONResponse({"ready": ready}, 200 if ready else 503)
 
     @app.get("/stats")
@@ -130,10 +158,19 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
     return app
 
 
-def _explain(_: Request, error: Exception) -> Response:
+async def _explain(settings: Settings, _: Request, error: Exception) -> Response:
     """Every error in OpenAI's form."""
-    if isinstance(error, RequestValidationError):
-        error = RequestError(describe(error))
-    elif isinstance(error, HTTPException):
-        error = RequestError(error.detail, error.status_code)
-    return refusal(error if isinstance(error, RequestError) else RequestError(str(error), 503, "pool_unavailable"))
+    match error:
+        case RequestError():
+            return refusal(error)
+        case SetupError():
+            return refusal(unavailable(error))
+        case RequestValidationError():
+            return refusal(RequestError(describe(error)))
+        case OSError():
+            return refusal(disk_error(error, f"the state folder {settings.state_dir}"))
+        case HTTPException(__cause__=OSError() as cause):  # A large upload waits there while it arrives.
+            return refusal(disk_error(cause, f"the temporary folder {tempfile.gettempdir()}"))
+        case HTTPException():
+            return refusal(RequestError(error.detail, error.status_code))
+    return Response(status_code=499)  # The client has gone, which is not worth a line in the log.

@@ -1,17 +1,20 @@
 """Uploaded and produced files, which survive a restart."""
 
-import os
-import tempfile
-import time
+import contextlib
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 
 from blake3 import blake3
+from cachetools import FIFOCache
 
 from ..configs.errors import RequestError
 from ..media.reader import UPLOAD_ID
 from ..pipeline.responses import Json, new_id
-from .state import load, save
+from .lists import Position, creation_time, position
+from .state import drafting, load, save, sweep_drafts, synced
+
+_REMEMBERED_DELETIONS = 50_000  # Five pages of the greatest length.
 
 
 class FileStore:
@@ -19,44 +22,77 @@ class FileStore:
 
     def __init__(self, folder: Path, lifetime_s: int) -> None:
         self.folder, self._lifetime_s = folder, lifetime_s
+        self._deleted: FIFOCache[str, Position] = FIFOCache(_REMEMBERED_DELETIONS)
+        self._lock = threading.RLock()  # Content and its record come and go together.
         folder.mkdir(exist_ok=True)
-        for draft in folder.glob(".*"):  # of a server that was killed
-            draft.unlink()
+        sweep_drafts(folder)
+        for path in folder.iterdir():
+            if UPLOAD_ID.fullmatch(path.name):
+                self._drop_unless_recorded(path.name)
 
-    def add(self, pieces: Iterable[bytes], filename: str, purpose: str, lifetime_s: int | None = None) -> Json:
-        """A picture's id is the hash of its bytes, so that a client can ask whether it is here before sending it."""
-        hasher, now = blake3(), int(time.time())
-        with tempfile.NamedTemporaryFile(dir=self.folder, prefix=".") as draft:
-            for piece in pieces:
-                hasher.update(piece)
-                draft.write(piece)
-            draft.flush()
-            os.fsync(draft.fileno())
-            file_id = f"file-{hasher.hexdigest() if purpose == 'vision' else new_id()}"
-            os.link(draft.name, f"{draft.name}.done")
-            Path(f"{draft.name}.done").replace(self.folder / file_id)
-            record = {"id": file_id, "object": "file", "bytes": draft.tell(), "filename": filename, "purpose": purpose}
-        record |= {"status": "processed", "created_at": now, "expires_at": now + (lifetime_s or self._lifetime_s)}
-        save(self.folder / f"{file_id}.json", record)
+    def add(
+        self,
+        pieces: Iterable[bytes],
+        filename: str,
+        purpose: str,
+        lifetime_s: int | None = None,
+        file_id: str | None = None,
+    ) -> Json:
+        """Replaces any file that has the same id.
+
+        A picture's id is the hash of its bytes, so that a client can ask whether it is here before sending it.
+        """
+        hasher = blake3()
+        with drafting(self.folder) as draft:
+            with synced(draft) as file:
+                for piece in pieces:
+                    hasher.update(piece)
+                    file.write(piece)
+            file_id = file_id or f"file-{hasher.hexdigest() if purpose == 'vision' else new_id()}"
+            record: Json = {"id": file_id, "object": "file", "bytes": draft.stat().st_size, "filename": filename}
+            with self._lock:
+                record |= {"purpose": purpose, "status": "processed", **creation_time()}
+                record["expires_at"] = record["created_at"] + (lifetime_s or self._lifetime_s)
+                draft.replace(self.folder / file_id)
+                try:
+                    save(self._record_path(file_id), record)
+                finally:
+                    self._drop_unless_recorded(file_id)
         return record
 
     def get(self, file_id: str) -> Json:
-        if UPLOAD_ID.fullmatch(file_id) and (record := load(self.folder / f"{file_id}.json")):
+        if UPLOAD_ID.fullmatch(file_id) and (record := load(self._record_path(file_id))):
             return record
         raise RequestError(f"no file has the id {file_id[:100]!r}", 404, "not_found")
 
     def path(self, file_id: str) -> Path:
         return self.folder / str(self.get(file_id)["id"])
 
+    def position(self, file_id: str) -> Position:
+        """Of a deleted file too, since a client that deletes as it pages asks for what comes after one."""
+        with self._lock:
+            if file_id in self._deleted and not self._record_path(file_id).exists():
+                return self._deleted[file_id]
+            return position(self.get(file_id))
+
     def all(self) -> list[Json]:
         return list(filter(None, map(load, self.folder.glob("file-*.json"))))
 
     def delete(self, file_id: str) -> None:
-        path = self.path(file_id)
-        path.with_suffix(".json").unlink(missing_ok=True)
-        path.unlink(missing_ok=True)
+        with self._lock:
+            self._deleted[file_id] = position(self.get(file_id))
+            self._record_path(file_id).unlink()
+            self._drop_unless_recorded(file_id)
 
     def expire(self, before_s: float) -> None:
-        for record in self.all():
-            if record["expires_at"] < before_s:
-                self.delete(record["id"])
+        for path in list(self.folder.glob("file-*.json")):
+            with self._lock, contextlib.suppress(RequestError):  # It has been deleted meanwhile.
+                if self.get(path.stem)["expires_at"] < before_s:
+                    self.delete(path.stem)
+
+    def _record_path(self, file_id: str) -> Path:
+        return self.folder / f"{file_id}.json"
+
+    def _drop_unless_recorded(self, file_id: str) -> None:
+        if not self._record_path(file_id).exists():
+            (self.folder / file_id).unlink(missing_ok=True)

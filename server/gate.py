@@ -1,6 +1,8 @@
-"""Turns away requests without the key, from other sites' pages, or past the size limit, before they are read."""
+"""Turns away requests without the key, from other sites' pages, or with a body that is too large or too slow."""
 
+import asyncio
 import secrets
+import time
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -14,10 +16,12 @@ from ..configs.settings import Settings
 from ..pipeline.responses import error_response
 
 _OPEN_PATHS = ("/", "/health")  # they tell nothing
+_SLOWEST_BYTES_A_SECOND = 1024
 
 
 def refusal(error: RequestError) -> JSONResponse:
-    return JSONResponse(error_response(error), error.status, {"Retry-After": "1"} if error.status == 429 else None)
+    headers = {408: {"Connection": "close"}, 429: {"Retry-After": "1"}}.get(error.status)
+    return JSONResponse(error_response(error), error.status, headers)
 
 
 class Gate:
@@ -27,24 +31,14 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        headers, received_bytes = Headers(scope=scope), 0
+        headers = Headers(scope=scope)
         limit = self._settings.max_upload_bytes if scope["path"] == "/v1/files" else self._settings.max_request_bytes
-        too_large = RequestError(f"the body is larger than the limit of {limit:d} bytes", 413, "too_large")
-
-        async def receive_within_limit() -> Message:
-            nonlocal received_bytes
-            message = await receive()
-            received_bytes += len(message.get("body", b""))
-            if received_bytes > limit:
-                raise HTTPException(too_large.status, too_large.message)
-            return message
-
         if error := self._check_caller(scope["path"], headers):
             await refusal(error)(scope, receive, send)
         elif int(headers.get("content-length", 0)) > limit:
-            await refusal(too_large)(scope, receive, send)
+            await refusal(RequestError(_too_large(limit), 413, "too_large"))(scope, receive, send)
         else:
-            await self._app(scope, receive_within_limit, send)
+            await self._app(scope, _Body(receive, limit, self._settings.body_timeout_s).receive, send)
 
     def _check_caller(self, path: str, headers: Headers) -> RequestError | None:
         if key := self._settings.api_key:
@@ -57,3 +51,35 @@ class Gate:
         if is_loopback(urlsplit(f"//{host}").hostname) and headers.get("origin", f"//{host}").endswith(f"//{host}"):
             return None
         return RequestError("without an API key, only this machine's own programs are served", 403, "forbidden")
+
+
+class _Body:
+    """Its sender may keep us waiting for `timeout_s`, and earns that time back by sending. So a trickle ends too."""
+
+    def __init__(self, receive: Receive, max_bytes: int, timeout_s: float) -> None:
+        self._receive, self._max_bytes, self._timeout_s = receive, max_bytes, timeout_s
+        self._received_bytes, self._patience_s, self._is_whole = 0, timeout_s, False
+
+    async def receive(self) -> Message:
+        """Raises `HTTPException`, since FastAPI hides any other error that it meets in a body."""
+        if self._is_whole:  # Only a disconnect can still come.
+            return await self._receive()
+        began_s = time.monotonic()
+        try:
+            async with asyncio.timeout(self._patience_s):
+                message = await self._receive()
+        except TimeoutError:
+            cause = f"the body came too slowly, or stopped for {self._timeout_s:g} s (the setting body_timeout_s)"
+            raise HTTPException(408, cause) from None
+        size = len(message.get("body", b""))
+        earned_s = size / _SLOWEST_BYTES_A_SECOND - (time.monotonic() - began_s)
+        self._patience_s = min(self._patience_s + earned_s, self._timeout_s)
+        self._received_bytes += size
+        self._is_whole = not message.get("more_body")
+        if self._received_bytes > self._max_bytes:
+            raise HTTPException(413, _too_large(self._max_bytes))
+        return message
+
+
+def _too_large(max_bytes: int) -> str:
+    return f"the body is larger than the limit of {max_bytes:d} bytes"

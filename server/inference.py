@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import secrets
 import time
 from collections import Counter
@@ -10,12 +11,12 @@ from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
 
+from anyio import CapacityLimiter, to_thread
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Send
 
-from ..configs.errors import RequestError
+from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
 from ..engine.tasks import Generate, OnText
 from ..pipeline.answering import OnCounts, Pipeline
@@ -25,21 +26,28 @@ from ..pipeline.responses import Json, error_response
 from .job import server_reader
 
 
+def unavailable(error: SetupError) -> RequestError:
+    return RequestError(str(error), 503, "pool_unavailable")
+
+
 class Inference:
     def __init__(self, pipeline: Pipeline, settings: Settings) -> None:
-        self._pipeline, self._reader, self._limit = pipeline, server_reader(settings), settings.max_queued_requests
-        self._in_flight = 0
+        self._pipeline, self._reader = pipeline, server_reader(settings, settings.state_dir / "files")
+        self._in_flight, self._limit = 0, settings.max_queued_requests
+        self._arriving_bytes, self._max_arriving_bytes = 0, self._limit * settings.max_request_bytes
+        # Each request in the queue has a thread to read its media on, so a slow download holds up no one else.
+        self._threads = CapacityLimiter(math.inf)
         self.system_fingerprint = pipeline.system_fingerprint()
         self.router = APIRouter()
         for url in (CHAT_URL, EMBEDDINGS_URL):
             self.router.add_api_route(url, self._answer, methods=["POST"])
 
     async def _answer(self, request: Request) -> Response:
-        if self._in_flight >= self._limit:
-            raise RequestError(f"{self._limit} requests are in progress, which is the limit", 429, "queue_full")
+        raw = await self._read_body(request)
+        self._check_room()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._place_in_queue())
-            body, url = parse_object(await request.body()), request.url.path
+            body, url = parse_object(raw), request.url.path
             is_stream = url == CHAT_URL and body.get("stream") is True and body.pop("stream")
             options = body.pop("stream_options", None) if is_stream else None
             texts: asyncio.Queue[str | None] = asyncio.Queue()  # the text so far; None once it is whole
@@ -49,8 +57,8 @@ class Inference:
                 loop.call_soon_threadsafe(texts.put_nowait, text)
 
             counts: Counter[str] = Counter()
-            task_id, response = await run_in_threadpool(
-                self._start, url, body, tell if is_stream else None, counts.update
+            task_id, response = await to_thread.run_sync(
+                self._start, url, body, tell if is_stream else None, counts.update, limiter=self._threads
             )
             response.add_done_callback(lambda _: tell(None))
             watcher = asyncio.ensure_future(request.receive())  # with the body read, only a disconnect can come
@@ -68,6 +76,24 @@ class Inference:
             head = {"id": f"chatcmpl-{task_id}", "created": int(time.time()), "model": self._pipeline.model_name}
             events = _events(head, first, texts, response, with_usage)
             return _Stream(events, cleanup=stack.pop_all())
+
+    async def _read_body(self, request: Request) -> bytes:
+        """A body that is still arriving takes no place in the queue, but counts for its bytes."""
+        self._check_room()
+        body = bytearray()
+        try:
+            async for piece in request.stream():
+                body += piece
+                self._arriving_bytes += len(piece)
+                if self._arriving_bytes > self._max_arriving_bytes:
+                    raise RequestError("too many large requests are arriving at once", 429, "queue_full")
+            return bytes(body)
+        finally:
+            self._arriving_bytes -= len(body)
+
+    def _check_room(self) -> None:
+        if self._in_flight >= self._limit:
+            raise RequestError(f"{self._limit} requests are in progress, which is the limit", 429, "queue_full")
 
     def _start(self, url: str, body: Json, on_text: OnText | None, on_counts: OnCounts) -> tuple[str, Future[Json]]:
         prepared = self._pipeline.prepare(url, body, self._reader)
@@ -123,8 +149,9 @@ async def _events(
         details = dict(whole["choices"][0])
         if not (content := details.pop("message")["content"]).startswith(sent):
             raise RequestError("a worker died, and its successor wrote another text", 500, "worker_died")
-    except RequestError as error:
-        yield f"data: {json.dumps(error_response(error))}\n\n"
+    except (RequestError, SetupError) as error:
+        failure = unavailable(error) if isinstance(error, SetupError) else error
+        yield f"data: {json.dumps(error_response(failure))}\n\n"
         return
     yield delta({"content": content[len(sent) :]}, **details)
     if with_usage:

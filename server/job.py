@@ -4,7 +4,6 @@ import contextlib
 import signal
 import sys
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..api.session import Session
@@ -14,45 +13,20 @@ from ..media.reader import MediaPolicy, MediaReader
 from ..pipeline.batch import Batch
 from ..pipeline.responses import Json
 from ..pipeline.runner import Progress
-from .state import save
+from .batch_folder import BatchFolder
+from .state import disk_error, save
 
+ERROR_PREFIX = "error: "  # of the line in a Ray job's log that says why it failed
 _REPORT_INTERVAL_S = 0.5
 
 
 class JobStopped(SetupError):
-    """Ends a job that the server has told to stop, which is no fault of its batch."""
+    """Ends a job that the server has told to stop."""
 
 
-@dataclass(frozen=True)
-class BatchFolder:
-    """What the server and a job share."""
-
-    path: Path
-
-    @classmethod
-    def of(cls, settings: Settings, batch_id: str) -> "BatchFolder":
-        return cls(settings.state_dir / "batches" / batch_id)
-
-    @property
-    def record(self) -> Path:
-        return self.path / "batch.json"
-
-    @property
-    def report(self) -> Path:
-        return self.path / "report.json"
-
-    @property
-    def input(self) -> Path:
-        return self.path / "input.jsonl"
-
-    @property
-    def rows(self) -> Path:
-        return self.path / "rows.jsonl"
-
-
-def server_reader(settings: Settings) -> MediaReader:
+def server_reader(settings: Settings, uploads: Path) -> MediaReader:
     """For requests from outside: only uploads, and what the settings allow."""
-    policy = MediaPolicy(settings.media_folders, settings.media_hosts, uploads=settings.state_dir / "files")
+    policy = MediaPolicy(settings.media_folders, settings.media_hosts, uploads=uploads)
     return MediaReader(policy, base=next(iter(settings.media_folders), Path("/")))
 
 
@@ -65,17 +39,17 @@ def run_batch(session: Session, batch_id: str) -> None:
         nonlocal reported_s
         if not progress.left or time.monotonic() - reported_s > _REPORT_INTERVAL_S:
             reported_s = time.monotonic()
-            save(folder.report, _report(progress))
+            with contextlib.suppress(OSError):  # The rows are what counts, and they may still fit.
+                save(folder.report, _report(progress))
 
     try:
+        folder.keep_uploads(settings.state_dir / "files")  # Some may have come since the batch was accepted.
         with Batch(folder.input, folder.rows) as batch:
             report(Progress(batch.total))
-            result = session.run(batch, server_reader(settings), None, report)
+            result = session.run(batch, server_reader(settings, folder.uploads), None, report)
         save(folder.report, _report(result.progress) | {"stats": result.stats})
-    except SetupError as error:
-        if not isinstance(error, JobStopped):
-            save(folder.report, {"error": str(error).replace(f"{folder.path}/", "")})
-        raise
+    except OSError as error:
+        raise SetupError(disk_error(error, f"the state folder {settings.state_dir}").message) from None
 
 
 def _report(progress: Progress) -> Json:
@@ -89,7 +63,7 @@ def _main(batch_id: str) -> int:
         try:
             run_batch(Session.join(Settings.model_construct(pool=load_settings().pool), stack), batch_id)
         except SetupError as error:
-            print(f"error: {error}", file=sys.stderr)
+            print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
             return 2
     return 0
 

@@ -1,8 +1,10 @@
 """Runs each batch as a Ray job, which joins the server's pool by its name."""
 
+import contextlib
 import logging
 import shlex
 import sys
+from collections.abc import Iterator
 
 import ray
 from ray.job_submission import JobStatus, JobSubmissionClient
@@ -10,7 +12,7 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 from ..configs.errors import SetupError
 from ..pipeline.responses import Json, new_id
 from . import job
-from .batches import JobState
+from .dispatcher import JobState
 
 log = logging.getLogger(__name__)
 
@@ -21,8 +23,12 @@ _ENDED: dict[JobStatus, JobState] = {
 }
 
 
+class _NoSuchJob(SetupError):
+    pass
+
+
 class RayJobs:
-    """A `batches.Jobs`, on the Ray that this process is connected to."""
+    """A `dispatcher.Jobs`, on the Ray that this process is connected to."""
 
     def __init__(self, pool: str) -> None:
         context = ray.get_runtime_context()
@@ -39,23 +45,44 @@ class RayJobs:
         return f"{batch_id}-{new_id()[:6]}"  # Ray takes an id only once
 
     def start(self, record: Json) -> None:
-        self._client.submit_job(
-            entrypoint="exec " + shlex.join([sys.executable, "-m", job.__name__, record["id"]]),
-            submission_id=record["ray_job_id"],
-            runtime_env={"env_vars": {"PREFILL_POOL_POOL": self._pool}},
-            entrypoint_label_selector={"ray.io/node-id": self._node_id},  # where the state folder is
-        )
+        with self._explaining():
+            self._client.submit_job(
+                entrypoint="exec " + shlex.join([sys.executable, "-m", job.__name__, record["id"]]),
+                submission_id=record["ray_job_id"],
+                runtime_env={"env_vars": {"PREFILL_POOL_POOL": self._pool}},
+                entrypoint_label_selector={"ray.io/node-id": self._node_id},  # where the state folder is
+            )
 
     def state(self, record: Json) -> JobState:
-        if not record["ray_job_id"]:
-            return "absent"
-        try:
-            return _ENDED.get(self._client.get_job_status(record["ray_job_id"]), "running")
-        except RuntimeError as error:
-            if "404" in str(error).partition(":")[0]:  # it ran on an earlier Ray
-                return "absent"
-            raise
+        if record["ray_job_id"]:
+            with contextlib.suppress(_NoSuchJob), self._explaining():  # It ran on an earlier Ray.
+                return _ENDED.get(self._client.get_job_status(record["ray_job_id"]), "running")
+        return "absent"
+
+    def fault(self, record: Json) -> SetupError:
+        with self._explaining():
+            details = self._client.get_job_info(record["ray_job_id"])
+        if (status := details.driver_exit_code) is None:
+            return SetupError("Ray lost its job")
+        # The message ends with the job's log.
+        _, said, cause = (details.message or "").rpartition(f"\n{job.ERROR_PREFIX}")
+        if said and status == 2:
+            return SetupError(cause.partition("\n")[0])
+        return SetupError(f"its job ended with status {status}; `ray job logs` may say why")
 
     def stop(self, record: Json) -> None:
         if record["ray_job_id"]:
-            self._client.stop_job(record["ray_job_id"])
+            with self._explaining():
+                self._client.stop_job(record["ray_job_id"])
+
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        """Ray's own messages hold ids and whole stacks, so no two would read the same."""
+        server = f"Ray's job server at {self._client.get_address()}"
+        try:
+            yield
+        except OSError:
+            raise SetupError(f"cannot reach {server}") from None
+        except RuntimeError as error:
+            gist = str(error).partition(":")[0]
+            raise (_NoSuchJob if "404" in gist else SetupError)(f"{server} says: {gist}") from None

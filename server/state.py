@@ -1,20 +1,24 @@
 """Records under the state folder, one JSON file each."""
 
+import contextlib
+import errno
 import json
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
+from ..configs.errors import RequestError
 from ..pipeline.responses import Json
 
 
 def save(path: Path, record: Json) -> None:
     """A reader, or a restart, sees the old record or the new, and never part of one."""
-    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".", delete=False) as draft:
-        json.dump(record, draft)
-        draft.flush()
-        os.fsync(draft.fileno())
-    Path(draft.name).replace(path)
+    with drafting(path.parent) as draft:
+        with synced(draft) as file:
+            file.write(json.dumps(record).encode())
+        draft.replace(path)
 
 
 def load(path: Path) -> Json | None:
@@ -25,11 +29,33 @@ def load(path: Path) -> Json | None:
     return record
 
 
-def page(records: list[Json], after: str | None, limit: int, newest_first: bool = True) -> Json:
-    """One page of an OpenAI list."""
-    records = sorted(records, key=lambda record: (record["created_at"], record["id"]), reverse=newest_first)
-    ids = [record["id"] for record in records]
-    start = ids.index(after) + 1 if after in ids else len(ids) if after else 0
-    data = records[start : start + limit]
-    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
-    return {"object": "list", "data": data, "has_more": start + limit < len(records), **ends}
+@contextlib.contextmanager
+def drafting(folder: Path) -> Iterator[Path]:
+    """A hidden file, which goes unless it is renamed. Only a kill leaves one behind, for `sweep_drafts`."""
+    descriptor, name = tempfile.mkstemp(dir=folder, prefix=".")
+    os.close(descriptor)
+    try:
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def synced(path: Path) -> Iterator[BinaryIO]:
+    """What is written is on the disk when the block ends."""
+    with path.open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def sweep_drafts(folder: Path) -> None:
+    for draft in folder.glob(".*"):
+        draft.unlink(missing_ok=True)
+
+
+def disk_error(error: OSError, place: str) -> RequestError:
+    """It leaves out the file's name, which is often a draft's, so that one fault always reads the same."""
+    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return RequestError(f"the disk of {place} is full: free some space, and try again", 507, "disk_full")
+    return RequestError(f"cannot use the disk of {place}: {error.strerror}", 500, "disk_error")

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from ..pipeline.responses import Json
 from .batches import Batches
 from .files import FileStore
-from .state import page
+from .lists import page, position
 
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 
@@ -39,7 +39,8 @@ def storage_router(files: FileStore, batches: Batches) -> APIRouter:
     def list_files(
         purpose: str | None = None, after: str | None = None, limit: Limit = 10_000, order: str = "desc"
     ) -> Json:
-        return page([file for file in files.all() if purpose in (None, file["purpose"])], after, limit, order != "asc")
+        listed = [file for file in files.all() if purpose in (None, file["purpose"])]
+        return page(listed, files.position(after) if after else None, limit, order != "asc")
 
     @router.get("/files/{file_id}")
     def get_file(file_id: str) -> Json:
@@ -60,7 +61,7 @@ def storage_router(files: FileStore, batches: Batches) -> APIRouter:
 
     @router.get("/batches")
     def list_batches(after: str | None = None, limit: Limit = 20) -> Json:
-        return page(batches.all(), after, limit)
+        return page(batches.all(), position(batches.get(after)) if after else None, limit)
 
     @router.get("/batches/{batch_id}")
     def get_batch(batch_id: str) -> Json:

@@ -1,26 +1,22 @@
 """Runs each batch on a thread, beside the engine in the server's own process."""
 
-import logging
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..api.session import Session
-from ..configs.errors import SetupError
 from ..pipeline.responses import Json
-from .batches import JobState
+from .dispatcher import JobState
 from .job import JobStopped, run_batch
 from .share import Share
-
-log = logging.getLogger(__name__)
 
 
 class _Job(NamedTuple):
     share: Share
-    end: Future[JobState]
+    end: Future[None]
 
 
 class ThreadJobs:
-    """A `batches.Jobs`."""
+    """A `dispatcher.Jobs`."""
 
     def __init__(self, session: Session, max_jobs: int) -> None:
         self._session = session
@@ -32,12 +28,21 @@ class ThreadJobs:
 
     def start(self, record: Json) -> None:
         share = Share(self._session)
-        self._jobs[record["id"]] = _Job(share, self._threads.submit(self._run, record["id"], share))
+        self._jobs[record["id"]] = _Job(share, self._threads.submit(run_batch, share.session(), record["id"]))
 
     def state(self, record: Json) -> JobState:
         if (job := self._jobs.get(record["id"])) is None:
             return "absent"
-        return job.end.result() if job.end.done() else "running"
+        if not job.end.done():
+            return "running"
+        if (error := job.end.exception()) is None:
+            return "succeeded"
+        return "absent" if isinstance(error, JobStopped) else "failed"
+
+    def fault(self, record: Json) -> BaseException:
+        error = self._jobs[record["id"]].end.exception()
+        assert error
+        return error
 
     def stop(self, record: Json) -> None:
         if job := self._jobs.get(record["id"]):
@@ -48,13 +53,3 @@ class ThreadJobs:
         for job in list(self._jobs.values()):
             job.share.fail(JobStopped())
         self._threads.shutdown(cancel_futures=True)
-
-    def _run(self, batch_id: str, share: Share) -> JobState:
-        try:
-            run_batch(share.session(), batch_id)
-        except JobStopped:
-            return "absent"
-        except Exception as error:
-            log.warning("%s: %s", batch_id, error, exc_info=not isinstance(error, SetupError))
-            return "failed"
-        return "succeeded"

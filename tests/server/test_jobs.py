@@ -157,6 +157,21 @@ def test_plain_ray_jobs_run_on_the_named_pool_or_their_own(ray_server, tiny_mode
 
 
 @pytest.mark.ray
+def test_a_batch_goes_on_when_the_pools_actor_is_killed(ray_server, tmp_path, alone):
+    bodies = [chat(f"{line}", max_tokens=40) for line in range(200)]
+    batch, before = ray_server.create_batch(tmp_path / "in.jsonl", bodies), ray_server.stats()["requests"]["completed"]
+    actor, rows = ray_server.child("ray::PoolActor"), ray_server.state_dir / "batches" / batch.id / "rows.jsonl"
+    wait_for(lambda: rows.exists() and rows.stat().st_size)
+    actor.kill()
+    assert rows.read_bytes().count(b"\n") < 200
+    batch = ray_server.await_batch(batch, lambda now: now.status != "in_progress")
+    assert batch.request_counts.model_dump() == {"total": 200, "completed": 200, "failed": 0}
+    answers = [row["response"]["body"] for row in ray_server.rows_of(batch.output_file_id)]
+    assert_same(answers[::50], alone(*bodies[::50]))
+    assert ray_server.stats()["requests"]["completed"] > before and ray_server.http.get("/health").is_success
+
+
+@pytest.mark.ray
 def test_the_command_scales(ray_server):
     assert cli("scale", 1, *ray_server.flags).returncode == 0
     wait_for(lambda: [worker["state"] for worker in ray_server.stats()["workers"]] == ["ready"])

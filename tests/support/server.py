@@ -1,15 +1,20 @@
 """A real `prefill-pool serve`."""
 
+import contextlib
 import json
 import os
 import re
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from unittest import mock
 
 import httpx
 import openai
 import psutil
 
+from prefill_pool.configs.settings import load_settings
 from tests.support.processes import COMMAND, alive, free_port, wait_for
 from tests.support.samples import write_batch
 
@@ -19,21 +24,22 @@ KEY = "key-for-tests"
 class Server:
     """With `in_process=True` it starts no Ray."""
 
-    def __init__(self, model, state_dir, command=COMMAND, **settings):
-        port, self._command = free_port(), command
+    def __init__(self, model, state_dir, command=COMMAND, prefix=(), **settings):
+        port, self._command = free_port(), [*prefix, command, "serve"]
         self.url, self.log = f"http://127.0.0.1:{port}", state_dir.with_suffix(".log")
         self.state_dir = state_dir
         self.flags = ["--server", self.url, "--api-key", KEY]
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=60)
-        settings |= {"model": model, "state_dir": state_dir, "port": port, "api_key": KEY, "precision": "f32"}
+        self._settings = settings | {"model": model, "state_dir": state_dir, "port": port, "api_key": KEY}
+        self._settings["precision"] = "f32"
         self._environment = os.environ | {
-            f"PREFILL_POOL_{name.upper()}": str(value) for name, value in settings.items()
+            f"PREFILL_POOL_{name.upper()}": str(value) for name, value in self._settings.items()
         }
 
     def start(self):
         with self.log.open("w") as log:
-            self.process = subprocess.Popen([self._command, "serve"], env=self._environment, stderr=log)
+            self.process = subprocess.Popen(self._command, env=self._environment, stderr=log)
         wait_for(self._is_healthy)
         if on_ray := re.search(r"Ray at (\S+), with jobs at (\S+)", self.log.read_text()):
             self.ray_address, self.job_server = on_ray.groups()
@@ -42,10 +48,21 @@ class Server:
     def stop(self, how="terminate"):
         if self.process.poll() is not None:
             return
-        children = psutil.Process(self.process.pid).children(recursive=True)
+        children = self.children()
         getattr(self.process, how)()
         self.process.wait(60)
         wait_for(lambda: not alive(children), timeout_s=40)
+
+    def children(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def child(self, title):
+        """The process of this server whose title, or program, starts so."""
+        for child in self.children():
+            with contextlib.suppress(psutil.Error, IndexError):
+                if Path(child.cmdline()[0]).name.startswith(title):
+                    return child
+        raise AssertionError(f"the server has no {title}")
 
     def stats(self):
         return self.http.get("/stats").json()
@@ -73,3 +90,26 @@ class Server:
 
     def __exit__(self, *_):
         self.stop()
+
+
+class ThreadServer(Server):
+    """An in-process server on a thread of this process. `end` is the future of its `serve`."""
+
+    def __enter__(self):
+        from prefill_pool.server import app
+
+        def note(*arguments):
+            servers.append(http_server(*arguments))
+            return servers[0]
+
+        settings = load_settings(**self._settings | {"model": str(self._settings["model"]), "in_process": True})
+        self._thread, http_server, servers = ThreadPoolExecutor(1), app._HttpServer, []
+        with mock.patch.object(app, "_HttpServer", note):
+            self.end = self._thread.submit(app.serve, settings)
+            wait_for(lambda: self.end.result() if self.end.done() else servers and servers[0].started)
+        [self._http_server] = servers
+        return self
+
+    def stop(self):
+        self._http_server.should_exit = True
+        self._thread.shutdown()
