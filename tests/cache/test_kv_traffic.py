@@ -112,7 +112,7 @@ def test_blocks_of_the_same_shape_in_another_order_get_keys_of_their_own(rig, ne
         self.kv[:] = self.kv.swapaxes(-1, -2).copy().reshape(self.kv.shape)
         return hidden
 
-    body = BODIES[0]
+    body = BODIES[0] | {"max_tokens": 1}  # A second pass would shuffle blocks that are on their way to Redis.
     wanted = alone(body) * 3
     rig.answer(body)
     responses = [new_rig(rig.redis, attention="plain").answer(body)]
