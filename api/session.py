@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
@@ -66,7 +66,8 @@ class Session:
         start, counts_before = self.client.snapshot(), self.client.own_counts.copy()
         # With room for the pool to grow during the run.
         workers = max(2 * len(start.workers), self.client.config.settings.max_workers or 1)
-        progress = Runner(batch, self.pipeline, reader, _LINES_A_WORKER * workers).run(limit, on_progress)
+        runner = Runner(batch, self.pipeline, reader, _LINES_A_WORKER * workers)
+        progress = runner.run(limit, on_progress)
         self.client.flush()
         share = self.client.snapshot().since(start, self.client.own_counts - counts_before, progress.seconds)
-        return Result(progress, share.document())
+        return Result(progress, replace(share, notices=[*share.notices, *runner.notices]).document())

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from ..configs.errors import RequestError
+from ..media.content import content_of
 from ..media.pictures import Picture, picture_bytes
 from ..media.reader import ALLOW_ALL, MediaReader, is_local, media_name
 from ..models.layout import Kind
@@ -44,7 +45,7 @@ def stream_answers(
     waiting: deque[_Waiting] = deque()
     try:
         for source in _sources(media, pipeline):
-            waiting += (_start(pipeline, source, question) for question in questions)
+            waiting += _start(pipeline, source, questions)
             while waiting and (waiting[0].row.done() or len(waiting) >= window * len(questions)):
                 yield _take_first(waiting)
         while waiting:
@@ -84,11 +85,14 @@ def _is_picture(data: bytes) -> bool:
     return False
 
 
-def _start(pipeline: Pipeline, source: _Source, question: Question) -> _Waiting:
-    asked = Asked(source._replace(content=None), question)  # the pool holds the bytes for as long as it needs them
-    line = Line(None, fault=source.content) if isinstance(source.content, RequestError) else asked.line()
-    held = {source.url: source.content} if isinstance(source.content, bytes) else {}
-    return _Waiting(asked, start_line(pipeline, 1, line, MediaReader(ALLOW_ALL, Path.cwd(), held)))
+def _start(pipeline: Pipeline, source: _Source, questions: Sequence[Question]) -> Iterator[_Waiting]:
+    """One read serves all questions. The next item is read anew, even under the same name."""
+    held = {source.url: content_of(source.content)} if isinstance(source.content, bytes) else {}
+    reader = MediaReader(ALLOW_ALL, Path.cwd(), held).for_job()
+    for question in questions:
+        asked = Asked(source._replace(content=None), question)  # the pool holds the bytes for as long as it needs them
+        line = Line(None, fault=source.content) if isinstance(source.content, RequestError) else asked.line()
+        yield _Waiting(asked, start_line(pipeline, 1, line, reader))
 
 
 def _take_first(waiting: deque[_Waiting]) -> Answer:

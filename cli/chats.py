@@ -1,5 +1,6 @@
 """Asks a server about a few pictures in plain chat requests, which spares the start of a job."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -11,13 +12,16 @@ from ..asking.survey import Survey
 from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
 from ..media.reader import MediaReader
-from ..pipeline.batch import Batch
+from ..pipeline.batch import Batch, IndexedLine
 from ..pipeline.batch_output import answered_row, failed_row
 from ..pipeline.responses import Json
 from ..pipeline.runner import OnProgress, Progress, Result
+from ..pipeline.unverified import unverified_notice
 from ..workers.stats import Histogram, Snapshot
 from .remote import Remote
 from .uploads import Upload
+
+log = logging.getLogger(__name__)
 
 _MAX_AT_ONCE = 32
 
@@ -28,6 +32,7 @@ class _Chat:
     custom_id: str | None
     body: Json
     fingerprint: str
+    line_fingerprint: str  # with the file's name in place of its bytes
 
 
 @dataclass(frozen=True)
@@ -39,8 +44,9 @@ class Chats:
     def run(self, survey: Survey, batch: Batch, limit: int | None, on_progress: OnProgress) -> Result:
         """Gives each of the survey's first `limit` lines a row in `batch`, as soon as its answer arrives."""
         count = min(batch.total, limit or batch.total)
-        chats = list(self._unanswered(survey, batch, count))
-        progress, counts = Progress(batch.total, kept=count - len(chats)), Counter[str]()
+        unverified: list[str] = []
+        chats = list(self._unanswered(survey, batch, count, unverified))
+        progress, counts = Progress(batch.total, kept=count - len(chats), unverified=len(unverified)), Counter[str]()
         start, started_s = _snapshot(self.remote), time.monotonic()
         # Half of the server's queue is left to others. These threads, unlike an executor's, do not hold up a Ctrl-C.
         with ThreadPool(max(1, min(_MAX_AT_ONCE, self.model["max_queued_requests"] // 2))) as threads:
@@ -49,21 +55,33 @@ class Chats:
                 counts.update(row_counts)
                 on_progress(progress := progress._after(row, time.monotonic() - started_s))
         batch.finish()
-        return Result(progress, _snapshot(self.remote).since(start, counts, progress.seconds).document())
+        stats = _snapshot(self.remote).since(start, counts, progress.seconds).document()
+        if unverified:
+            stats["notices"] = [*stats["notices"], notice := unverified_notice(len(unverified), unverified[0])]
+            log.warning("%s", notice)
+        return Result(progress, stats)
 
-    def _unanswered(self, survey: Survey, batch: Batch, count: int) -> Iterator[_Chat]:
-        """Uploads only the pictures that these need, from the very bytes that their fingerprints cover."""
+    def _unanswered(self, survey: Survey, batch: Batch, count: int, unverified: list[str]) -> Iterator[_Chat]:
+        """Uploads only the pictures that these need, from the very bytes that their fingerprints cover.
+
+        For each answer that stays though its file cannot be read, the cause goes to `unverified`.
+        """
         lines = sorted(batch.indexed_lines())[:count]
         pairs = zip(lines, product(survey.files, survey.questions), strict=False)
         for file, group in groupby(pairs, key=lambda pair: pair[1][0]):
             upload, url = Upload.read(file.url, self.reader), None
             for line, (_, question) in group:
-                asked = canonical(question.body(upload.file_id, file.kind, survey.detail))
-                fingerprint = digest("chat on a server", self.model["fingerprint"], asked)
-                if fingerprint != line.answered_as:
+                fingerprint = self._fingerprint(question.body(upload.file_id, file.kind, survey.detail))
+                by_name = self._fingerprint(question.body(file.name, file.kind, survey.detail))
+                if upload.fault and _was_answered_as(batch, line, by_name):
+                    unverified.append(upload.fault)
+                elif fingerprint != line.answered_as:
                     url = url or upload.send(self.remote)
                     body = question.body(url, file.kind, survey.detail)
-                    yield _Chat(line.number, batch.read(line).custom_id, body, fingerprint)
+                    yield _Chat(line.number, batch.read(line).custom_id, body, fingerprint, by_name)
+
+    def _fingerprint(self, body: Json) -> str:
+        return digest("chat on a server", self.model["fingerprint"], canonical(body))
 
     def _answer(self, chat: _Chat) -> tuple[Json, dict[str, int]]:
         """Its row, and what it adds to the stats."""
@@ -73,7 +91,12 @@ class Chats:
             return failed_row(chat.line, chat.custom_id, error), {"requests.failed": 1}
         if response.get("system_fingerprint") != self.model["fingerprint"]:
             raise SetupError(f"the model at {self.remote.url} has changed during the run: run again")
-        return answered_row(chat.line, chat.custom_id, response, chat.fingerprint), counts
+        row = answered_row(chat.line, chat.custom_id, response, chat.fingerprint)
+        return row | {"line_fingerprint": chat.line_fingerprint}, counts
+
+
+def _was_answered_as(batch: Batch, line: IndexedLine, line_fingerprint: str) -> bool:
+    return bool(line.answered_as) and batch.earlier_row(line).get("line_fingerprint") == line_fingerprint
 
 
 def _snapshot(remote: Remote) -> Snapshot:

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from blake3 import blake3
-
 from ..configs.errors import RequestError
 from ..media.reader import MediaReader
 from .remote import NotFound, Remote
@@ -21,14 +19,16 @@ class Upload:
     url: str  # where it lies on this machine
     file_id: str
     data: bytes | None
+    fault: str | None = None  # why it has no data
 
     @classmethod
     def read(cls, url: str, reader: MediaReader) -> Self:
         try:
-            data = reader.read(url)
-        except RequestError:  # No file has this id, so a request then fails on the server, under the file's name.
-            return cls(url, "file-0", None)
-        return cls(url, f"file-{blake3(data).hexdigest()}", data)
+            content = reader.lease(url).content
+        except RequestError as error:
+            # No file has this id, so a request then fails on the server, under the file's name.
+            return cls(url, "file-0", None, error.message)
+        return cls(url, f"file-{content.checksum}", content.data)
 
     def send(self, remote: Remote) -> str:
         """Unless the server has it already. Returns the URL by which a request names it there."""

@@ -2,16 +2,26 @@
 
 import base64
 import re
-import stat
+import threading
+import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import NamedTuple, Self
 from urllib.parse import unquote, unquote_to_bytes
 
 from ..configs.errors import RequestError
-from .limits import check_size
+from .content import Content, content_of
+from .origins import FileOrigin, WebOrigin, file_origin, web_origin
 
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
+
+_RECENT_ITEMS = 64
+_RECENT_BYTES = 128 << 20
+
+
+class Unreadable(RequestError):
+    """The bytes could not be had, which says nothing about what they are."""
 
 
 @dataclass(frozen=True)
@@ -47,48 +57,84 @@ def _scheme(url: str) -> str:
     return head.lower() if colon else ""
 
 
+class Lease(NamedTuple):
+    """While one is kept, other requests for its file or URL share its content."""
+
+    content: Content
+    origin: FileOrigin | WebOrigin | None = None
+
+
+class _Job:
+    """Lines that were all asked for at one time. Those about one item come together, so the latest leases are kept."""
+
+    def __init__(self) -> None:
+        self.asked_at_s = time.monotonic()
+        self._recent: dict[object, Lease] = {}  # by origin, the oldest first
+        self._lock = threading.Lock()
+
+    def keep(self, lease: Lease) -> None:
+        with self._lock:
+            self._recent.pop(lease.origin, None)
+            self._recent[lease.origin] = lease
+            while len(self._recent) > 2 and self._holds_too_much():  # two of any size, for lines that compare them
+                del self._recent[next(iter(self._recent))]
+
+    def _holds_too_much(self) -> bool:
+        held_bytes = sum(len(lease.content.data) for lease in self._recent.values())
+        return len(self._recent) > _RECENT_ITEMS or held_bytes > _RECENT_BYTES
+
+
 @dataclass(frozen=True)
 class MediaReader:
     policy: MediaPolicy
     base: Path  # of relative paths
-    held: Mapping[str, bytes] = field(default_factory=dict)  # already in memory, by a name that stands as its URL
+    held: Mapping[str, Content] = field(default_factory=dict)  # already in memory, by a name that stands as its URL
+    job: _Job | None = None
+
+    def for_job(self) -> Self:
+        """For many lines that are asked for now: any read from now on may serve them all."""
+        return replace(self, job=_Job())
 
     def read(self, url: str) -> bytes:
-        if url in self.held:
-            return self.held[url]
-        try:
-            if self.policy.uploads and UPLOAD_ID.fullmatch(file_id := url[:100].partition("#")[0]):
-                return _read_regular_file(self.policy.uploads / file_id)
-            match _scheme(url):
-                case "data":
-                    return _read_inline(url)
-                case "http" | "https":
-                    from .downloads import download  # its HTTP client is slow to import
+        return self.lease(url).content.data
 
-                    return download(url, media_name(url), self.policy.hosts)
-                case "file":
-                    path = url[5:].removeprefix("//").removeprefix("localhost")
-                    return self._read_file(self.base / unquote(path, errors="surrogateescape"))
-                case _:
-                    return self._read_file(self.base / url)
+    def lease(self, url: str) -> Lease:
+        if url in self.held:
+            return Lease(self.held[url])
+        try:
+            lease = self._lease(url, self.job.asked_at_s if self.job else time.monotonic())
+        except RequestError as error:
+            raise Unreadable(*error.args) from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
-            raise RequestError(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
+            kind = RequestError if _scheme(url) == "data" else Unreadable
+            raise kind(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
+        if self.job:
+            self.job.keep(lease)
+        return lease
 
-    def _read_file(self, path: Path) -> bytes:
+    def _lease(self, url: str, asked_at_s: float) -> Lease:
+        match _scheme(url):
+            case "data":
+                return Lease(content_of(_read_inline(url)))
+            case "http" | "https":
+                site = web_origin(url, self.policy.hosts)
+                return Lease(site.read(asked_at_s, media_name(url)), site)
+            case _:
+                file = file_origin(self._allowed_path(url))
+                return Lease(file.read(asked_at_s), file)
+
+    def _allowed_path(self, url: str) -> Path:
+        if self.policy.uploads and UPLOAD_ID.fullmatch(file_id := url[:100].partition("#")[0]):
+            return self.policy.uploads / file_id
+        if _scheme(url) == "file":
+            url = unquote(url[5:].removeprefix("//").removeprefix("localhost"), errors="surrogateescape")
+        path = self.base / url
         if self.policy.folders is not None:
             path = path.resolve()
             if not any(path.is_relative_to(folder.resolve()) for folder in self.policy.folders):
                 raise ValueError("the setting media_folders does not allow its folder")
-        return _read_regular_file(path)
-
-
-def _read_regular_file(path: Path) -> bytes:
-    status = path.stat()
-    if not stat.S_ISREG(status.st_mode):
-        raise ValueError("it is not a file")
-    check_size(status.st_size)
-    return path.read_bytes()
+        return path
 
 
 def _read_inline(url: str) -> bytes:

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
@@ -14,8 +15,9 @@ from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Precisions, Settings
 from ..engine.tasks import Embed, Executor, Generate, Goal, OnText, Outcome, Prompt, Score, Task
-from ..media.reader import MediaReader
+from ..media.reader import Lease, MediaReader
 from ..models.registry import Model
+from .batch_input import Line
 from .bodies import Body, ChatBody, EmbeddingsBody, parse_body
 from .prompts import PromptBuilder
 from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
@@ -32,6 +34,7 @@ class Prepared:
     tasks: tuple[Task, ...]  # several only for a list of embedding inputs
     media: dict[str, bytes]
     fingerprint: str  # of all that decides the answer
+    leases: tuple[Lease, ...] = ()  # kept until it is answered, so that other requests share its media
 
 
 def load_template(model: Model, settings: Settings) -> ChatTemplate:
@@ -49,7 +52,7 @@ class Pipeline:
     ) -> None:
         self._model, self._template, self._executor = model, template, executor
         self._precision = " and ".join(precisions) + " or others" * settings.mixed_precision
-        self._prompts, self._detail = PromptBuilder(model, template, settings.detail), settings.detail
+        self.prompts, self._detail = PromptBuilder(model, template, settings.detail), settings.detail
         self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder == "f32" else 2)
         self.model_name, self.kinds = settings.model, tuple(model.family.placeholders)
         self._model_aliases = {None, settings.model, model.id.source, Path(model.id.source).name}
@@ -64,8 +67,16 @@ class Pipeline:
         """Of all that decides an answer, the request aside. It lets a client tell whether a saved answer stands."""
         from importlib.metadata import version
 
+        return digest("system", version("prefill-pool"), *self._system)
+
+    def line_fingerprint(self, line: Line) -> str:
+        """Of all that decides a line's answer, with its media's names in place of their bytes."""
+        return digest("line", canonical([line.url, line.body]), *self._system)
+
+    @cached_property
+    def _system(self) -> tuple[str, ...]:
         model = self._model.id.vision_digest, self._model.id.language_digest, self._model.checkpoint.settings_digest()
-        return digest("system", version("prefill-pool"), *model, self._precision, self._template.text, self._detail)
+        return *model, self._precision, self._template.text, self._detail
 
     def check_model(self, name: str | None) -> None:
         if name not in self._model_aliases:
@@ -76,22 +87,28 @@ class Pipeline:
         body = parse_body(url, raw_body)
         self.check_model(body.model)
         if isinstance(body, EmbeddingsBody) and body.input:
-            prompts, media = [self._prompts.from_input(given, body) for given in body.input], dict[str, bytes]()
+            prompts, leases = [self.prompts.from_input(given, body) for given in body.input], dict[str, Lease]()
         else:
-            prompt, media = self._prompts.from_messages(body.messages or [], body, reader, isinstance(body, ChatBody))
+            prompt, leases = self.prompts.from_messages(body.messages or [], body, reader, isinstance(body, ChatBody))
             prompts = [prompt]
         tasks = tuple(Task(new_id(), prompt, self._goal(body, prompt)) for prompt in prompts)
         for task in tasks:
             if not task.prompt.token_ids:
                 raise RequestError("the chat template wrote an empty prompt", code="template_error")
-            self._prompts.check_fits(len(task.prompt.token_ids), task.extra_tokens)
-        return Prepared(body, tasks, media, self._fingerprint(body, tasks))
+            self.prompts.check_fits(len(task.prompt.token_ids), task.extra_tokens)
+        media = {item: lease.content.data for item, lease in leases.items()}
+        return Prepared(body, tasks, media, self._fingerprint(body, tasks), tuple(leases.values()))
+
+    def fingerprint(self, body: Body, prompt: Prompt) -> str:
+        """That `body` has if this is its prompt."""
+        return self._fingerprint(body, [Task("", prompt, self._goal(body, prompt))])
 
     def submit(
         self, prepared: Prepared, on_text: OnText | None = None, on_counts: OnCounts | None = None
     ) -> Future[Json]:
         """Fails with a `RequestError`, which the caller passes to `count_failure`. Cancelling it stops the work."""
-        body, tasks = prepared.body, prepared.tasks  # the callbacks must not keep the media alive
+        body, tasks = prepared.body, prepared.tasks
+        leases = list(prepared.leases)  # the callbacks must not keep the media alive once the request has ended
         parts = [self._executor.submit(task, prepared.media, on_text) for task in tasks]
         response: Future[Json] = Future()
         pending, lock = set(parts), threading.Lock()
@@ -107,6 +124,7 @@ class Pipeline:
                     except Exception as error:
                         response.set_exception(error)
 
+        response.add_done_callback(lambda _: leases.clear())
         response.add_done_callback(lambda _: [part.cancel() for part in parts])
         for part in parts:
             part.add_done_callback(gather)
@@ -140,7 +158,7 @@ class Pipeline:
             return Embed()
         limit = body.token_limit
         if body.structured_outputs and limit != 0:
-            return Score(self._prompts.choice_tokens(body.messages, body.structured_outputs.choice))
+            return Score(self.prompts.choice_tokens(body.messages, body.structured_outputs.choice))
         if limit is None:
             room = self._model.context_tokens - len(prompt.token_ids)
             limit = min(DEFAULT_MAX_TOKENS, room) if room > 0 else 1

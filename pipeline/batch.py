@@ -24,8 +24,10 @@ _SCHEMA = """
         number INTEGER PRIMARY KEY, offset INTEGER, length INTEGER, checksum INTEGER,
         custom_id TEXT UNIQUE,  -- null if the line has none, or repeats that of line `repeats`
         repeats INTEGER, family INTEGER, branch INTEGER);
-    CREATE TABLE answers (offset INTEGER PRIMARY KEY, custom_id TEXT, fingerprint TEXT);  -- of earlier runs
+    CREATE TABLE answers (  -- of earlier runs
+        offset INTEGER PRIMARY KEY, custom_id TEXT, fingerprint TEXT, has_line_fingerprint INTEGER);
     CREATE TABLE earlier (custom_id TEXT PRIMARY KEY, offset INTEGER, fingerprint TEXT);  -- the last for each id
+    CREATE TABLE confirmed (number INTEGER PRIMARY KEY, line_fingerprint TEXT);  -- lines whose earlier answer stands
     CREATE TABLE written (number INTEGER PRIMARY KEY, offset INTEGER);  -- rows of this run
 """
 
@@ -37,10 +39,11 @@ class IndexedLine(NamedTuple):
     checksum: int
     repeats: int | None
     answered_as: str | None  # the fingerprint of its answer from an earlier run
+    answered_at: int | None  # the offset of that answer's row
 
 
 class Batch:
-    """Memory stays flat however long the files are. `read` is for any thread, the rest for one."""
+    """Memory stays flat however long the files are. `read` and `earlier_row` are for any thread, the rest for one."""
 
     def __init__(self, input_path: Path, output_path: Path) -> None:
         self.input_path, self.output_path = input_path, output_path
@@ -63,7 +66,7 @@ class Batch:
 
     def indexed_lines(self) -> Iterator[IndexedLine]:
         """In the file's order, except that each line is followed by its kin, however far apart they stand."""
-        query = """SELECT number, lines.offset, length, checksum, repeats, fingerprint
+        query = """SELECT number, lines.offset, length, checksum, repeats, fingerprint, earlier.offset
                    FROM lines LEFT JOIN earlier USING (custom_id)
                    ORDER BY min(number) OVER (PARTITION BY family),
                             min(number) OVER (PARTITION BY family, branch), number"""
@@ -83,14 +86,27 @@ class Batch:
             return Line(line.custom_id, fault=fault)
         return line
 
+    def earlier_row(self, indexed: IndexedLine) -> Json:
+        assert indexed.answered_at is not None
+        with self._naming_files():
+            return self._output.row_at(indexed.answered_at)
+
+    def confirm(self, indexed: IndexedLine, line_fingerprint: str) -> None:
+        """Notes that its earlier answer fits the line as it is now, which may name its media otherwise."""
+        query = "INSERT INTO confirmed SELECT ?, ? FROM answers WHERE offset = ? AND has_line_fingerprint"
+        with self._naming_files():
+            self._index.execute(query, (indexed.number, line_fingerprint, indexed.answered_at))
+
     def write(self, row: Json) -> None:
         with self._naming_files():
             self._index.execute("INSERT INTO written VALUES (?, ?)", (row["line"], self._output.append(row)))
 
     def finish(self) -> None:
         """Puts the output in the input's order, with one row a line. No answer is thrown away."""
-        rows = """SELECT coalesce(written.offset, earlier.offset) AS place, iif(written.offset IS NULL, number, NULL)
+        rows = """SELECT coalesce(written.offset, earlier.offset) AS place,
+                         iif(written.offset IS NULL, number, NULL) AS line, line_fingerprint
                   FROM lines LEFT JOIN written USING (number) LEFT JOIN earlier USING (custom_id)
+                             LEFT JOIN confirmed USING (number)
                   WHERE place IS NOT NULL ORDER BY number"""
         displaced = f"FROM answers WHERE offset NOT IN (SELECT place FROM ({rows}))"
         with self._naming_files():
@@ -99,7 +115,10 @@ class Batch:
                     offset for (offset,) in self._index.execute(f"SELECT offset {displaced}")
                 )
                 log.warning("%d earlier answers no longer fit their line, or have none; they are in %s", count, aside)
-            self._output.rewrite(self._index.execute(rows))
+            self._output.rewrite(
+                (place, {name: value for name, value in [("line", line), ("line_fingerprint", confirmed)] if value})
+                for place, line, confirmed in self._index.execute(rows)
+            )
 
     def _index_input(self) -> int:
         total = 0
@@ -116,11 +135,11 @@ class Batch:
 
     def _index_output(self) -> None:
         answers = (
-            (offset, row["custom_id"], row["fingerprint"])
+            (offset, row["custom_id"], row["fingerprint"], "line_fingerprint" in row)
             for offset, row in self._output.earlier_rows()
             if row["response"]["status_code"] == 200
         )
-        self._index.executemany("INSERT INTO answers VALUES (?, ?, ?)", answers)
+        self._index.executemany("INSERT INTO answers VALUES (?, ?, ?, ?)", answers)
         self._index.execute("REPLACE INTO earlier SELECT custom_id, offset, fingerprint FROM answers ORDER BY offset")
 
     @contextlib.contextmanager

@@ -88,14 +88,19 @@ class OutputFile:
             os.fsync(target.fileno())
         return aside
 
-    def rewrite(self, rows: Iterable[tuple[int, int | None]]) -> None:
-        """Replaces the file, all at once, with the rows at these offsets, each under its new line number if any."""
+    def row_at(self, offset: int) -> Json:
+        with self.path.open("rb") as file:
+            row: Json = from_json(_read_at(file, offset))
+        return row
+
+    def rewrite(self, rows: Iterable[tuple[int, Json]]) -> None:
+        """Replaces the file, all at once, with the rows at these offsets, each with these fields changed."""
         draft = self.path.with_name(f".{self.path.name}.sorting")
         try:
             with self.path.open("rb") as source, draft.open("wb") as target:
-                for offset, line in rows:
+                for offset, changes in rows:
                     raw = _read_at(source, offset)
-                    target.write(raw if line is None else _serialise(json.loads(raw) | {"line": line}))
+                    target.write(_serialise(json.loads(raw) | changes) if changes else raw)
                 target.flush()
                 os.fsync(target.fileno())
             shutil.copymode(self.path, draft)

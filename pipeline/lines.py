@@ -1,10 +1,12 @@
 """From one line of a batch to its output row. Batches, `ask` and `Pool.ask` all go this way."""
 
 import contextlib
+from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
+from dataclasses import replace
 
 from ..configs.errors import SetupError, as_request_error
-from ..media.reader import MediaReader
+from ..media.reader import MediaReader, Unreadable
 from .answering import Pipeline
 from .batch_input import Line
 from .batch_output import answered_row, failed_row
@@ -12,10 +14,16 @@ from .responses import Json
 
 
 def start_line(
-    pipeline: Pipeline, number: int, line: Line, reader: MediaReader, answered_as: str | None = None
+    pipeline: Pipeline,
+    number: int,
+    line: Line,
+    reader: MediaReader,
+    answered_as: str | None = None,
+    stays_unverified: Callable[[Unreadable], bool] = lambda _: False,
 ) -> Future[Json | None]:
     """Its row, or None if its earlier answer, with the fingerprint `answered_as`, still stands.
 
+    Where its media cannot be read, `stays_unverified` decides that.
     A fault of the line is a row too. Only a `SetupError` fails the future, and cancelling it stops the work.
     """
     row: Future[Json | None] = Future()
@@ -44,9 +52,15 @@ def start_line(
         if (fingerprint := prepared.fingerprint) == answered_as:
             row.set_result(None)
         else:
-            response = pipeline.submit(prepared)
+            # A job's reader keeps what its next lines need. On Ray, a lease would be a second copy of all in flight.
+            response = pipeline.submit(replace(prepared, leases=()))
             row.add_done_callback(lambda _: response.cancel())
             response.add_done_callback(finish)
+    except Unreadable as error:
+        if answered_as and stays_unverified(error):
+            row.set_result(None)
+        else:
+            fail(error)
     except Exception as error:
         fail(error)
     return row

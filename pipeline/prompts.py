@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 from cachetools import LRUCache
 
-from ..cache.keys import item_digest
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
 from ..engine.tasks import Prompt, Span
 from ..media.items import open_item
 from ..media.limits import MAX_MEDIA_BYTES
-from ..media.reader import MediaReader, media_name
+from ..media.reader import Lease, MediaReader, media_name
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
@@ -27,21 +26,25 @@ _MAX_CHARACTERS_A_TOKEN = 128  # text past this cannot fit the context, and is r
 _REMEMBERED_LAYOUTS = 256
 
 
-class _Item(NamedTuple):
+class PlacedItem(NamedTuple):
     digest: str
     name: str
     tiling: Tiling
     layout: Layout
 
 
+def media_parts(messages: Sequence[Message]) -> list[MediaPart]:
+    return [part for message in messages for part in message.content if not isinstance(part, TextPart)]
+
+
 class PromptBuilder:
     """Safe across threads."""
 
     def __init__(self, model: Model, template: ChatTemplate, detail: Detail) -> None:
-        self._family, self._tokenizer, self._template, self._detail = model.family, model.tokenizer, template, detail
+        self.family, self._tokenizer, self._template, self._detail = model.family, model.tokenizer, template, detail
         self._guards = {ord(token[0]): token[0] + _GUARD for token in self._tokenizer.special_ids}
         self._context_tokens = model.context_tokens
-        placeholders = (re.escape(placeholder.text) for placeholder in self._family.placeholders.values())
+        placeholders = (re.escape(placeholder.text) for placeholder in self.family.placeholders.values())
         self._placeholder_pattern = re.compile(f"({'|'.join(placeholders)})")
         # By digest, since a video's layout takes a pass over its file.
         self._layouts: LRUCache[str, Layout] = LRUCache(_REMEMBERED_LAYOUTS)
@@ -49,31 +52,30 @@ class PromptBuilder:
 
     def from_messages(
         self, messages: Sequence[Message], body: CommonBody, reader: MediaReader, ask_for_reply: bool
-    ) -> tuple[Prompt, dict[str, bytes]]:
-        """The prompt, and the very bytes that its digests were taken from."""
-        parts = [part for message in messages for part in message.content if not isinstance(part, TextPart)]
-        pieces = self._placeholder_pattern.split(self._render(self._plain(messages), ask_for_reply))
-        if pieces[1::2] != [self._placeholder(part).text for part in parts]:
-            fault = f"placed {len(pieces) // 2} of {len(parts)} images and videos, or changed their order"
-            raise RequestError(f"the chat template {fault}", code="template_error")
-        media: dict[str, bytes] = {}
-        items: list[_Item] = []
-        for part in parts:
-            items.append(self._read_item(part, body, reader, media))
-            if sum(map(len, media.values())) > MAX_MEDIA_BYTES:
+    ) -> tuple[Prompt, dict[str, Lease]]:
+        """The prompt, and by digest the very bytes that its digests were taken from."""
+        pieces = self._pieces(messages, ask_for_reply)
+        leases: dict[str, Lease] = {}
+        items: list[PlacedItem] = []
+        for part in media_parts(messages):
+            item, lease = self.read_item(part, body, reader)
+            items.append(item)
+            leases[item.digest] = lease
+            if sum(len(lease.content.data) for lease in leases.values()) > MAX_MEDIA_BYTES:
                 raise RequestError(f"its media pass the limit of {MAX_MEDIA_BYTES >> 20} MiB", 413, "too_large")
             self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
-        pieces[1::2] = (item.layout.text for item in items)
-        tile_sizes = (item.layout.tile_tokens for item in items for _ in range(item.layout.tiles))
-        token_ids, tile_starts = self._tokenize("".join(pieces), tile_sizes)
-        starts = iter(tile_starts)
-        spans = (Span(*item, tuple(next(starts) for _ in range(item.layout.tiles))) for item in items)
-        return Prompt(token_ids, tuple(spans), body.cache_salt), media
+        return self._fill(pieces, items, body), leases
+
+    def from_items(
+        self, messages: Sequence[Message], items: Sequence[PlacedItem], body: CommonBody, ask_for_reply: bool
+    ) -> Prompt:
+        """Reads no media: `items` stand for it."""
+        return self._fill(self._pieces(messages, ask_for_reply), items, body)
 
     def from_input(self, given: str | list[int], body: CommonBody) -> Prompt:
         if isinstance(given, str):
             return Prompt(self._encode(given), cache_salt=body.cache_salt)
-        vocabulary = self._family.decoder.config.vocab_size
+        vocabulary = self.family.decoder.config.vocab_size
         if not all(0 <= token_id < vocabulary for token_id in given):
             raise RequestError(f"input: token ids go from 0 to {vocabulary - 1}")
         return Prompt(given, cache_salt=body.cache_salt)
@@ -105,7 +107,7 @@ class PromptBuilder:
             message = f"the prompt has {asked}, but the model's context holds {self._context_tokens}"
             raise RequestError(message, code="context_length_exceeded")
 
-    def _read_item(self, part: MediaPart, body: CommonBody, reader: MediaReader, media: dict[str, bytes]) -> _Item:
+    def tiling(self, part: MediaPart, body: CommonBody) -> Tiling:
         """A part's own options beat the request's, which beat the pool's."""
         options, source = body.mm_processor_kwargs, part.source
         own = part.source if isinstance(part, VideoPart) else options
@@ -118,22 +120,42 @@ class PromptBuilder:
             max_frames=own.max_frames or options.max_frames,
         )
         is_left_open = source.detail == "auto" and asked.split is None and asked.max_pixels is None
-        tiling = self._family.tiling(part.kind, asked, (self._detail if is_left_open else source.detail) == "low")
-        data, name = reader.read(source.url), media_name(source.url)
-        digest = item_digest(data, tiling.options)
-        media[digest] = data
-        with self._layouts_lock:  # even a lookup reorders the cache
-            layout = self._layouts.get(digest)
-        if layout is None:
-            layout = self._family.layout(open_item(data, name, tiling), tiling)
-            with self._layouts_lock:
-                self._layouts[digest] = layout
-        return _Item(digest, name, tiling, layout)
+        return self.family.tiling(part.kind, asked, (self._detail if is_left_open else source.detail) == "low")
+
+    def read_item(self, part: MediaPart, body: CommonBody, reader: MediaReader) -> tuple[PlacedItem, Lease]:
+        tiling = self.tiling(part, body)
+        lease, name = reader.lease(part.source.url), media_name(part.source.url)
+        with lease.content.lock:
+            digest = lease.content.digest(tiling.options)
+            with self._layouts_lock:  # even a lookup reorders the cache
+                layout = self._layouts.get(digest)
+            if layout is None:
+                layout = self.family.layout(open_item(lease.content.data, name, tiling), tiling)
+                with self._layouts_lock:
+                    self._layouts[digest] = layout
+        return PlacedItem(digest, name, tiling, layout), lease
+
+    def _pieces(self, messages: Sequence[Message], ask_for_reply: bool) -> list[str]:
+        """The rendered text, with an item's placeholder at each odd place."""
+        parts = media_parts(messages)
+        pieces = self._placeholder_pattern.split(self._render(self._plain(messages), ask_for_reply))
+        if pieces[1::2] != [self._placeholder(part).text for part in parts]:
+            fault = f"placed {len(pieces) // 2} of {len(parts)} images and videos, or changed their order"
+            raise RequestError(f"the chat template {fault}", code="template_error")
+        return pieces
+
+    def _fill(self, pieces: list[str], items: Sequence[PlacedItem], body: CommonBody) -> Prompt:
+        pieces[1::2] = (item.layout.text for item in items)
+        tile_sizes = (item.layout.tile_tokens for item in items for _ in range(item.layout.tiles))
+        token_ids, tile_starts = self._tokenize("".join(pieces), tile_sizes)
+        starts = iter(tile_starts)
+        spans = (Span(*item, tuple(next(starts) for _ in range(item.layout.tiles))) for item in items)
+        return Prompt(token_ids, tuple(spans), body.cache_salt)
 
     def _placeholder(self, part: MediaPart) -> Placeholder:
-        if part.kind not in self._family.placeholders:
+        if part.kind not in self.family.placeholders:
             raise RequestError(f"{part.type}: this model does not take {part.kind}; SmolVLM2 and Qwen-VL do")
-        return self._family.placeholders[part.kind]
+        return self.family.placeholders[part.kind]
 
     def _plain(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
         """Messages as transformers hands them to a template."""
@@ -165,7 +187,7 @@ class PromptBuilder:
         tile_starts: list[int] = []
         for piece in filter(None, self._tokenizer.special_pattern.split(text)):
             self.check_fits(len(token_ids), at_least=True)
-            if piece in self._family.tile_markers:
+            if piece in self.family.tile_markers:
                 if not (size := next(tile_sizes, 0)):
                     raise RequestError(f"the chat template wrote a stray {piece}", code="template_error")
                 tile_starts.append(len(token_ids))

@@ -1,17 +1,23 @@
 """Runs a batch: keeps a bounded window of lines in the pool, and writes each row as it arrives."""
 
+import logging
 import queue
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 
-from ..media.reader import MediaReader
+from ..media.reader import MediaReader, Unreadable
 from .answering import Pipeline
 from .batch import Batch, IndexedLine
+from .batch_input import Line
 from .lines import start_line
 from .responses import Json
+from .unverified import PartialCheck, unverified_notice
+
+log = logging.getLogger(__name__)
 
 _READERS = 8  # threads that read, download and hash
 
@@ -28,6 +34,7 @@ class Progress:
     tiles_encoded: int = 0
     seconds: float = 0.0
     first_error: str | None = None
+    unverified: int = 0  # of those kept: their media could not be read
 
     @property
     def left(self) -> int:
@@ -62,11 +69,22 @@ class Result:
     stats: Json  # of this run alone
 
 
+@dataclass
+class _Started:
+    indexed: IndexedLine
+    line_fingerprint: str
+    row: Json | None = None  # stays None if its earlier answer stands
+    unverified_because: str | None = None
+
+
 class Runner:
     def __init__(self, batch: Batch, pipeline: Pipeline, reader: MediaReader, window: int) -> None:
-        self._batch, self._pipeline, self._reader, self._window = batch, pipeline, reader, window
-        # One message for each line: its row, None if its earlier answer stands, or an error that ends the run.
-        self._finished: queue.SimpleQueue[Json | BaseException | None] = queue.SimpleQueue()
+        self._batch, self._pipeline, self._reader, self._window = batch, pipeline, reader.for_job(), window
+        self._partial_check = PartialCheck(pipeline, self._reader)
+        self.notices: list[str] = []
+        self._first_unverified = ""
+        # One message for each line, unless an error ends the run.
+        self._finished: queue.SimpleQueue[_Started | BaseException] = queue.SimpleQueue()
         self._in_pool: set[Future[Json | None]] = set()
         self._stopped = threading.Event()
 
@@ -83,13 +101,11 @@ class Runner:
                     unfinished += 1
                 if not unfinished:
                     break
-                row = self._finished.get()
-                if isinstance(row, BaseException):
-                    raise row
-                if row:
-                    self._batch.write(row)
+                finished = self._finished.get()
+                if isinstance(finished, BaseException):
+                    raise finished
                 unfinished -= 1
-                progress = progress._after(row, time.monotonic() - started_s)
+                progress = self._record(finished, progress)._after(finished.row, time.monotonic() - started_s)
                 if on_progress:
                     on_progress(progress)
         finally:
@@ -98,21 +114,42 @@ class Runner:
             for unanswered in self._in_pool.copy():
                 unanswered.cancel()
         self._batch.finish()
+        if progress.unverified:
+            self.notices.append(notice := unverified_notice(progress.unverified, self._first_unverified))
+            log.warning("%s", notice)
+        return progress
+
+    def _record(self, finished: _Started, progress: Progress) -> Progress:
+        if row := finished.row:
+            has_media = not row["error"] and row["response"]["body"]["prefill_pool"]["items"]
+            self._batch.write(row | {"line_fingerprint": finished.line_fingerprint} if has_media else row)
+        elif finished.unverified_because:
+            self._first_unverified = self._first_unverified or finished.unverified_because
+            return replace(progress, unverified=progress.unverified + 1)
+        else:
+            self._batch.confirm(finished.indexed, finished.line_fingerprint)
         return progress
 
     def _start(self, indexed: IndexedLine) -> None:
         try:
             line = self._batch.read(indexed)
-            row = start_line(self._pipeline, indexed.number, line, self._reader, indexed.answered_as)
+            started = _Started(indexed, self._pipeline.line_fingerprint(line))
+            stays = partial(self._stays_unverified, started, line)
+            row = start_line(self._pipeline, indexed.number, line, self._reader, indexed.answered_as, stays)
         except Exception as error:
             self._finished.put(error)
             return
         self._in_pool.add(row)
-        row.add_done_callback(self._finish)
+        row.add_done_callback(partial(self._finish, started))
         if self._stopped.is_set():
             row.cancel()
 
-    def _finish(self, row: Future[Json | None]) -> None:
+    def _stays_unverified(self, started: _Started, line: Line, error: Unreadable) -> bool:
+        if stays := self._partial_check.passes(self._batch.earlier_row(started.indexed), line):
+            started.unverified_because = error.message
+        return stays
+
+    def _finish(self, started: _Started, row: Future[Json | None]) -> None:
         self._in_pool.discard(row)
         if not row.cancelled():
-            self._finished.put(row.exception() or row.result())
+            self._finished.put(row.exception() or replace(started, row=row.result()))

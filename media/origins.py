@@ -1,0 +1,103 @@
+"""The files and URLs that requests are using, each with what was last read from it.
+
+A read serves a request only if it began after that request was made, or if its origin shows that nothing has changed.
+An origin is forgotten as soon as nothing refers to it.
+"""
+
+import copy
+import math
+import os
+import stat
+import threading
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING
+from weakref import WeakValueDictionary
+
+from ..configs.errors import RequestError
+from .content import Content, content_of
+from .limits import check_size
+
+if TYPE_CHECKING:
+    from .downloads import Version
+
+_SETTLED_NS = 2 * 10**9  # many ticks of the clock that stamps files
+
+
+class FileOrigin:
+    def __init__(self, path: Path) -> None:
+        self._path, self._lock = path, threading.Lock()
+        self._content: Content | None = None
+        self._identity: tuple[int, ...] = ()
+        self._serves_before_s = -math.inf  # requests made earlier than this, while the identity holds
+
+    def read(self, asked_at_s: float) -> Content:
+        if not stat.S_ISREG(self._path.stat().st_mode):
+            raise ValueError("it is not a file")
+        # Opening checks our permission, and makes NFS ask its server for the file's times.
+        with self._lock, self._path.open("rb") as file:
+            began_s, began_ns, status = time.monotonic(), time.time_ns(), os.fstat(file.fileno())
+            if not (self._content and self._identity == _identity(status) and asked_at_s < self._serves_before_s):
+                check_size(status.st_size)
+                self._content, self._identity = content_of(file.read()), _identity(status)
+                self._serves_before_s = math.inf if _is_settled(status, began_ns) else began_s
+            return self._content
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    """Any write changes ctime, which no program can set back."""
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _is_settled(status: os.stat_result, now_ns: int) -> bool:
+    """Whether a write would change the identity. One in the same tick would not, and whole seconds are coarse ticks."""
+    return now_ns - status.st_ctime_ns >= _SETTLED_NS and status.st_ctime_ns % 10**9 != 0
+
+
+class WebOrigin:
+    def __init__(self, url: str, allowed_hosts: tuple[str, ...] | None) -> None:
+        self._url, self._allowed_hosts, self._lock = url, allowed_hosts, threading.Lock()
+        self._content: Content | None = None
+        self._version: Version | None = None
+        self._began_s = -math.inf
+        self._failure: Exception | None = None
+        self._failed_s = -math.inf
+
+    def read(self, asked_at_s: float, name: str) -> Content:
+        waiting_since_s = time.monotonic()
+        with self._lock:
+            if not (self._content and asked_at_s < self._began_s):
+                if self._failure and waiting_since_s < self._failed_s:  # or else each would sit out its own timeouts
+                    raise copy.copy(self._failure)
+                self._download(name)
+            assert self._content
+            return self._content
+
+    def _download(self, name: str) -> None:
+        from .downloads import download  # its HTTP client is slow to import
+
+        began_s = time.monotonic()
+        try:
+            changed = download(self._url, name, self._allowed_hosts, self._version)
+        except (ValueError, RequestError) as error:
+            self._failure, self._failed_s = copy.copy(error), time.monotonic()  # without the traceback's bytes
+            raise
+        if changed:
+            self._content, self._version = content_of(changed.data), changed.version
+        self._began_s = began_s
+
+
+_files: WeakValueDictionary[Path, FileOrigin] = WeakValueDictionary()
+_urls: WeakValueDictionary[tuple[str, tuple[str, ...] | None], WebOrigin] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def file_origin(path: Path) -> FileOrigin:
+    with _lock:
+        return _files.setdefault(path, FileOrigin(path))
+
+
+def web_origin(url: str, allowed_hosts: tuple[str, ...] | None) -> WebOrigin:
+    """Readers with other rules share no download, since a redirect may lead where only one of them may go."""
+    with _lock:
+        return _urls.setdefault((url, allowed_hosts), WebOrigin(url, allowed_hosts))
