@@ -119,6 +119,15 @@ async def test_a_pool_that_is_started_again_keeps_its_size_its_counts_and_its_re
 
 
 @simulated
+async def test_requests_wait_for_a_node_that_is_still_being_looked_at():
+    driver = await Driver(cluster := FakeCluster(2, cores=1)).start()
+    await driver.submit(question("waits", 1))
+    cluster.faults |= {("look", "node-1"): "fail", ("look", "node-2"): "slow"}
+    await driver.kill_pool()
+    assert await driver.until(lambda: driver.results["waits"] == ["waits"], 60)
+
+
+@simulated
 async def test_a_silent_client_loses_its_tasks_but_not_its_counts_and_may_join_again():
     driver = await Driver(FakeCluster(1, cores=1), workers=1).start()
     message = ClientMessage(

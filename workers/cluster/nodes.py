@@ -25,6 +25,11 @@ class NodeRegistry:
         """Those that are alive and offer cores, the oldest known first."""
         return list(self._known.values())
 
+    @property
+    def has_strangers(self) -> bool:
+        """Whether the first look at some node is still under way."""
+        return len(self._known) + len(self.failures) < len(self._looking)
+
     async def refresh(self) -> None:
         """New nodes are looked at in the background. While the cluster does not answer, the old list stands."""
         try:
@@ -46,7 +51,7 @@ class NodeRegistry:
         """Refreshes, and waits for the first look at each node."""
         deadline_s = now_s() + patience_s
         await self.refresh()
-        while now_s() < deadline_s and (self.listing_fault or len(self._known | self.failures) < len(self._looking)):
+        while now_s() < deadline_s and (self.listing_fault or self.has_strangers):
             await asyncio.sleep(1 if self.listing_fault else _POLL_S)
             if self.listing_fault:
                 await self.refresh()

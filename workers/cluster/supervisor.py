@@ -31,6 +31,7 @@ class Supervisor:
         self._here = runtime.address()
         self._usable: dict[str, Node] = {}  # by id
         self._unfit: list[str] = []  # why each of the other nodes is left out
+        self._has_strangers = False  # as of the same moment as those two
         self._requested: int | None = None
         self._redis_notice: str | None = None
         self._placements = lru_cache(1)(self._place)  # Placing a thousand workers anew each second would be dear.
@@ -50,7 +51,7 @@ class Supervisor:
     @property
     def outage(self) -> str | None:
         """Why no worker is there and none is to be expected. A cluster without nodes has none, since some may join."""
-        if all(worker.fault for worker in self.fleet.workers.values()):
+        if not self._has_strangers and all(worker.fault for worker in self.fleet.workers.values()):
             return "; ".join(self._start_faults() + self._unfit) or None
         return None
 
@@ -149,6 +150,7 @@ class Supervisor:
         broken = {worker.placement.node_id for worker in self.fleet.on_broken_nodes()}
         self._usable = {node_id: node for node_id, node in fit.items() if node_id not in broken} or fit
         self._unfit = [*(fault for _, fault in faults if fault), *self._nodes.failures.values()]
+        self._has_strangers = self._nodes.has_strangers
         return fit
 
     def _start_faults(self) -> list[str]:
