@@ -48,6 +48,16 @@ async def test_new_workers_that_cannot_start_leave_the_old_ones_serving_and_are_
 
 
 @simulated
+async def test_a_nodes_old_worker_stays_while_its_new_ones_fail_though_another_nodes_start():
+    driver = await Driver(cluster := FakeCluster(2, cores=4), workers=2).start()
+    cluster.faults["start", "node-2"] = "fail"
+    await driver.pool.scale(4, wait=False)
+    await asyncio.sleep(100)
+    cores = sorted((worker.placement.node_id, len(worker.placement.cpus)) for worker in cluster.serving)
+    assert cores == [("node-1", 2), ("node-1", 2), ("node-2", 4)]
+
+
+@simulated
 async def test_without_any_worker_requests_fail_and_health_says_so_until_one_starts():
     driver = await Driver(cluster := FakeCluster(1, cores=2), workers=1).start()
     cluster.faults["start", "node-1"] = "fail"
