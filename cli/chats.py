@@ -105,7 +105,8 @@ def _snapshot(remote: Remote) -> Snapshot:
     redis = stats["redis"]
     info = {"used_memory": redis["bytes"], "maxmemory": redis["max_bytes"], "evicted_keys": redis["evictions"]}
     return Snapshot(
-        counts=Counter({"redis.errors": redis["errors"], "disk.errors": stats["disk"]["errors"]}),
+        counts=Counter({"redis.errors": redis["errors"], "disk.errors": stats["disk"]["errors"]})
+        + Counter({"redis.kv_blocks_dropped": redis.get("kv_blocks_dropped", 0)}),
         running=0,
         queued=0,
         redis=info if redis["up"] else None,
