@@ -158,7 +158,7 @@ def test_plain_ray_jobs_run_on_the_named_pool_or_their_own(ray_server, tiny_mode
 
 @pytest.mark.ray
 def test_a_batch_goes_on_when_the_pools_actor_is_killed(ray_server, tmp_path, alone):
-    bodies = [chat(f"{line}", max_tokens=40) for line in range(200)]
+    bodies = [chat(f"{line}", max_tokens=20) for line in range(200)]
     batch, before = ray_server.create_batch(tmp_path / "in.jsonl", bodies), ray_server.stats()["requests"]["completed"]
     actor, rows = ray_server.child("ray::PoolActor"), ray_server.state_dir / "batches" / batch.id / "rows.jsonl"
     wait_for(lambda: rows.exists() and rows.stat().st_size)
