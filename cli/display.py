@@ -2,8 +2,10 @@
 
 import contextlib
 import logging
-import signal
+import os
+import sys
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +15,9 @@ import typer
 from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
+
+from ..configs.errors import SetupError
+from .program import CANNOT_GO_ON, STOPPED, stop
 
 if TYPE_CHECKING:
     from ..api import Progress
@@ -30,19 +35,26 @@ class _ConsoleHandler(logging.Handler):
 
 @contextlib.contextmanager
 def user_errors() -> Iterator[None]:
-    """Prints notices, and turns a failure or a request to stop into one line and an exit status."""
-    from ..configs.errors import SetupError
-
+    """Prints notices, and turns any failure or a request to stop into one line and an exit status."""
     logging.getLogger("prefill_pool").handlers = [_ConsoleHandler()]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
-    except (SetupError, OSError) as error:
-        console.print(f"error: {error}")
-        raise typer.Exit(2) from None
-    except KeyboardInterrupt:
-        console.print("Stopped. Answers so far are saved: run the same command to go on.")
-        raise typer.Exit(130) from None
+    except typer.Exit:
+        raise
+    except BaseException as error:
+        if isinstance(error, SystemExit) and error.code != 1 and not isinstance(error.code, str):
+            raise
+        # Libraries turn an interrupt into errors of their own, above all while they are imported.
+        if isinstance(error, KeyboardInterrupt) or stop.was_asked:
+            console.print("Stopped. Answers so far are saved: run the same command to go on.")
+            raise typer.Exit(STOPPED) from None
+        if isinstance(error, SetupError | OSError):
+            console.print(f"error: {error}")
+        elif "--verbose" in sys.argv or os.environ.get("PREFILL_POOL_VERBOSE"):
+            traceback.print_exc()
+        else:
+            console.print(f"error: unexpected {error!r}; PREFILL_POOL_VERBOSE=1 shows where")
+        raise typer.Exit(CANNOT_GO_ON) from None
 
 
 @contextlib.contextmanager

@@ -11,11 +11,12 @@ from ..configs.errors import SetupError
 from . import cache
 from .display import console, print_stats, print_summary, progress_bar, user_errors
 from .options import SERVER_OPTION, ApiKey, Input, Limit, Output, Server, Stats, with_pool_flags
+from .program import Program
 
 if TYPE_CHECKING:
     from ..api import Result
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = Program(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(cache.app, name="cache")
 
 
@@ -128,10 +129,10 @@ def stats(
         from .remote import Remote
 
         document = Remote(server, api_key).call("GET", "/stats")
-    if as_json:
-        print(json.dumps(document, indent=2))
-    else:
-        print_stats(document)
+        if as_json:
+            print(json.dumps(document, indent=2))
+        else:
+            print_stats(document)
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """Every setting, with its default."""
 
 import os
+import re
 import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -15,7 +16,13 @@ from pydantic import (
     ValidationError,
     model_validator,
 )
-from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
+from pydantic_settings import (
+    BaseSettings,
+    EnvSettingsSource,
+    PydanticBaseSettingsSource,
+    SettingsConfigDict,
+    SettingsError,
+)
 
 from .errors import SetupError, describe
 
@@ -37,6 +44,15 @@ class Precisions(NamedTuple):
 
     decoder: Precision
     encoder: Precision
+
+
+class _Environment(EnvSettingsSource):
+    def __call__(self) -> dict[str, Any]:
+        values = super().__call__()
+        # For a Service named prefill-pool, Kubernetes sets PREFILL_POOL_PORT=tcp://HOST:PORT in every pod.
+        if re.match("(tcp|udp|sctp)://", str(values.get("port"))):
+            del values["port"]
+        return values
 
 
 class Settings(BaseSettings):
@@ -91,6 +107,12 @@ class Settings(BaseSettings):
     max_jobs: PositiveInt = 4
     file_lifetime_s: PositiveInt = 30 * 24 * 3600
 
+    @classmethod
+    def settings_customise_sources(
+        cls, settings_cls: type[BaseSettings], init_settings: PydanticBaseSettingsSource, *_: Any, **__: Any
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, _Environment(settings_cls)
+
     @model_validator(mode="after")
     def _check_worker_range(self) -> Self:
         if self.min_workers > (self.max_workers or 1):
@@ -115,7 +137,7 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
     """A flag beats the environment, which beats the config file. A flag that is None was not given."""
     given = {name: value for name, value in flags.items() if value is not None}
     try:
-        return Settings(**(_read_config(config) if config else {}) | EnvSettingsSource(Settings)() | given)
+        return Settings(**(_read_config(config) if config else {}) | _Environment(Settings)() | given)
     except ValidationError as error:
         place = f"{config}, the environment or a flag" if config else "the environment or a flag"
         raise SetupError(f"bad setting in {place}: {describe(error)}") from None

@@ -3,7 +3,7 @@ from importlib.resources import files
 import pytest
 
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.configs.settings import load_settings
+from prefill_pool.configs.settings import Settings, load_settings
 
 
 def test_a_flag_beats_the_environment_which_beats_the_file(tmp_path, monkeypatch):
@@ -23,6 +23,20 @@ def test_a_bad_config_is_refused_by_name(tmp_path, text, cause):
     (tmp_path / "pool.toml").write_text(text)
     with pytest.raises(SetupError, match=rf"pool\.toml.*{cause}"):
         load_settings(tmp_path / "pool.toml")
+
+
+def test_the_variables_of_a_kubernetes_service_with_our_name_are_no_settings(tmp_path, monkeypatch):
+    (config := tmp_path / "pool.toml").write_text("port = 9000")
+    without = Settings(), load_settings(), load_settings(config)
+    link = "tcp://10.0.0.11:8000"
+    service = {"PORT": link, "PORT_8000_TCP": link, "SERVICE_HOST": "10.0.0.11", "SERVICE_PORT": "8000"}
+    for name, value in service.items():
+        for prefix in ("PREFILL_POOL", "PREFILL_POOL_REDIS", "PREFILL_POOL_SERVER"):
+            monkeypatch.setenv(f"{prefix}_{name}", value)
+    assert (Settings(), load_settings(), load_settings(config)) == without
+    monkeypatch.setenv("PREFILL_POOL_PORT", "eighty")
+    with pytest.raises(SetupError, match="port"):
+        load_settings()
 
 
 def test_the_local_config_spells_out_the_defaults():

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -13,8 +14,10 @@ import ray
 
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.quiet import quiet_head_environment
-from prefill_pool.workers.cluster import connection
-from prefill_pool.workers.cluster.connection import ray_connection
+from prefill_pool.workers.cluster import connection, liveness
+from prefill_pool.workers.cluster.connection import check_ray, ray_connection
+from prefill_pool.workers.cluster.liveness import Daemon
+from tests.support.processes import wait_for
 from tests.test_layout import ROOT, SOURCES, imports
 
 
@@ -97,6 +100,33 @@ def test_among_several_rays_only_the_last_that_ray_start_made_is_joined_unnamed(
     (tmp_path / "ray" / "ray_current_cluster").write_text("127.0.0.1:7002")
     with ray_connection("auto"):
         assert inits == ["auto"]
+
+
+def test_a_ray_that_fails_to_start_is_a_setup_error_and_leaves_no_folder(inits, monkeypatch):
+    folders = []
+
+    def time_out(address, _temp_dir, **_):
+        folders.append(Path(_temp_dir))
+        raise Exception("The current node timed out\nduring startup.")
+
+    monkeypatch.setattr(ray, "init", time_out)
+    with pytest.raises(SetupError, match=r"cannot start Ray.*timed out during"), ray_connection(None):
+        pass
+    assert not folders[0].exists()
+
+
+def test_a_clusters_gcs_is_waited_for_nearly_as_long_as_ray_would_and_its_raylet_not_at_all(inits, monkeypatch):
+    monkeypatch.setattr(liveness, "_KNOCK_INTERVAL_S", 0.01)
+    for patience_s, lost in [("1000", "raylet .* has died"), ("0.1", "GCS .* has not answered")]:
+        monkeypatch.setenv("RAY_gcs_rpc_server_reconnect_timeout_s", patience_s)
+        with socket.create_server(("127.0.0.1", 0)) as gcs, socket.create_server(("127.0.0.1", 0)) as raylet:
+            daemons = [("GCS", *gcs.getsockname()), Daemon("raylet", *raylet.getsockname())]
+            monkeypatch.setattr(connection, "find_daemons", lambda s, d=daemons: [Daemon(*d[0], s), d[1]])
+            with pytest.raises(SetupError, match=lost), ray_connection("127.0.0.1:6390"):
+                gcs.close()
+                if "raylet" in lost:
+                    raylet.close()
+                wait_for(check_ray, timeout_s=30)
 
 
 @pytest.mark.parametrize("given, kept", [("", ".cache"), ("~/elsewhere", "elsewhere")])

@@ -1,0 +1,112 @@
+"""The command as a process: its standard streams, its signals and its end."""
+
+import contextlib
+import io
+import os
+import signal
+import sys
+import threading
+import time
+from typing import Any
+
+import typer
+
+CANNOT_GO_ON, STOPPED = 2, 130  # exit statuses
+
+_ECHO_S = 1  # `timeout` and other wrappers deliver one signal twice.
+_REPEAT_S = 0.05
+
+
+class _Stop:
+    """The first SIGINT or SIGTERM raises `KeyboardInterrupt`, and a later one cuts the clean-up short."""
+
+    def __init__(self) -> None:
+        self._asked_at_s: float | None = None
+
+    @property
+    def was_asked(self) -> bool:
+        return self._asked_at_s is not None
+
+    def listen(self) -> None:
+        signal.signal(signal.SIGTERM, self._on_signal)
+        if signal.getsignal(signal.SIGINT) != signal.SIG_IGN:  # as it is in a shell's background job
+            signal.signal(signal.SIGINT, self._on_signal)
+        sys.unraisablehook = self._on_unraisable
+
+    def _on_signal(self, *_: object) -> None:
+        if self._asked_at_s is None:
+            self._asked_at_s = time.monotonic()
+            raise KeyboardInterrupt
+        if time.monotonic() - self._asked_at_s > _ECHO_S:
+            os._exit(STOPPED)
+
+    def _on_unraisable(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        """An interrupt that lands in a finalizer goes nowhere, so it is sent again."""
+        if unraisable.exc_type is KeyboardInterrupt:
+            threading.Timer(_REPEAT_S, self._repeat).start()
+        else:
+            sys.__unraisablehook__(unraisable)
+
+    def _repeat(self) -> None:
+        self._asked_at_s = None
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+stop = _Stop()
+
+
+class Program(typer.Typer):
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        if not options.get("standalone_mode", True):  # The process is the caller's.
+            return super().__call__(*arguments, **options)
+        status: Any = 0
+        try:
+            try:
+                stop.listen()
+                _secure_streams()
+                super().__call__(*arguments, **options)
+            finally:
+                for number in (signal.SIGINT, signal.SIGTERM):  # Nothing is left to stop.
+                    signal.signal(number, signal.SIG_IGN)
+        except SystemExit as end:
+            status = end.code
+        except KeyboardInterrupt:
+            status = STOPPED
+        except OSError as error:  # Help, say, was written to a full disk.
+            print(f"error: {error}", file=sys.stderr)
+            status = CANNOT_GO_ON
+        if stop.was_asked or status == CANNOT_GO_ON:
+            # Python would wait for threads that are stuck in a download, or in a Ray that is gone.
+            with contextlib.suppress(OSError):
+                sys.stdout.flush()
+            os._exit(status)
+        sys.exit(status)
+
+
+class _Stream(io.FileIO):
+    """Drops what it cannot write for a reason that is no failure of the command."""
+
+    def __init__(self, descriptor: int, harmless: type[OSError]) -> None:
+        super().__init__(descriptor, "w", closefd=False)
+        self._harmless = harmless
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except self._harmless:
+            return len(data)
+
+
+def _secure_streams() -> None:
+    """A run goes on though nobody reads its progress, and a result may be cut short by `| head`."""
+    # The next file to be opened would take a closed stream's number, and get what libraries print.
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+    sys.stdout = _text(_Stream(1, BrokenPipeError), like=sys.stdout)
+    sys.stderr = _text(_Stream(2, OSError), like=sys.stderr)
+
+
+def _text(stream: _Stream, like: Any) -> io.TextIOWrapper:
+    encoding, errors = (like.encoding, like.errors) if like else ("utf-8", "replace")
+    return io.TextIOWrapper(io.BufferedWriter(stream), encoding, errors, line_buffering=True)
