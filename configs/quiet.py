@@ -9,6 +9,8 @@ def silence_libraries() -> None:
     os.environ.update(OPENVINO_TELEMETRY_OPTOUT="1", RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="")
     # Ray would print a stack on SIGTERM, and remove the program's own handler when it shuts down.
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
+    # A cluster would send us a dead raylet's last 20 log lines, which stay in its own log.
+    os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", "^Raylet is terminated")
 
 
 def quiet_head_environment(private_home: Path) -> dict[str, str]:

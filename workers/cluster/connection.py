@@ -3,6 +3,7 @@
 A user's Ray must be the same version as their cluster's, so joining one relies on Ray's public API alone.
 """
 
+import atexit
 import contextlib
 import logging
 import os
@@ -31,6 +32,7 @@ _lock = threading.Lock()
 _users = 0
 _connection = contextlib.ExitStack()
 _liveness = Liveness()
+_is_stranded = False  # in a lost Ray that this process cannot leave
 
 
 @contextlib.contextmanager
@@ -40,7 +42,7 @@ def ray_connection(address: str | None, job_server: bool = False, verbose: bool 
     try:
         with _lock:
             _users += 1
-            if _users == 1 or not ray.is_initialized():
+            if not _is_stranded and (_users == 1 or not ray.is_initialized()):
                 _liveness, is_private = Liveness(), False
                 if not ray.is_initialized():
                     address = address or inherited_address() or "local"
@@ -101,6 +103,8 @@ def _on_own_thread(connection: contextlib.AbstractContextManager[None]) -> Itera
     finally:
         released.set()
         owner.join(_SHUTDOWN_TIMEOUT_S)
+        if owner.is_alive():
+            atexit.unregister(ray.shutdown)  # It would wait for that thread.
 
 
 @contextlib.contextmanager
@@ -127,7 +131,17 @@ def _connected(address: str, job_server: bool, verbose: bool) -> Iterator[None]:
         else:
             yield
         finally:
-            ray.shutdown()
+            _disconnect(address)
+
+
+def _disconnect(address: str) -> None:
+    """A child of process 1, such as a service, would exit with 1 on saying goodbye to a cluster's dead raylet."""
+    global _is_stranded
+    if _liveness.loss and address != "local" and os.getppid() == 1:
+        _is_stranded = True
+        atexit.unregister(ray.shutdown)
+    else:
+        ray.shutdown()
 
 
 def _refuse_to_guess() -> None:

@@ -49,6 +49,8 @@ def _adjusted_ray(verbose: bool) -> Iterator[None]:
     if "dashboard_agent_listen_port" not in inspect.signature(node_options).parameters:
         raise _gone("RayParams.dashboard_agent_listen_port")
     with (
+        # Unless this names a live process, Ray ends a child of process 1 whose raylet dies. Workers get their own.
+        environment({"RAY_RAYLET_PID": str(os.getpid())}),
         # This keeps Ray on loopback. Its public variable is read on import, before we know whether to join or start.
         _replaced("ray_constants", "ENABLE_RAY_CLUSTER", False),
         # Jobs go through an agent, whose usual port another Ray on this machine may hold.
