@@ -56,8 +56,9 @@ def serve(settings: Settings) -> None:
         host, port = listener.getsockname()[:2]
         log.warning("Serving %s at http://%s:%d", settings.model, f"[{host}]" if ":" in host else host, port)
         _HttpServer(_build_app(settings, session, files, batches), session.client).run([listener])
-        if failure := session.client.failure:
-            raise SetupError(f"{str(failure).rstrip('.')}. Unfinished batches go on when the server next starts.")
+        failure = session.client.failure  # Closing the pool would give it one.
+    if failure:
+        raise SetupError(f"{str(failure).rstrip('.')}. Unfinished batches go on when the server next starts.")
 
 
 class _HttpServer(uvicorn.Server):

@@ -4,9 +4,10 @@ import contextlib
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from cachetools import TTLCache
 
@@ -27,6 +28,7 @@ _SETBACKS_A_TURN = 6  # After so many in a row, with no new row, a batch lets th
 _CLOSE_TIMEOUT_S = 5
 _EXPIRY_INTERVAL_S = 600
 _FORGET_FAULT_AFTER_S = 600
+_SAY_AFTER_S = 3  # A job that dies with its pool does so before the pool is known to be lost, which says it all.
 
 JobState = Literal["absent", "running", "succeeded", "failed"]
 
@@ -62,6 +64,13 @@ class _Turn:
     is_cancelled: bool = False
 
 
+class _Fault(NamedTuple):
+    at_s: float
+    effect: str
+    cause: str
+    error: BaseException
+
+
 class Dispatcher:
     """Only its input can fail a batch. A dead job, a lost job server or a full disk is a setback, and waited out."""
 
@@ -69,6 +78,7 @@ class Dispatcher:
         self._settings, self._batches, self._files, self._jobs = settings, batches, files, jobs
         self._queue: dict[str, _Turn] = {}  # The first `max_jobs` may have a job.
         self._expiry_due_s = 0.0
+        self._unsaid: deque[_Fault] = deque()
         self._said: TTLCache[str, None] = TTLCache(100, _FORGET_FAULT_AFTER_S)
 
     @contextlib.contextmanager
@@ -107,7 +117,9 @@ class Dispatcher:
             try:
                 self._files.expire(time.time())
             except Exception as error:
-                self._say_once("Files cannot expire", self._describe(error), error)
+                self._unsaid.append(_Fault(now_s, "Files cannot expire", self._describe(error), error))
+        while self._unsaid and self._unsaid[0].at_s + _SAY_AFTER_S <= now_s:
+            self._say_once(self._unsaid.popleft())
 
     def _advance(self, record: Json, turn: _Turn, now_s: float) -> None:
         batch_id, state = record["id"], self._jobs.state(record)
@@ -138,15 +150,16 @@ class Dispatcher:
         turn.due_s = now_s + turn.wait_s
         cause = self._describe(error).replace(f"{folder.path}/", "")
         self._batches.note_setback(batch_id, cause, turn.dead_jobs)
-        self._say_once(f"{batch_id} will be tried again", cause, error)
+        self._unsaid.append(_Fault(now_s, f"{batch_id} is tried again", cause, error))
 
     def _describe(self, error: BaseException) -> str:
         if isinstance(error, OSError):
             return disk_error(error, f"the state folder {self._settings.state_dir}").message
         return str(error) if isinstance(error, SetupError) else f"internal error: {error!r}"
 
-    def _say_once(self, effect: str, cause: str, error: BaseException) -> None:
+    def _say_once(self, fault: _Fault) -> None:
         """However many batches the fault holds up, and for however long."""
-        if cause not in self._said:
-            log.warning("%s: %s", effect, cause, exc_info=None if isinstance(error, SetupError | OSError) else error)
-        self._said[cause] = None
+        if fault.cause not in self._said:
+            stack = None if isinstance(fault.error, SetupError | OSError) else fault.error
+            log.warning("%s: %s", fault.effect, fault.cause, exc_info=stack)
+        self._said[fault.cause] = None

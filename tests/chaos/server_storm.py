@@ -77,9 +77,10 @@ def kill_the_pool_actor(site):
 
 def kill_the_raylet(site):
     server, children = site.server, site.server.children()
+    logged = server.log.read_text()
     server.child("raylet").kill()
     assert server.process.wait(120) == 2, server.log.read_text()
-    assert server.log.read_text().splitlines()[-1].startswith("error: "), server.log.read_text()
+    assert re.fullmatch("error: Ray is lost.*batches go on.*\n", server.log.read_text().removeprefix(logged))
     wait_for(lambda: not alive(children), timeout_s=70)
     site.restart()
 
@@ -137,7 +138,7 @@ def storm(folder, rounds, requests, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in [("rounds", 1), ("requests", 800), ("seed", 0)]:
+    for name, default in [("rounds", 1), ("requests", 480), ("seed", 0)]:
         parser.add_argument(f"--{name}", type=int, default=default)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

@@ -13,9 +13,7 @@ import pytest
 
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.engine.engine import Engine
-from prefill_pool.media.reader import MediaReader
 from prefill_pool.server import dispatcher
-from tests.support.processes import wait_for
 from tests.support.samples import assert_same, chat, drawing, file_bytes, image
 from tests.support.server import KEY, ThreadServer
 
@@ -27,12 +25,13 @@ def short_waits():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(dispatcher, "_POLL_S", 0.02)
         patch.setattr(dispatcher, "_FIRST_WAIT_S", 0.02)
+        patch.setattr(dispatcher, "_SAY_AFTER_S", 0)
         yield
 
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    settings = {"max_queued_requests": 50, "body_timeout_s": 1.5}
+    settings = {"max_queued_requests": 50, "body_timeout_s": 1.5, "media_hosts": ["127.0.0.1"]}
     with ThreadServer(tiny_model, tmp_path_factory.mktemp("faults") / "state", **settings) as server:
         yield server
 
@@ -101,24 +100,19 @@ def test_stalled_bodies_keep_no_chat_out_and_time_out_and_those_who_leave_are_no
     assert not caplog.records
 
 
-def test_slow_media_hold_up_neither_health_nor_stats_nor_other_chats(server, monkeypatch):
-    reading, released = [], threading.Event()
-
-    def read_slowly(_, url):
-        reading.append(url)
-        released.wait(120)
-        raise SetupError("enough")
-
-    monkeypatch.setattr(MediaReader, "read", read_slowly)
-    with ThreadPoolExecutor(45) as threads:  # FastAPI's routes share 40 threads.
-        try:
-            for number in range(45):
-                threads.submit(server.http.post, CHAT, json=chat(image(f"{number}.png")))
-            wait_for(lambda: len(reading) >= 40, timeout_s=30)
+def test_slow_downloads_hold_up_neither_health_nor_stats_nor_other_chats(server):
+    with socket.create_server(("127.0.0.1", 0)) as site, ThreadPoolExecutor(45) as threads:
+        site.settimeout(10)
+        for number in range(45):  # FastAPI's routes share 40 threads.
+            url = f"http://127.0.0.1:{site.getsockname()[1]}/{number}"
+            threads.submit(server.http.post, CHAT, json=chat(image(url)))
+        with contextlib.ExitStack() as stack:
+            downloads = [stack.enter_context(site.accept()[0]) for _ in range(45)]
             assert server.http.get("/health").is_success and server.stats()["workers"]
             assert server.http.post(CHAT, json=chat("Hi")).is_success
-        finally:
-            released.set()
+            for download in downloads:
+                download.recv(4096)
+                download.sendall(b"HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\n\r\n")
 
 
 @pytest.mark.parametrize("order", ["asc", "desc"])
