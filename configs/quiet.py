@@ -11,6 +11,7 @@ def silence_libraries() -> None:
     os.environ.setdefault("RAY_DISABLE_FAILURE_SIGNAL_HANDLER", "1")
     # A cluster would send us a dead raylet's last 20 log lines, which stay in its own log.
     os.environ.setdefault("RAY_DEDUP_LOGS_SKIP_REGEX", "^Raylet is terminated")
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # gRPC would remark on each daemon that says goodbye.
 
 
 def quiet_head_environment(private_home: Path) -> dict[str, str]:

@@ -15,6 +15,7 @@ import pytest
 
 from tests.support.processes import COMMAND, alive, cli, wait_for
 from tests.support.samples import assert_same, chat, image, read_bodies, write_batch
+from tests.support.server import Server
 
 STOPPED = "Stopped. Answers so far are saved: run the same command to go on."
 
@@ -130,6 +131,25 @@ def test_a_run_that_loses_its_ray_exits_with_2_and_one_line(long_run, name):
         daemon(run, name).kill()
         status, lines = ending(run)
         assert (status, len(lines)) == (2, 1) and "Ray is lost" in lines[0], lines
+
+
+@pytest.mark.ray
+@pytest.mark.thorough
+def test_a_servers_ray_can_be_found_and_its_loss_during_a_batch_ends_the_server(tiny_model, temporary, tmp_path):
+    with Server(tiny_model, tmp_path / "state", workers=1) as server:
+        # Both find the private Ray unaided, though its session lies in a folder of ours.
+        batch = write_batch(tmp_path / "joined.jsonl", [chat("Hi", max_tokens=1)])
+        joined = [COMMAND, "run", batch, "-o", tmp_path / "joined.out", "--pool", "default"]
+        subprocess.run(joined, check=True)
+        subprocess.run([Path(COMMAND).with_name("ray"), "job", "submit", "--", *joined], check=True)
+        bodies = [chat(f"{line}", max_tokens=900 if line % 20 else 1) for line in range(500)]
+        server.await_batch(server.create_batch(tmp_path / "in.jsonl", bodies), lambda now: now.request_counts.completed)
+        process, said = psutil.Process(server.process.pid), server.log.read_text()
+        children = process.children(recursive=True)
+        daemon(process, "gcs_server").kill()
+        status, lines = server.process.wait(45), server.log.read_text().removeprefix(said).splitlines()
+    assert status == 2 and len(lines) <= 2 and "Ray is lost" in lines[-1], lines  # The batch may be put off first.
+    wait_for(lambda: not alive(children) and not any(temporary.iterdir()), timeout_s=30)
 
 
 @pytest.mark.ray
