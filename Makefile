@@ -51,6 +51,7 @@ bench-templates: .venv/installed build/reference/installed
 
 parity-answers: build/reference/installed
 	build/reference/bin/python -m tests.parity.regenerate
+	build/reference/bin/python -m tests.parity.logits_cases
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -13,7 +13,7 @@ from ..configs.errors import SetupError, describe
 from ..configs.settings import Detail
 from ..media.reader import media_name
 from ..models.layout import Kind
-from ..pipeline.bodies import MAX_CHOICES
+from ..pipeline.formats import MAX_CHOICES
 from ..pipeline.responses import Json
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]

@@ -17,6 +17,7 @@ from ..models.registry import Model
 from .attention import Floats
 from .devices import Devices
 from .events import Cold, Event, Finished, Prefilled, Wrote
+from .grammars import Grammars
 from .items import PromptTiles, ReadMedia
 from .kv_cache import KvCache
 from .language_model import LanguageModel
@@ -56,6 +57,7 @@ class Engine:
         if warm_up:
             warm_up.result()
         self.kv = KvCache(self.language_model.backend, self.tiles.producer, settings, kv_redis, self.wake.set)
+        self._grammars = Grammars(model)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
         self._helping: dict[str, PromptTiles] = {}  # of other workers' tasks, by id
@@ -86,7 +88,7 @@ class Engine:
 
     def add(self, task: Task, read_media: ReadMedia) -> None:
         rotary = self._model.family.decoder.config.rope_scaling
-        request = Request(task, read_media, sampler_for(task.goal, self._model), rotary)
+        request = Request(task, read_media, sampler_for(task, self._model, self._grammars), rotary)
         if request.kv_tokens > (capacity := self.kv.capacity_tokens):
             message = f"it needs KV for {request.kv_tokens} tokens, but kv_cache_bytes leaves room for {capacity}"
             self._events.append(Finished(task.id, RequestError(message, code="context_length_exceeded")))
@@ -134,7 +136,8 @@ class Engine:
 
     def _is_ready(self, request: Request) -> bool:
         """A request runs once it has all tiles of its next chunk, since few large chunks beat many small ones."""
-        return not request.restoring and not request.missing_slots(self._settings.chunk_tokens)
+        has_inputs = not request.restoring and not request.missing_slots(self._settings.chunk_tokens)
+        return has_inputs and request.sampler.is_ready
 
     def _has_urgent_work(self) -> bool:
         """Work that would be held up by a tile or a chunk of a batch, and can do without."""
@@ -212,17 +215,21 @@ class Engine:
         return embeddings
 
     def _record(self, plan: list[Work], outputs: list[Floats]) -> None:
+        faults: dict[Request, RequestError] = {}
         for (request, sequence, start, end), rows in zip(plan, outputs, strict=True):
             sequence.computed = end
             if start < request.prompt_length:
                 self._record_prefill(request, start, end)
-            if len(rows):
-                request.sampler.consume(sequence, rows, partial(self.kv.fork, request))
+            try:
+                if len(rows) and request not in faults:
+                    request.sampler.consume(sequence, rows, partial(self.kv.fork, request))
+            except Exception as error:  # A grammar can prove too complex halfway, which harms no other request.
+                faults[request] = as_request_error(error)
         for request in dict.fromkeys(work.request for work in plan):
-            if request.done:
-                self._finish(request, request.outcome(self._name))
+            if request in faults or request.done:
+                self._finish(request, faults.get(request) or request.outcome(self._name))
             elif request.task.streams and request.prefilled and isinstance(request.sampler, TokenSampler):
-                self._events.append(Wrote(request.task.id, request.sampler.settled_text()))
+                self._events.append(Wrote(request.task.id, request.sampler.settled_texts()))
 
     def _record_prefill(self, request: Request, start: int, end: int) -> None:
         self.kv.record(request, start, end)

@@ -27,7 +27,7 @@ class Prefilled:
 @dataclass(frozen=True)
 class Wrote:
     task_id: str
-    text: str  # all of it so far, so that a rerun elsewhere can be told from new text
+    texts: tuple[str, ...]  # of each answer, and all of it so far, so that a rerun elsewhere can be told from new text
 
 
 @dataclass(frozen=True)

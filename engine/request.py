@@ -32,7 +32,7 @@ class Request:
         prompt = self.task.prompt
         self.prompt_length = len(prompt.token_ids)
         self.trunk = Sequence(list(prompt.token_ids), first_output=self.prompt_length - 1)
-        self.sequences = [self.trunk]  # more only for choices
+        self.sequences = [self.trunk]  # more only for choices and for several answers
         self.tiles = PromptTiles(self.task.id, prompt, read_media)
         layouts = ((slot.start, slot.item.span.layout) for slot in self.tiles.slots)
         self.positions = rotary.positions(self.kv_tokens, layouts)

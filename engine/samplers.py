@@ -1,18 +1,23 @@
 """What each goal makes of the model's outputs.
 
 A sampler that wants more gives its sequence more tokens. A request is done once all its sequences have caught up.
+A lane is one of those sequences: it shares the prompt's KV with the others, and can rewind to the prompt's end.
 """
 
 from collections import deque
 from collections.abc import Callable
-from typing import Literal, Protocol
+from concurrent.futures import Future
+from typing import Protocol
 
 import numpy as np
 
 from ..models.registry import Model
 from .attention import Floats
+from .completion import GrowingCompletion
+from .grammars import Grammars, Matcher
+from .logits import log_softmax
 from .sequence import Sequence
-from .tasks import Embedded, Generate, Generated, Goal, Output, Sampled, Score, Scored
+from .tasks import Embedded, Generate, Generated, Output, Score, Scored, Task
 
 Fork = Callable[[Sequence], Sequence | None]  # a copy that shares the KV so far, if there is room for one
 
@@ -22,80 +27,76 @@ _MAX_LANES = 32  # choices of one request that are scored side by side
 class Sampler(Protocol):
     needs_logits: bool
 
+    @property
+    def is_ready(self) -> bool: ...
+
     def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
         """`rows` are the logits, or else hidden states, of the positions just before `sequence.computed`."""
 
     def output(self) -> Output: ...
 
 
-def sampler_for(goal: Goal, model: Model) -> Sampler:
-    if isinstance(goal, Generate):
-        return TokenSampler(goal, model)
+def sampler_for(task: Task, model: Model, grammars: Grammars) -> Sampler:
+    if isinstance(goal := task.goal, Generate):
+        return TokenSampler(goal, model, grammars.compile(goal.grammar.source) if goal.grammar else None)
     return ChoiceScorer(goal) if isinstance(goal, Score) else Pooler()
 
 
-def log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max(-1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(-1, keepdims=True))
-    return shifted
-
-
 class TokenSampler:
+    """The prompt's last row begins all `n` answers, and each goes on in a lane. Without room, they take turns."""
+
     needs_logits = True
 
-    def __init__(self, goal: Generate, model: Model) -> None:
-        self._goal, self._model = goal, model
-        self._random = np.random.default_rng(None if goal.seed is None else goal.seed % 2**64)
-        self._tokens: list[Sampled] = []
-        self._finish_reason: Literal["stop", "length"] = "length"
+    def __init__(self, goal: Generate, model: Model, grammar: Future[Matcher] | None) -> None:
+        self._goal, self._model, self._grammar = goal, model, grammar
+        self._completions: list[GrowingCompletion] = []
+        self._without_lane: deque[GrowingCompletion] = deque()
+        self._completion_of: dict[Sequence, GrowingCompletion] = {}
+        self._prompt_length = 0
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._grammar or self._grammar.done()
 
     def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
-        if not self._goal.max_tokens:
-            return
-        logprobs = log_softmax(rows[-1])
-        token_id = self._pick(logprobs)
-        self._tokens.append(Sampled(token_id, float(logprobs[token_id]), self._likeliest(logprobs)))
-        if token_id in self._model.end_tokens or (self._goal.stop and self._text()[1]):
-            self._finish_reason = "stop"
-        elif len(self._tokens) < self._goal.max_tokens:
-            sequence.token_ids.append(token_id)
+        if completion := self._completion_of.get(sequence):
+            completion.read(rows)
+        else:
+            self._begin(sequence, rows)
+            while len(self._without_lane) > 1 and (lane := fork(sequence)):
+                self._take_next(lane)
+        if completion and not completion.done:
+            self._feed(sequence)
+        elif self._without_lane:
+            self._take_next(sequence)
 
     def output(self) -> Generated:
-        return Generated(self._text()[0], tuple(self._tokens), self._finish_reason)
+        return Generated(tuple(completion.result() for completion in self._completions))
 
-    def settled_text(self) -> str:
-        """Without an end that may yet become a stop string, or another character."""
-        text = self._text()[0].rstrip("\ufffd")
-        return text[: max(0, len(text) + 1 - max(map(len, self._goal.stop), default=1))]
+    def settled_texts(self) -> tuple[str, ...]:
+        return tuple(completion.settled_text() for completion in self._completions)
 
-    def _text(self) -> tuple[str, bool]:
-        """Up to the first stop string, and whether there is one."""
-        text = self._model.tokenizer.decode([token.token_id for token in self._tokens])
-        cuts = [text.index(stop) for stop in self._goal.stop if stop in text]
-        return text[: min(cuts, default=None)], bool(cuts)
+    def _begin(self, trunk: Sequence, rows: Floats) -> None:
+        self._prompt_length, prompt = trunk.computed, set(trunk.token_ids)
+        for index in range(self._goal.n):
+            matcher = self._grammar.result().copy() if self._grammar else None
+            self._completions.append(GrowingCompletion(self._goal, index, self._model, prompt, matcher))
+            self._completions[-1].read(rows)
+        self._without_lane += (completion for completion in self._completions if not completion.done)
 
-    def _pick(self, logprobs: Floats) -> int:
-        if self._goal.temperature < 1e-5:
-            return int(logprobs.argmax())
-        scores = logprobs.astype(np.float64) / self._goal.temperature
-        if self._goal.top_p < 1:
-            order = np.argsort(-scores)
-            mass = np.cumsum(np.exp(scores[order] - scores.max()))
-            scores[order[np.searchsorted(mass, self._goal.top_p * mass[-1]) + 1 :]] = -np.inf
-        # Gumbel noise ties the draw to each token, so rounding elsewhere in the vocabulary cannot shift it.
-        return int((scores + self._random.gumbel(size=len(scores))).argmax())
+    def _take_next(self, lane: Sequence) -> None:
+        self._completion_of[lane], lane.computed = self._without_lane.popleft(), self._prompt_length
+        self._feed(lane)
 
-    def _likeliest(self, logprobs: Floats) -> tuple[tuple[int, float], ...]:
-        if not (count := self._goal.top_logprobs):
-            return ()
-        best = np.argpartition(-logprobs, count)[:count]
-        return tuple((int(token_id), float(logprobs[token_id])) for token_id in best[np.argsort(-logprobs[best])])
+    def _feed(self, lane: Sequence) -> None:
+        lane.token_ids[self._prompt_length :] = self._completion_of[lane].to_feed
+        lane.first_output = self._prompt_length if self._goal.logprobs else len(lane.token_ids) - 1
 
 
 class ChoiceScorer:
     """The prompt's last row scores every first token. Then lanes rewind to the prompt's end for choice after choice."""
 
-    needs_logits = True
+    needs_logits = is_ready = True
 
     def __init__(self, goal: Score) -> None:
         self._choices = goal.choices
@@ -128,7 +129,7 @@ class ChoiceScorer:
 
 
 class Pooler:
-    needs_logits = False
+    needs_logits, is_ready = False, True
 
     def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
         self._vector = rows[-1] / np.linalg.norm(rows[-1])

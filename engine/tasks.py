@@ -13,6 +13,7 @@ from ..models.layout import Layout, Tiling
 
 TileSource = Literal["prefix_hits", "local_hits", "redis_hits", "disk_hits", "encoded"]
 TokenSource = Literal["local_hits", "redis_hits", "computed"]
+FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,38 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Generate:
-    max_tokens: int
+class Sampling:
+    """How a token is picked. Each default changes nothing."""
+
     temperature: float = 0.0
     top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True)
+class Grammar:
+    source: str  # in llguidance's Lark
+    lead: str  # The white space that the model's replies begin with. The grammar has it, and the answer does not.
+
+
+@dataclass(frozen=True)
+class Generate:
+    max_tokens: int
+    sampling: Sampling = Sampling()
     seed: int | None = None
+    n: int = 1  # answers, from one prefill
+    grammar: Grammar | None = None
     stop: tuple[str, ...] = ()
+    stop_token_ids: tuple[int, ...] = ()
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    logprobs: bool = False
     top_logprobs: int = 0
 
 
@@ -86,10 +113,16 @@ class Sampled:
 
 
 @dataclass(frozen=True)
-class Generated:
+class Completion:
     text: str
-    tokens: tuple[Sampled, ...]
-    finish_reason: Literal["stop", "length"]
+    token_count: int
+    scored: tuple[Sampled, ...]  # each token, if `logprobs` was asked for
+    finish_reason: FinishReason
+
+
+@dataclass(frozen=True)
+class Generated:
+    completions: tuple[Completion, ...]
 
 
 @dataclass(frozen=True)
@@ -116,7 +149,7 @@ class Outcome:
     tokens: Counter[TokenSource] = field(default_factory=Counter)
 
 
-OnText = Callable[[str], object]  # gets the text so far of a task that streams
+OnText = Callable[[tuple[str, ...]], object]  # gets the text so far of each answer of a task that streams
 
 
 class Executor(Protocol):

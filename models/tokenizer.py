@@ -36,8 +36,8 @@ class Tokenizer:
         """Text that spells a special token stays text."""
         return self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return self._compiled.decode(token_ids, skip_special_tokens=True)
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
+        return self._compiled.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
     def token_bytes(self, token_id: int) -> bytes:
         """May be only part of a character."""

@@ -14,16 +14,15 @@ from typing import Self
 from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Precisions, Settings
-from ..engine.tasks import Embed, Executor, Generate, Goal, OnText, Outcome, Prompt, Score, Task
+from ..engine.tasks import Executor, Goal, OnText, Outcome, Prompt, Task
 from ..media.reader import Lease, MediaReader
 from ..models.registry import Model
 from .batch_input import Line
 from .bodies import Body, ChatBody, EmbeddingsBody, parse_body
+from .goals import asked_for, goal_of
 from .prompts import PromptBuilder
 from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
 from .templates import ChatTemplate
-
-DEFAULT_MAX_TOKENS = 256
 
 OnCounts = Callable[[Counter[str]], object]  # is told what one request adds to the stats
 
@@ -89,7 +88,7 @@ class Pipeline:
         if isinstance(body, EmbeddingsBody) and body.input:
             prompts, leases = [self.prompts.from_input(given, body) for given in body.input], dict[str, Lease]()
         else:
-            prompt, leases = self.prompts.from_messages(body.messages or [], body, reader, isinstance(body, ChatBody))
+            prompt, leases = self.prompts.from_messages(body.messages or [], body, reader)
             prompts = [prompt]
         tasks = tuple(Task(new_id(), prompt, self._goal(body, prompt)) for prompt in prompts)
         for task in tasks:
@@ -154,27 +153,11 @@ class Pipeline:
         return response | {"model": self.model_name}
 
     def _goal(self, body: Body, prompt: Prompt) -> Goal:
-        if isinstance(body, EmbeddingsBody):
-            return Embed()
-        limit = body.token_limit
-        if body.structured_outputs and limit != 0:
-            return Score(self.prompts.choice_tokens(body.messages, body.structured_outputs.choice))
-        if limit is None:
-            room = self._model.context_tokens - len(prompt.token_ids)
-            limit = min(DEFAULT_MAX_TOKENS, room) if room > 0 else 1
-        return Generate(limit, body.temperature, body.top_p, body.seed, tuple(body.stop), body.top_logprobs)
+        return goal_of(body, prompt, self._model, self.prompts)
 
     def _fingerprint(self, body: Body, tasks: Sequence[Task]) -> str:
-        """Users' outputs hold these: a field added later must leave them as they are while it has its default."""
-        goal = tasks[0].goal
-        asked: list[object] = [body.cache_salt, body.return_token_ids]
-        if isinstance(body, EmbeddingsBody):
-            asked += ["embed", body.encoding_format]
-        elif isinstance(goal, Generate):
-            asked += ["generate", goal.max_tokens, goal.temperature, goal.top_p, goal.seed, goal.stop]
-            asked += [body.logprobs, goal.top_logprobs]
-        elif body.structured_outputs:
-            asked += ["score", body.structured_outputs.choice]
+        """Users' outputs hold these, so they must stay as they are."""
+        asked = asked_for(body, tasks[0].goal)
         prompts = [[task.prompt.token_ids, [span.digest for span in task.prompt.spans]] for task in tasks]
         weights = self._model.id.vision_digest, self._model.id.language_digest
         return digest(

@@ -1,49 +1,27 @@
-"""OpenAI request bodies. A field that is not listed here is refused, so none can be silently ignored."""
+"""OpenAI request bodies."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, ValidationError, field_validator, model_validator
 
 from ..configs.errors import RequestError, describe
 from ..models.layout import Kind
+from .formats import ResponseFormat, StructuredOutputs
+from .records import Flag, Label, Number, Record, Text, Whole
 
 CHAT_URL = "/v1/chat/completions"
 EMBEDDINGS_URL = "/v1/embeddings"
-MAX_CHOICES = 1000
+MAX_ANSWERS = 128
 MAX_INPUTS = 2048
 MAX_FPS = 240
 MAX_FRAMES = 768
 MEDIA_FIELDS = ("image_url", "video_url")
 MAX_PARTS = 4096  # messages of a request, and parts of a message
-_MAX_FIELDS = 200
-_MAX_LABEL_CHARACTERS = 4096
+_MAX_LISTED = 1024  # biased tokens, stop tokens or tools
+_GUIDED_FIELDS = {"guided_choice": "choice", "guided_json": "json", "guided_regex": "regex"}  # vLLM's older names
 
-Text = Annotated[str, Field(min_length=1)]
-Label = Annotated[str, Field(max_length=_MAX_LABEL_CHARACTERS)]
-Whole = Annotated[int, Field(strict=False)]  # 10.0 and "10" too, as vLLM takes them and data frames write them
-Number = Annotated[float, Field(strict=False, allow_inf_nan=False)]
 TokenIds = Annotated[list[int], Field(min_length=1, fail_fast=True)]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True)
-
-    # Fields that cannot change the answer, and fields that cannot as long as they have these values.
-    harmless: ClassVar[frozenset[str]] = frozenset()
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_fields_without_effect(cls, fields: Any) -> Any:
-        if not isinstance(fields, dict):
-            raise ValueError("should be a JSON object")
-        if len(fields) > _MAX_FIELDS:
-            raise ValueError(f"has more than {_MAX_FIELDS} fields")
-        return {
-            name: value
-            for name, value in fields.items()
-            if value is not None and name not in cls.harmless and value not in cls.neutral.get(name, ())
-        }
+Bias = Annotated[Number, Field(ge=-100, le=100)]
 
 
 class ImageUrl(Record):
@@ -65,7 +43,7 @@ def _wrap_bare_url(value: Any) -> Any:
 
 
 class ImagePart(Record):
-    harmless = frozenset({"uuid"})  # a client's name for a file proves nothing about its content
+    harmless = frozenset({"uuid", "prompt_cache_breakpoint"})  # A client's name for a file proves nothing about it.
     kind: ClassVar[Kind] = "image"
 
     type: Literal["image_url"]
@@ -84,11 +62,14 @@ MediaPart = ImagePart | VideoPart
 
 
 class TextPart(Record):
+    harmless = frozenset({"prompt_cache_breakpoint"})
+
     type: Literal["text"]
     text: str
 
 
 class Message(Record):
+    harmless = frozenset({"prompt_cache_breakpoint", "parsed"})  # The second is the `openai` client's copy of a reply.
     neutral: ClassVar = {"tool_calls": ([],), "annotations": ([],)}
 
     role: Literal["system", "developer", "user", "assistant"]
@@ -117,14 +98,10 @@ class ProcessorOptions(VideoOptions):
     max_pixels: Whole | None = Field(default=None, ge=1, le=1 << 30)
 
 
-class StructuredOutputs(Record):
-    choice: list[Text] = Field(min_length=1, max_length=MAX_CHOICES)
-
-
 class CommonBody(Record):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"}
-        | {"prompt_cache_key", "prompt_cache_retention", "parallel_tool_calls"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls"}
     )
 
     model: str | None = None
@@ -135,48 +112,54 @@ class CommonBody(Record):
 
 class ChatBody(CommonBody):
     neutral: ClassVar = {
-        "n": (1,),
         "stream": (False,),
-        "tools": ([],),
-        "tool_choice": ("none", "auto"),
-        "frequency_penalty": (0,),
-        "presence_penalty": (0,),
-        "repetition_penalty": (1,),
-        "top_k": (0, -1),
-        "min_p": (0,),
-        "logit_bias": ({},),
+        "top_k": (-1,),
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
-        "add_generation_prompt": (True,),
         "best_of": (1,),
         "length_penalty": (1,),
-        "min_tokens": (0,),
-        "stop_token_ids": ([],),
         "bad_words": ([],),
-        "chat_template_kwargs": ({},),
-        **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens"], (True,)),
-        **dict.fromkeys(["echo", "ignore_eos", "use_beam_search", "add_special_tokens"], (False,)),
-        **dict.fromkeys(["continue_final_message", "include_stop_str_in_output"], (False,)),
+        "spaces_between_special_tokens": (True,),
+        **dict.fromkeys(["echo", "use_beam_search", "add_special_tokens", "include_stop_str_in_output"], (False,)),
     }
 
     messages: Messages
+    add_generation_prompt: Flag | None = None
+    continue_final_message: Flag = False
+    chat_template_kwargs: dict[str, JsonValue] = Field({}, max_length=_MAX_LISTED)
+    tools: list[dict[str, JsonValue]] = Field([], max_length=_MAX_LISTED)
+    tool_choice: Literal["none", "auto"] = "auto"
+
+    n: Whole = Field(1, ge=1, le=MAX_ANSWERS)
     max_tokens: Whole | None = Field(None, ge=0)
     max_completion_tokens: Whole | None = Field(None, ge=0)
+    min_tokens: Whole = Field(0, ge=0)
+    stop: list[Annotated[Label, Field(min_length=1)]] = Field([], max_length=16)
+    stop_token_ids: list[int] = Field([], max_length=_MAX_LISTED)
+    ignore_eos: Flag = False
+    skip_special_tokens: Flag = True
     logprobs: bool = False
     top_logprobs: Whole = Field(0, ge=0, le=20)
-    stop: list[Annotated[Label, Field(min_length=1)]] = Field([], max_length=16)
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+
+    seed: Whole | None = None
     temperature: Number = Field(0.0, ge=0, le=2)
     top_p: Number = Field(1.0, ge=0, le=1)
-    seed: Whole | None = None
-    structured_outputs: StructuredOutputs | None = None
+    top_k: Whole = Field(0, ge=0)
+    min_p: Number = Field(0.0, ge=0, le=1)
+    frequency_penalty: Number = Field(0.0, ge=-2, le=2)
+    presence_penalty: Number = Field(0.0, ge=-2, le=2)
+    repetition_penalty: Number = Field(1.0, ge=0.01, le=100)
+    logit_bias: dict[Whole, Bias] = Field({}, max_length=_MAX_LISTED)
 
     @model_validator(mode="before")
     @classmethod
-    def _read_guided_choice(cls, fields: Any) -> Any:
-        """vLLM's older spelling."""
-        if isinstance(fields, dict) and fields.get("guided_choice") and not fields.get("structured_outputs"):
-            return fields | {"structured_outputs": {"choice": fields["guided_choice"]}, "guided_choice": None}
-        return fields
+    def _read_guided_fields(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict) or fields.get("structured_outputs"):
+            return fields
+        guided = {new: fields[old] for old, new in _GUIDED_FIELDS.items() if fields.get(old) is not None}
+        return fields | dict.fromkeys(_GUIDED_FIELDS) | {"structured_outputs": guided} if guided else fields
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -189,11 +172,42 @@ class ChatBody(CommonBody):
             raise ValueError("max_tokens and max_completion_tokens differ: give one")
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs: true")
-        if self.structured_outputs:
-            for name in ("logprobs", "stop", "temperature"):
-                if getattr(self, name):
-                    raise ValueError(f"{name} is not supported with structured_outputs, which scores every choice")
+        if self.token_limit is not None and self.min_tokens > self.token_limit:
+            raise ValueError("min_tokens is more than max_tokens")
+        if self.response_format and self.structured_outputs:
+            raise ValueError("give either response_format or structured_outputs")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError("give either continue_final_message or add_generation_prompt")
+        if self.tools and self.tool_choice != "none":
+            raise ValueError('tools are never called, so they need tool_choice: "none"')
+        endings = ("stop", "stop_token_ids", "min_tokens", "ignore_eos")
+        if self.form:
+            self._refuse(endings, "a schema or regex, which decides where the answer ends")
+        if self.choices:
+            others = ("logprobs", "temperature", "n", "logit_bias", "continue_final_message")
+            penalties = ("frequency_penalty", "presence_penalty", "repetition_penalty")
+            self._refuse(endings + others + penalties, "structured_outputs.choice, which scores every choice")
+            if not self.asks_for_reply:
+                raise ValueError("structured_outputs.choice needs add_generation_prompt")
         return self
+
+    def _refuse(self, names: tuple[str, ...], cause: str) -> None:
+        for name in names:
+            if getattr(self, name) != ChatBody.model_fields[name].default:
+                raise ValueError(f"{name} is not supported with {cause}")
+
+    @property
+    def choices(self) -> list[str] | None:
+        return self.structured_outputs.choice if self.structured_outputs else None
+
+    @property
+    def form(self) -> ResponseFormat | StructuredOutputs | None:
+        """What a generated answer must keep to."""
+        return None if self.choices else self.response_format or self.structured_outputs
+
+    @property
+    def asks_for_reply(self) -> bool:
+        return not self.continue_final_message and self.add_generation_prompt is not False
 
     @property
     def token_limit(self) -> int | None:

@@ -16,12 +16,14 @@ from ..media.reader import Lease, MediaReader, media_name
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
-from .bodies import CommonBody, MediaPart, Message, TextPart, VideoPart
+from .bodies import ChatBody, CommonBody, MediaPart, Message, TextPart, VideoPart
 from .templates import ChatTemplate
 
 # Set after each character of users' text that could begin a special token, until the template's own special tokens
 # have been found. A lone surrogate, so no valid text holds one.
 _GUARD = "\ud800"
+_END = "\ud801"  # Another, which shows where a message's text ends in what the template writes.
+_OWN_VARIABLES = ("messages", "add_generation_prompt", "tools")
 _MAX_CHARACTERS_A_TOKEN = 128  # text past this cannot fit the context, and is refused without being tokenised
 _REMEMBERED_LAYOUTS = 256
 
@@ -35,6 +37,10 @@ class PlacedItem(NamedTuple):
 
 def media_parts(messages: Sequence[Message]) -> list[MediaPart]:
     return [part for message in messages for part in message.content if not isinstance(part, TextPart)]
+
+
+def _reply(text: str) -> dict[str, Any]:
+    return {"role": "assistant", "content": [{"type": "text", "text": text}]}
 
 
 class PromptBuilder:
@@ -51,10 +57,10 @@ class PromptBuilder:
         self._layouts_lock = threading.Lock()
 
     def from_messages(
-        self, messages: Sequence[Message], body: CommonBody, reader: MediaReader, ask_for_reply: bool
+        self, messages: Sequence[Message], body: CommonBody, reader: MediaReader
     ) -> tuple[Prompt, dict[str, Lease]]:
         """The prompt, and by digest the very bytes that its digests were taken from."""
-        pieces = self._pieces(messages, ask_for_reply)
+        pieces = self._pieces(messages, body)
         leases: dict[str, Lease] = {}
         items: list[PlacedItem] = []
         for part in media_parts(messages):
@@ -66,11 +72,9 @@ class PromptBuilder:
             self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
         return self._fill(pieces, items, body), leases
 
-    def from_items(
-        self, messages: Sequence[Message], items: Sequence[PlacedItem], body: CommonBody, ask_for_reply: bool
-    ) -> Prompt:
+    def from_items(self, messages: Sequence[Message], items: Sequence[PlacedItem], body: CommonBody) -> Prompt:
         """Reads no media: `items` stand for it."""
-        return self._fill(self._pieces(messages, ask_for_reply), items, body)
+        return self._fill(self._pieces(messages, body), items, body)
 
     def from_input(self, given: str | list[int], body: CommonBody) -> Prompt:
         if isinstance(given, str):
@@ -80,15 +84,14 @@ class PromptBuilder:
             raise RequestError(f"input: token ids go from 0 to {vocabulary - 1}")
         return Prompt(given, cache_salt=body.cache_salt)
 
-    def choice_tokens(self, messages: Sequence[Message], choices: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+    def choice_tokens(self, body: ChatBody, choices: Sequence[str]) -> tuple[tuple[int, ...], ...]:
         """Each choice as the template would write it in a reply, up to the end token."""
-        history = self._plain(messages)
-        lead = self._render(history, ask_for_reply=True)
+        history, variables = self._plain(body.messages), self._variables(body)
+        lead = self._render(history, True, variables)
         found: dict[tuple[int, ...], str] = {}
         for choice in choices:
             self.check_fits(len(choice) // _MAX_CHARACTERS_A_TOKEN, at_least=True)
-            reply = {"role": "assistant", "content": [{"type": "text", "text": choice.translate(self._guards)}]}
-            whole = self._render([*history, reply], ask_for_reply=False)
+            whole = self._render([*history, _reply(choice.translate(self._guards))], False, variables)
             if not whole.startswith(lead):
                 raise RequestError(
                     "the chat template does not write a reply after its own prompt", code="template_error"
@@ -99,6 +102,15 @@ class PromptBuilder:
                 raise RequestError(f"structured_outputs.choice: {choice[:100]!r} {fault}")
             found[tokens] = choice
         return tuple(found)
+
+    def reply_lead(self, body: ChatBody) -> str:
+        """The white space that the template puts between its prompt and a reply's text."""
+        if not body.asks_for_reply:
+            return ""
+        history, variables = self._plain(body.messages), self._variables(body)
+        before_text = self._render([*history, _reply(_END)], False, variables).rpartition(_END)[0]
+        lead = before_text.removeprefix(self._render(history, True, variables))
+        return lead if lead.isspace() else ""
 
     def check_fits(self, prompt_tokens: int, extra_tokens: int = 0, at_least: bool = False) -> None:
         if prompt_tokens + extra_tokens > self._context_tokens:
@@ -135,14 +147,40 @@ class PromptBuilder:
                     self._layouts[digest] = layout
         return PlacedItem(digest, name, tiling, layout), lease
 
-    def _pieces(self, messages: Sequence[Message], ask_for_reply: bool) -> list[str]:
+    def _pieces(self, messages: Sequence[Message], body: CommonBody) -> list[str]:
         """The rendered text, with an item's placeholder at each odd place."""
         parts = media_parts(messages)
-        pieces = self._placeholder_pattern.split(self._render(self._plain(messages), ask_for_reply))
+        text = self._chat_text(body) if isinstance(body, ChatBody) else self._render(self._plain(messages), False, {})
+        pieces = self._placeholder_pattern.split(text)
         if pieces[1::2] != [self._placeholder(part).text for part in parts]:
             fault = f"placed {len(pieces) // 2} of {len(parts)} images and videos, or changed their order"
             raise RequestError(f"the chat template {fault}", code="template_error")
         return pieces
+
+    def _chat_text(self, body: ChatBody) -> str:
+        history, variables = self._plain(body.messages), self._variables(body)
+        if body.continue_final_message:
+            if not isinstance(body.messages[-1].content[-1], TextPart):
+                raise RequestError("continue_final_message: the final message must end with text")
+            history[-1]["content"][-1]["text"] += _END
+        text = self._render(history, body.asks_for_reply, variables)
+        if body.tools and text != self._render(history, body.asks_for_reply, variables | {"tools": body.tools}):
+            raise RequestError("tools are not supported, and this model's chat template would show them")
+        if body.continue_final_message and _END not in text:
+            raise RequestError("the chat template does not write the final message", code="template_error")
+        return text.rpartition(_END)[0] if body.continue_final_message else text
+
+    def _variables(self, body: ChatBody) -> dict[str, Any]:
+        if own := body.chat_template_kwargs.keys() & {*_OWN_VARIABLES, *self._tokenizer.named_tokens}:
+            raise RequestError(f"chat_template_kwargs: {min(own)} cannot be set here")
+        return {name: self._guarded(value) for name, value in body.chat_template_kwargs.items()}
+
+    def _guarded(self, value: Any) -> Any:
+        if isinstance(value, dict):
+            return {self._guarded(name): self._guarded(inner) for name, inner in value.items()}
+        if isinstance(value, list):
+            return [*map(self._guarded, value)]
+        return value.translate(self._guards) if isinstance(value, str) else value
 
     def _fill(self, pieces: list[str], items: Sequence[PlacedItem], body: CommonBody) -> Prompt:
         pieces[1::2] = (item.layout.text for item in items)
@@ -176,9 +214,9 @@ class PromptBuilder:
             for message in messages
         ]
 
-    def _render(self, messages: list[dict[str, Any]], ask_for_reply: bool) -> str:
+    def _render(self, messages: list[dict[str, Any]], ask_for_reply: bool, variables: dict[str, Any]) -> str:
         return self._template.render(
-            messages=messages, add_generation_prompt=ask_for_reply, **self._tokenizer.named_tokens
+            messages=messages, add_generation_prompt=ask_for_reply, **self._tokenizer.named_tokens, **variables
         )
 
     def _tokenize(self, text: str, tile_sizes: Iterator[int]) -> tuple[list[int], list[int]]:

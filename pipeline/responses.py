@@ -18,24 +18,28 @@ Json = dict[str, Any]
 
 
 def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Tokenizer) -> Json:
-    answer = outcome.output
+    answer, choices = outcome.output, list[Json]()
+
+    def add_choice(content: str, **details: object) -> None:
+        choices.append({"index": len(choices), "message": {"role": "assistant", "content": content}, **details})
+
     if isinstance(answer, Generated):
-        content, length = answer.text, len(answer.tokens)
-        logprobs = token_logprobs(answer.tokens, tokenizer) if body.logprobs else None
-        details: Json = {"finish_reason": answer.finish_reason, "logprobs": logprobs}
+        length = sum(completion.token_count for completion in answer.completions)
+        for completion in answer.completions:
+            logprobs = token_logprobs(completion.scored, tokenizer) if body.logprobs else None
+            add_choice(completion.text, finish_reason=completion.finish_reason, logprobs=logprobs)
     else:
-        assert isinstance(answer, Scored) and isinstance(task.goal, Score) and body.structured_outputs
+        assert isinstance(answer, Scored) and isinstance(task.goal, Score) and body.choices
         shares = choice_probabilities(task.goal.choices, answer.logprobs)
-        best = int(np.argmax(shares))
-        content, length = body.structured_outputs.choice[best], len(task.goal.choices[best])
-        rows = zip(body.structured_outputs.choice, answer.logprobs, shares, strict=True)
+        length = len(task.goal.choices[best := int(np.argmax(shares))])
+        rows = zip(body.choices, answer.logprobs, shares, strict=True)
         scores = [{"choice": choice, "logprob": logprob, "prob": share} for choice, logprob, share in rows]
-        details = {"finish_reason": "stop", "logprobs": None, "choice_logprobs": scores}
+        add_choice(body.choices[best], finish_reason="stop", logprobs=None, choice_logprobs=scores)
     return {
         "id": f"chatcmpl-{task.id}",
         "object": "chat.completion",
         "created": int(time.time()),
-        "choices": [{"index": 0, "message": {"role": "assistant", "content": content}, **details}],
+        "choices": choices,
         **_accounting([task], [outcome], length, body.return_token_ids),
     }
 

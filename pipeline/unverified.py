@@ -13,7 +13,7 @@ from ..models.family import Family
 from ..models.layout import Layout, Tiling
 from .answering import Pipeline
 from .batch_input import Line
-from .bodies import Body, ChatBody, parse_body
+from .bodies import Body, parse_body
 from .prompts import PlacedItem, media_parts
 from .responses import Json
 
@@ -64,15 +64,15 @@ class PartialCheck:
 
     def _fingerprint_with(self, items: list[PlacedItem], body: Body, prompt_tokens: int) -> str:
         """For rows without a line fingerprint. They hold each item's digest, so only its layout has to be guessed."""
-        messages, is_chat = body.messages or [], isinstance(body, ChatBody)
-        prompt = self._prompts.from_items(messages, items, body, is_chat)
+        messages = body.messages or []
+        prompt = self._prompts.from_items(messages, items, body)
         # Where a picture is one tile of any size, the length of the prompt gives that size away.
         guessed = [index for index, item in enumerate(items) if item.name == _GUESSED and item.layout.tiles == 1]
         if guessed and (missing := prompt_tokens - len(prompt.token_ids)):
             item = items[guessed[0]]
             layout = replace(item.layout, rows=1, columns=max(1, item.layout.tile_tokens + missing))
             items[guessed[0]] = item._replace(layout=layout)
-            prompt = self._prompts.from_items(messages, items, body, is_chat)
+            prompt = self._prompts.from_items(messages, items, body)
         return self._pipeline.fingerprint(body, prompt)
 
 

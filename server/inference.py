@@ -6,7 +6,7 @@ import json
 import math
 import secrets
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -24,6 +24,8 @@ from ..pipeline.batch_input import parse_object
 from ..pipeline.bodies import CHAT_URL, EMBEDDINGS_URL
 from ..pipeline.responses import Json, error_response
 from .job import server_reader
+
+Texts = tuple[str, ...] | None  # of each answer so far; None once the response is whole
 
 
 def unavailable(error: SetupError) -> RequestError:
@@ -50,11 +52,11 @@ class Inference:
             body, url = parse_object(raw), request.url.path
             is_stream = url == CHAT_URL and body.get("stream") is True and body.pop("stream")
             options = body.pop("stream_options", None) if is_stream else None
-            texts: asyncio.Queue[str | None] = asyncio.Queue()  # the text so far; None once it is whole
+            texts: asyncio.Queue[Texts] = asyncio.Queue()
             loop = asyncio.get_running_loop()
 
-            def tell(text: str | None) -> None:
-                loop.call_soon_threadsafe(texts.put_nowait, text)
+            def tell(so_far: Texts) -> None:
+                loop.call_soon_threadsafe(texts.put_nowait, so_far)
 
             counts: Counter[str] = Counter()
             task_id, response = await to_thread.run_sync(
@@ -127,33 +129,39 @@ class _Stream(StreamingResponse):
 
 
 async def _events(
-    head: Json, text: str | None, texts: asyncio.Queue[str | None], response: Future[Json], with_usage: bool
+    head: Json, so_far: Texts, texts: asyncio.Queue[Texts], response: Future[Json], with_usage: bool
 ) -> AsyncIterator[str]:
+    sent: defaultdict[int, str] = defaultdict(str)  # by the answer's index
+
     def event(**fields: object) -> str:
         return f"data: {json.dumps(head | {'object': 'chat.completion.chunk'} | fields)}\n\n"
 
-    def delta(content: Json, **details: object) -> str:
-        return event(choices=[{"index": 0, "delta": content, "finish_reason": None, **details}])
+    def deltas(index: int, text: str, **details: object) -> Iterator[str]:
+        choice = {"index": index, "finish_reason": None}
+        if index not in sent:
+            yield event(choices=[choice | {"delta": {"role": "assistant", "content": ""}}])
+        if text.startswith(sent[index]) and (details or text != sent[index]):  # After a death, a text begins again.
+            yield event(choices=[choice | {"delta": {"content": text[len(sent[index]) :]}, **details}])
+            sent[index] = text
 
-    sent = ""
-    yield delta({"role": "assistant", "content": ""})
-    while text is not None:
-        if len(text) > len(sent) and text.startswith(sent):  # after a worker's death, the text begins again
-            yield delta({"content": text[len(sent) :]})
-            sent = text
-        text = await texts.get()
+    while so_far is not None:
+        for index, text in enumerate(so_far):
+            for delta in deltas(index, text):
+                yield delta
+        so_far = await texts.get()
     if response.cancelled():
         return
     try:
         whole = response.result()
-        details = dict(whole["choices"][0])
-        if not (content := details.pop("message")["content"]).startswith(sent):
+        if not all(whole["choices"][index]["message"]["content"].startswith(text) for index, text in sent.items()):
             raise RequestError("a worker died, and its successor wrote another text", 500, "worker_died")
     except (RequestError, SetupError) as error:
         failure = unavailable(error) if isinstance(error, SetupError) else error
         yield f"data: {json.dumps(error_response(failure))}\n\n"
         return
-    yield delta({"content": content[len(sent) :]}, **details)
+    for details in map(dict, whole["choices"]):
+        for delta in deltas(details.pop("index"), details.pop("message")["content"], **details):
+            yield delta
     if with_usage:
         yield event(choices=[], usage=whole["usage"], prefill_pool=whole["prefill_pool"])
     yield "data: [DONE]\n\n"

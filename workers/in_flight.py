@@ -77,7 +77,7 @@ class InFlight(Generic[Held]):
         if isinstance(event, Finished):
             _settle(submitted.future, event.result)
         elif submitted.on_text:
-            submitted.on_text(event.text)
+            submitted.on_text(event.texts)
 
     def fail(self, error: SetupError) -> None:
         """Fails every task, and all that are added later."""

@@ -41,15 +41,23 @@ def test_users_text_stays_text(rig, parts):
     "fields, name",
     [
         ({"tools": [{"type": "function"}]}, "tools"),
-        ({"n": 2}, "n"),
+        ({"n": 129}, "n"),
         ({"stream": True}, "stream"),
-        ({"frequency_penalty": 0.5}, "frequency_penalty"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"frequency_penalty": 5}, "frequency_penalty"),
+        ({"response_format": {"type": "json_schema"}}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "stop": "}"}, "stop"),
+        ({"response_format": {"type": "json_object"}, "guided_regex": "a"}, "structured_outputs"),
+        ({"logit_bias": {"99999": 1}}, "logit_bias"),
+        ({"stop_token_ids": [-1]}, "stop_token_ids"),
+        ({"min_tokens": 4}, "min_tokens"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "add_generation_prompt"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+        ({"guided_choice": ["a", "b"], "n": 2, "logprobs": False, "top_logprobs": 0}, "n"),
         ({"max_tokenz": 3}, "max_tokenz"),
         ({"max_tokens": 3.5}, "max_tokens"),
         ({"max_completion_tokens": 4}, "max_completion_tokens"),
         ({"logprobs": False}, "top_logprobs"),
-        ({"structured_outputs": {"regex": "a"}}, "regex"),
+        ({"structured_outputs": {"grammar": "a"}}, "grammar"),
         ({"mm_processor_kwargs": {"do_resize": False}}, "do_resize"),
         ({"messages": messages({"type": "input_audio"})}, "input_audio"),
         ({"messages": messages(image(1)), "mm_processor_kwargs": {"size": {"longest_edge": 9999}}}, "longest_edge"),
@@ -63,7 +71,11 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(rig, fields, name):
 
 def test_fields_without_effect_leave_the_fingerprint_alone(rig):
     extras = dict(n=1, stream=False, presence_penalty=0.0, user="u", stop=None, temperature=0, model=rig.settings.model)
-    assert rig.prepare(chat("Hi", **extras)).fingerprint == rig.prepare(chat("Hi")).fingerprint
+    extras |= dict(prompt_cache_options={"ttl": "1h"}, tools=[{"type": "function"}], tool_choice="none", ignore_eos=0)
+    assert (
+        rig.prepare(chat({"type": "text", "text": "Hi", "prompt_cache_breakpoint": {}}, **extras)).fingerprint
+        == rig.prepare(chat("Hi")).fingerprint
+    )
 
 
 @pytest.mark.parametrize("limit, temperature", [(3.0, 1), ("3", "1.0")])
@@ -75,6 +87,11 @@ def test_numbers_may_be_written_as_a_data_frame_or_a_csv_leaves_them(rig, limit,
 def test_the_fingerprint_follows_all_that_decides_the_answer(rig, new_rig, tmp_path):
     body = chat(image(1), "Hi")
     changes = [dict(max_tokens=4), dict(temperature=1), dict(seed=1), dict(stop="x"), dict(top_logprobs=1), {}]
+    changes += [{name: 2} for name in ("n", "top_k", "min_tokens", "frequency_penalty", "presence_penalty")]
+    changes += [dict(min_p=0.5), dict(repetition_penalty=2), dict(logit_bias={"5": 1}), dict(logit_bias={"5": 2})]
+    changes += [dict(stop_token_ids=[5]), dict(ignore_eos=True), dict(skip_special_tokens=False)]
+    changes += [dict(guided_regex="a"), dict(guided_regex="b"), dict(continue_final_message=True)]
+    changes += [dict(guided_json={"properties": dict.fromkeys(order, True)}) for order in ("ab", "ba")]
     bodies = [body | change for change in changes] + [chat(image(2), "Hi"), chat(image(1), "Ho")]
     (tmp_path / "t.jinja").write_text("!" + TEMPLATE)
     found = [rig.prepare(body).fingerprint for body in bodies]
@@ -84,6 +101,21 @@ def test_the_fingerprint_follows_all_that_decides_the_answer(rig, new_rig, tmp_p
     ]
     assert len(set(found)) == len(found)
     assert new_rig(chunk_tokens=3).prepare(body).fingerprint in found
+
+
+def test_a_final_message_is_continued_where_its_text_ends(rig):
+    talk = [*messages("Hi"), {"role": "assistant", "content": "It is a "}]
+    found = tokens(rig, chat(messages=talk, continue_final_message=True))
+    assert found == [256, *b"User: Hi", 257, *b"\nAssistant: It is a "]
+
+
+def test_a_templates_variables_stay_text_and_tools_that_it_would_show_are_refused(new_rig, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ style.tone[0] if style }}{{ tools | length if tools }}" + TEMPLATE)
+    rig = new_rig(chat_template=tmp_path / "t.jinja")
+    found = tokens(rig, chat("Hi", chat_template_kwargs={"style": {"tone": ["<image>"]}}))
+    assert found == [*b"<image>", *tokens(rig, chat("Hi"))]
+    with pytest.raises(RequestError, match="tools are not supported"):
+        rig.prepare(chat("Hi", tools=[{"type": "function"}], tool_choice="none"))
 
 
 def test_another_model_is_a_404(rig):

@@ -1,0 +1,103 @@
+"""One generated answer, as it grows."""
+
+import numpy as np
+
+from ..models.registry import Model
+from .attention import Floats
+from .grammars import Matcher
+from .logits import log_softmax, penalised, pick
+from .tasks import Completion, FinishReason, Generate, Sampled
+
+
+class GrowingCompletion:
+    """Its tokens can be ahead of the model, since those that a grammar forces are known without asking it."""
+
+    def __init__(self, goal: Generate, index: int, model: Model, prompt: set[int], matcher: Matcher | None) -> None:
+        self._goal, self._tokenizer, self._prompt, self._matcher = goal, model.tokenizer, prompt, matcher
+        self._end_tokens = {*goal.stop_token_ids, *(() if goal.ignore_eos else model.end_tokens)}
+        seed = None if goal.seed is None else goal.seed % 2**64
+        self._random = np.random.default_rng([seed, index] if index and seed is not None else seed)
+        self._tokens: list[int] = []
+        self._scored: list[Sampled] = []
+        self._characters_before_stops = 0  # those of the first `min_tokens`
+        self._finish_reason: FinishReason | None = None if goal.max_tokens else "length"
+
+    @property
+    def done(self) -> bool:
+        return bool(self._finish_reason) and not self._has_unscored
+
+    @property
+    def to_feed(self) -> list[int]:
+        """The tokens that the model has to see. Nothing follows an answer's last one."""
+        return self._tokens[:-1] if self._finish_reason else self._tokens
+
+    def read(self, rows: Floats) -> None:
+        """The logits after each token fed since the last call. Without `logprobs`, only the last of them is given."""
+        for logits in rows:
+            if not self._has_unscored and not self._finish_reason:
+                self._extend(logits)
+            if self._has_unscored:
+                self._score(logits)
+
+    def result(self) -> Completion:
+        assert self._finish_reason
+        return Completion(self._text()[0], len(self._tokens), tuple(self._scored), self._finish_reason)
+
+    def settled_text(self) -> str:
+        """Without an end that may yet become a stop string, or another character."""
+        text = self._text()[0].rstrip("\ufffd")
+        return text[: max(0, len(text) + 1 - max(map(len, self._goal.stop), default=1))]
+
+    @property
+    def _has_unscored(self) -> bool:
+        return self._goal.logprobs and len(self._scored) < len(self._tokens)
+
+    def _extend(self, logits: Floats) -> None:
+        if self._tokens or not self._take_forced():
+            self._take([self._pick(logits)])
+            self._take_forced()
+
+    def _take_forced(self) -> bool:
+        if forced := self._matcher.forced() if self._matcher and not self._finish_reason else []:
+            self._take(forced[: self._goal.max_tokens - len(self._tokens)])
+        return bool(forced)
+
+    def _pick(self, logits: Floats) -> int:
+        scores = penalised(logits, self._goal.sampling, self._prompt, self._tokens)
+        if len(self._tokens) < self._goal.min_tokens:
+            scores[list(self._end_tokens)] = -np.inf
+        if self._matcher:
+            scores = np.where(self._matcher.allowed(), scores, np.float32(-np.inf))
+        return pick(scores, self._goal.sampling, self._random)
+
+    def _take(self, token_ids: list[int]) -> None:
+        self._tokens += token_ids
+        has_ended = token_ids[-1] in self._end_tokens
+        if self._matcher and not has_ended:
+            self._matcher.advance(token_ids)
+            has_ended = self._matcher.is_complete
+        if self._goal.stop and len(self._tokens) <= self._goal.min_tokens:
+            self._characters_before_stops = len(self._whole_text())
+        if has_ended or (self._goal.stop and self._text()[1]):
+            self._finish_reason = "stop"
+        elif len(self._tokens) == self._goal.max_tokens:
+            self._finish_reason = "length"
+
+    def _score(self, logits: Floats) -> None:
+        """By the model's own logits, before any option or grammar."""
+        logprobs, token_id, count = log_softmax(logits), self._tokens[len(self._scored)], self._goal.top_logprobs
+        best = np.argpartition(-logprobs, count)[:count] if count else np.zeros(0, int)
+        top = tuple((int(rival), float(logprobs[rival])) for rival in best[np.argsort(-logprobs[best])])
+        self._scored.append(Sampled(token_id, float(logprobs[token_id]), top))
+
+    def _whole_text(self) -> str:
+        has_end_token = bool(self._tokens) and self._tokens[-1] in self._end_tokens
+        text = self._tokenizer.decode(self._tokens[: -1 if has_end_token else None], self._goal.skip_special_tokens)
+        return text.removeprefix(self._goal.grammar.lead) if self._goal.grammar else text
+
+    def _text(self) -> tuple[str, bool]:
+        """Up to the first stop string, and whether there is one."""
+        text = self._whole_text()
+        found = (text.find(stop, max(0, self._characters_before_stops + 1 - len(stop))) for stop in self._goal.stop)
+        cuts = [cut for cut in found if cut >= 0]
+        return text[: min(cuts, default=None)], bool(cuts)

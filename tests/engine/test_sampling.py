@@ -1,0 +1,75 @@
+"""The options that shape a generated answer."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from prefill_pool.engine.logits import penalised, truncated
+from prefill_pool.engine.tasks import Sampling
+from tests.parity.logits_cases import ANSWER, CASES, PROMPT, logits_of
+from tests.support.samples import assert_same, chat, image, words
+
+END = 257
+
+
+def ids(response):
+    return [token["bytes"] for token in response["choices"][0]["logprobs"]["content"]]
+
+
+def test_the_options_agree_with_transformers_logits_processors():
+    expected = json.loads((Path(__file__).parents[1] / "parity" / "logits-processors.json").read_text())
+    for seed, (options, wanted) in enumerate(zip(CASES, expected, strict=True)):
+        sampling = Sampling(**{"temperature": 1.0} | options)
+        scores = truncated(penalised(logits_of(seed), sampling, PROMPT, ANSWER), sampling)
+        np.testing.assert_allclose(scores, [-np.inf if s is None else s for s in wanted], atol=1e-4, err_msg=options)
+
+
+def test_frequency_and_presence_follow_openais_formula_and_spare_the_prompt():
+    scores = penalised(np.zeros(4, np.float32), Sampling(frequency_penalty=0.5, presence_penalty=2), [0], [1, 2, 2])
+    assert scores.tolist() == [0, -2.5, -3, 0]
+
+
+@pytest.mark.parametrize("option", [{"top_k": 1}, {"min_p": 1}, {"top_p": 0}])
+def test_sampling_from_one_token_is_greedy(rig, option):
+    greedy = chat("Hi", max_tokens=12)
+    assert_same([rig.answer(greedy | {"temperature": 2} | option)], [rig.answer(greedy)])
+
+
+@pytest.mark.parametrize("penalty", ["frequency_penalty", "presence_penalty", "repetition_penalty"])
+def test_a_penalty_breaks_up_a_loop(rig, penalty):
+    looping = chat("Hi", max_tokens=60, ignore_eos=True)
+    plain, penalty = rig.together(looping, looping | {penalty: 2})
+    assert len({*map(bytes, ids(penalty))}) > len({*map(bytes, ids(plain))})
+
+
+@pytest.mark.parametrize("settings", [{}, {"attention": "plain"}, {"kv_cache_bytes": 6 * 32 * 512, "chunk_tokens": 7}])
+def test_several_answers_take_one_prefill_whether_or_not_there_is_room_for_lanes(new_rig, alone, settings):
+    body = chat(image(1), "Hi", max_tokens=12, temperature=1, seed=5)
+    [one], [several] = alone(body), alone(body | {"n": 4})
+    rig = new_rig(**settings)
+    got = rig.answer(body | {"n": 4})
+    assert words(got) == words(several) and len(set(words(got))) == 4 and words(got)[:1] == words(one)
+    assert_same(*([{"choices": [choice]} for choice in each["choices"]] for each in (got, several)))
+    assert rig.counts["prompt_tokens.computed"] == got["usage"]["prompt_tokens"] == one["usage"]["prompt_tokens"]
+    assert got["usage"]["completion_tokens"] == sum(len(choice["logprobs"]["content"]) for choice in got["choices"])
+    assert [choice["index"] for choice in got["choices"]] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "fields, text, reason, tokens",
+    [
+        ({}, "", "stop", 1),
+        ({"skip_special_tokens": False}, "", "stop", 1),
+        ({"min_tokens": 2}, "aa", "stop", 3),
+        ({"ignore_eos": True}, "", "length", 4),
+        ({"ignore_eos": True, "skip_special_tokens": False}, "<end_of_utterance>" * 4, "length", 4),
+        ({"ignore_eos": True, "skip_special_tokens": False, "stop": "of_"}, "<end_", "stop", 1),
+        ({"logit_bias": {"97": 100}, "stop_token_ids": [97]}, "", "stop", 1),
+        ({"logit_bias": {"97": 100}, "stop": "a", "min_tokens": 2}, "aa", "stop", 3),
+    ],
+)
+def test_where_an_answer_ends(rig, fields, text, reason, tokens):
+    response = rig.answer(chat("Hi", max_tokens=4, logit_bias={str(END): 100, "97": 50}) | fields)
+    assert (words(response), response["usage"]["completion_tokens"]) == ([(text, reason)], tokens)
