@@ -1,13 +1,24 @@
 """A question as a request, and a response as an answer."""
 
 import csv
+import json
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, NamedTuple, Self
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, StringConstraints, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    PositiveInt,
+    StringConstraints,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from ..configs.errors import SetupError, describe
 from ..configs.settings import Detail
@@ -20,11 +31,17 @@ Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 
 
 class Question(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, populate_by_name=True)
 
     text: Text
     choices: Annotated[tuple[Text, ...], Field(min_length=2, max_length=MAX_CHOICES)] | None = None
     max_tokens: PositiveInt | None = None
+    name: Text | None = None  # of its column in a wide table
+    json_schema: dict[str, JsonValue] | None = Field(default=None, alias="schema")  # pydantic has taken `schema`
+    system: Text | None = None
+
+    def __hash__(self) -> int:
+        return hash((self.text, self.choices, self.name))
 
     @field_validator("choices")
     @classmethod
@@ -33,19 +50,50 @@ class Question(BaseModel):
             raise ValueError(f"{max(choices, key=choices.count)!r} is there twice")
         return choices
 
+    @model_validator(mode="after")
+    def _refuse_two_forms(self) -> Self:
+        if self.choices and self.json_schema is not None:
+            raise ValueError("give either choices or a schema")
+        return self
+
+    @property
+    def identity(self) -> list[object]:
+        """All that decides the answer, for a custom id. Users' saved rows hold these, so they must stay as they are."""
+        plain: list[object] = [self.text, self.choices, self.max_tokens]
+        if self.system is None and self.json_schema is None:
+            return plain
+        return [*plain, self.system, json.dumps(self.json_schema)]  # as text, since the order of its fields matters
+
     def body(self, url: str, kind: Kind, detail: Detail | None = None) -> Json:
         """The picture comes first, so that questions share its KV. Listing the choices would cost accuracy."""
         source = {"url": url, "detail": detail or "auto"}
         content = [{"type": f"{kind}_url", f"{kind}_url": source}, {"type": "text", "text": self.text}]
-        goal = (
-            {"structured_outputs": {"choice": list(self.choices)}} if self.choices else {"max_tokens": self.max_tokens}
-        )
-        return {"messages": [{"role": "user", "content": content}], **goal}
+        system = [{"role": "system", "content": self.system}] if self.system else []
+        return {"messages": [*system, {"role": "user", "content": content}], **self._goal()}
+
+    def _goal(self) -> Json:
+        if self.choices:
+            return {"structured_outputs": {"choice": list(self.choices)}}
+        if self.json_schema is None:
+            return {"max_tokens": self.max_tokens}
+        form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": self.json_schema}}
+        return {"max_tokens": self.max_tokens, "response_format": form}
+
+
+class Reading(NamedTuple):
+    """What an answer offers beyond its five fields."""
+
+    value: Any = None
+    scores: dict[str, float] | None = None
+    cut: bool = False
 
 
 @dataclass(frozen=True)
 class Answer:
     """Either `answer` or `error` is None."""
+
+    # Programs make rows of `asdict`, `astuple` and `vars`, so the reading has a slot that none of them sees.
+    __slots__ = ("__dict__", "__weakref__", "_reading")
 
     file: str
     question: str
@@ -56,35 +104,79 @@ class Answer:
     @classmethod
     def given(cls, file: str, question: Question, response: Json) -> Self:
         reply = response["choices"][0]
-        probability = max((choice["prob"] for choice in reply.get("choice_logprobs") or []), default=None)
-        return cls(file, question.text, reply["message"]["content"].strip(), probability)
+        text, cut = reply["message"]["content"].strip(), reply["finish_reason"] == "length"
+        scores = {choice["choice"]: choice["prob"] for choice in reply.get("choice_logprobs") or []}
+        try:
+            value = None if cut else text if question.json_schema is None else json.loads(text)
+        except ValueError as error:
+            return cls(file, question.text, error=f"the answer {text!r} cannot be read as JSON: {error}")
+        probability = max(scores.values(), default=None)
+        return cls.read_as(Reading(value, scores or None, cut), file, question.text, text, probability)
 
     @classmethod
     def failed(cls, file: str, question: Question, url: str, message: str) -> Self:
         return cls(file, question.text, error=message.replace(media_name(url), file))
 
+    @classmethod
+    def read_as(cls, reading: Reading, *fields: Any) -> Self:
+        answer = cls(*fields)
+        object.__setattr__(answer, "_reading", reading)
+        return answer
+
+    @property
+    def value(self) -> Any:
+        """The answer, parsed if its question has a schema. None if it was cut or failed."""
+        return self._read().value
+
+    @property
+    def scores(self) -> dict[str, float] | None:
+        """The probability of each choice, if there are any."""
+        return self._read().scores
+
+    @property
+    def cut(self) -> bool:
+        """Whether the answer ended at its token limit."""
+        return self._read().cut
+
+    def _read(self) -> Reading:
+        return getattr(self, "_reading", None) or Reading(self.answer)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.read_as, (self._read(), *astuple(self))
+
 
 class _QuestionFile(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    system: Text | None = None
     question: list[Question]
 
 
-def questions_from(texts: Sequence[str], choices: Sequence[str] | None, max_tokens: int | None) -> list[Question]:
+def questions_from(
+    texts: Sequence[str],
+    choices: Sequence[str] | None,
+    max_tokens: int | None,
+    system: str | None = None,
+    schema: Json | None = None,
+) -> list[Question]:
+    shared = {"choices": choices, "max_tokens": max_tokens, "system": system, "schema": schema}
     try:
-        return [Question.model_validate({"text": text, "choices": choices, "max_tokens": max_tokens}) for text in texts]
+        return [Question.model_validate({"text": text, **shared}) for text in texts]
     except ValidationError as error:
         raise SetupError(f"bad question: {describe(error)}") from None
 
 
 def read_questions(path: Path) -> list[Question]:
     try:
-        return _QuestionFile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig"))).question
+        file = _QuestionFile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except ValidationError as error:
-        form = "Each [[question]], counted from 0, has a text, and may have choices or max_tokens."
+        form = (
+            "Each [[question]], counted from 0, has a text, and may have a name, max_tokens, and choices or a schema."
+        )
         raise SetupError(f"{path}: {describe(error)}. {form}") from None
     except (OSError, ValueError) as error:
         raise SetupError(f"cannot read {path} as TOML in UTF-8: {error}") from None
+    return [question.model_copy(update={"system": question.system or file.system}) for question in file.question]
 
 
 def split_choices(listed: str) -> list[str]:

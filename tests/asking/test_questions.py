@@ -1,0 +1,55 @@
+"""Questions as requests, and responses as answers."""
+
+import copy
+import dataclasses
+import json
+import pickle
+
+import pytest
+
+from prefill_pool.asking.questions import Answer, Question, questions_from, read_questions
+from prefill_pool.cache.keys import canonical
+from prefill_pool.configs.errors import SetupError
+
+SCHEMA = {"type": "object", "properties": {"z": {"type": "integer", "maximum": 9}, "a": {"type": "boolean"}}}
+TOML = """system = "Be brief."
+[[question]]
+name = "facts"
+text = "What?"
+schema = {type = "object", properties = {z = {type = "integer", maximum = 9}, a = {type = "boolean"}}}
+"""
+
+
+def response(content, finish_reason="stop", **more):
+    return {"choices": [{"message": {"content": content}, "finish_reason": finish_reason, **more}]}
+
+
+def test_a_file_and_arguments_give_one_request_with_its_fields_in_order(tmp_path):
+    (path := tmp_path / "q.toml").write_text(TOML)
+    [read], [given] = read_questions(path), questions_from(["What?"], None, None, "Be brief.", SCHEMA)
+    body = read.body("a.png", "image")
+    assert read.name == "facts" and body == given.body("a.png", "image") and len({read, given, given}) == 2
+    assert body["messages"][0] == {"role": "system", "content": "Be brief."}
+    assert json.dumps(body["response_format"]["json_schema"]["schema"]) == json.dumps(SCHEMA)
+    with pytest.raises(SetupError, match="either choices or a schema"):
+        questions_from(["What?"], ["a", "b"], None, schema=SCHEMA)
+
+
+def test_an_identity_holds_what_changes_the_answer_and_no_more():
+    turned = SCHEMA | {"properties": dict(reversed(SCHEMA["properties"].items()))}
+    forms = [{}, {"system": "S"}, {"schema": SCHEMA}, {"schema": turned}]
+    assert len({canonical(Question(text="Q", **form).identity) for form in forms}) == len(forms)
+    assert Question(text="Q", name="n", max_tokens=3).identity == ["Q", None, 3]
+
+
+def test_an_answer_offers_more_than_its_five_fields_and_hides_that_from_rows():
+    scores = [{"choice": "a", "prob": 0.75}, {"choice": "b", "prob": 0.25}]
+    chosen = Answer.given("f", Question(text="Q", choices=["a", "b"]), response("a", choice_logprobs=scores))
+    typed = Answer.given("f", Question(text="Q", schema=SCHEMA), response('{"z": 1}'))
+    cut = Answer.given("f", Question(text="Q", schema=SCHEMA), response('{"z', "length"))
+    wanted = [("a", {"a": 0.75, "b": 0.25}, False), ({"z": 1}, None, False), (None, None, True), (None, None, False)]
+    for answer, reading in zip([chosen, typed, cut, Answer("f", "Q", error="bad")], wanted, strict=True):
+        for twin in (answer, pickle.loads(pickle.dumps(answer)), copy.deepcopy(answer)):
+            assert (twin.value, twin.scores, twin.cut) == reading
+            assert twin == Answer(*dataclasses.astuple(answer)) and vars(twin) == dataclasses.asdict(answer)
+            assert len(vars(twin)) == 5
