@@ -140,8 +140,10 @@ def test_a_servers_ray_can_be_found_and_its_loss_during_a_batch_ends_the_server(
         # Both find the private Ray unaided, though its session lies in a folder of ours.
         batch = write_batch(tmp_path / "joined.jsonl", [chat("Hi", max_tokens=1)])
         joined = [COMMAND, "run", batch, "-o", tmp_path / "joined.out", "--pool", "default"]
-        subprocess.run(joined, check=True)
-        subprocess.run([Path(COMMAND).with_name("ray"), "job", "submit", "--", *joined], check=True)
+        on_loopback = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # or Ray looks for this machine's outer address
+        subprocess.run(joined, env=on_loopback | os.environ, check=True, timeout=40)
+        submit = [Path(COMMAND).with_name("ray"), "job", "submit", "--", *joined]
+        subprocess.run(submit, env=os.environ | on_loopback, check=True, timeout=60)
         bodies = [chat(f"{line}", max_tokens=900 if line % 20 else 1) for line in range(500)]
         server.await_batch(server.create_batch(tmp_path / "in.jsonl", bodies), lambda now: now.request_counts.completed)
         process, said = psutil.Process(server.process.pid), server.log.read_text()

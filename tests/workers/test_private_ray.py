@@ -100,6 +100,10 @@ def test_among_several_rays_only_the_last_that_ray_start_made_is_joined_unnamed(
     (tmp_path / "ray" / "ray_current_cluster").write_text("127.0.0.1:7002")
     with ray_connection("auto"):
         assert inits == ["auto"]
+    monkeypatch.delenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", raising=False)
+    monkeypatch.setattr(psutil, "process_iter", lambda: [raylet(7001)])
+    with ray_connection("auto"):
+        assert inits[-1] == "[::ffff:127.0.0.1]:7001"  # which Ray does not swap for the machine's outer address
 
 
 def test_a_ray_that_fails_to_start_is_a_setup_error_and_leaves_no_folder(inits, monkeypatch):

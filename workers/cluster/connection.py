@@ -26,6 +26,7 @@ NAMESPACE = "prefill-pool"
 
 _GCS_PATIENCE = "RAY_gcs_rpc_server_reconnect_timeout_s"  # After so long without a GCS, Ray ends the process with 1.
 _DEFAULT_GCS_PATIENCE_S = 60
+_CLUSTERS_ALLOWED = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # With 0, as in a private Ray's jobs, Ray stays on loopback.
 _SHUTDOWN_TIMEOUT_S = 15
 
 _lock = threading.Lock()
@@ -122,7 +123,7 @@ def _connected(address: str, job_server: bool, verbose: bool) -> Iterator[None]:
 
                     stack.enter_context(private_ray(job_server, verbose, options))
                 else:
-                    ray.init(address, **options)
+                    ray.init(_kept_on_loopback(address), **options)
         except SetupError:
             raise
         except Exception as error:
@@ -146,9 +147,22 @@ def _disconnect(address: str) -> None:
 
 def _refuse_to_guess() -> None:
     """Among several, Ray prefers the last that `ray start` made, and otherwise takes any."""
-    running = {address for process in psutil.process_iter() if (address := _raylet_address(process))}
+    running = _running_addresses()
     if len(running) > 1 and _last_started_address() not in running:
         raise SetupError(f"several Rays run on this machine ({', '.join(sorted(running))}): name one with --address")
+
+
+def _kept_on_loopback(address: str) -> str:
+    """Ray swaps 127.0.0.1 for this machine's outer address, where no private Ray listens. It keeps this spelling."""
+    running = _running_addresses()
+    meant = next(iter(running)) if address == "auto" and len(running) == 1 else address
+    if meant in running and meant.startswith("127.0.0.1:") and os.environ.get(_CLUSTERS_ALLOWED) != "0":
+        return meant.replace("127.0.0.1", "[::ffff:127.0.0.1]")
+    return address
+
+
+def _running_addresses() -> set[str]:
+    return {address for process in psutil.process_iter() if (address := _raylet_address(process))}
 
 
 def _last_started_address() -> str | None:

@@ -26,7 +26,11 @@ _OBJECT_STORE_BYTES = 1 << 30
 def private_ray(job_server: bool, verbose: bool, options: Mapping[str, Any]) -> Iterator[None]:
     """Starts Ray with these options of `ray.init`. The caller shuts it down before leaving."""
     with Remains(keeps_logs=verbose) as remains:
-        with _adjusted_ray(verbose), remains.noting_daemons(), environment(quiet_head_environment(remains.folder)):
+        with (
+            _adjusted_ray(verbose),
+            remains.noting_daemons(),
+            environment(quiet_head_environment(remains.folder) | remains.variables),
+        ):
             ray.init(
                 "local",
                 include_dashboard=job_server,

@@ -32,6 +32,8 @@ class Remains:
         parent = parent if len(bytes(parent)) <= _LONGEST_PARENT else Path("/tmp")
         parent.mkdir(parents=True, exist_ok=True)
         self.folder = Path(tempfile.mkdtemp(prefix="ray-", dir=parent))
+        # Ray's processes leave temporary files too. They go in the folder, unless that moves them to another place.
+        self.variables = {"TMPDIR": str(self.folder)} if parent == Path(tempfile.gettempdir()) else {}
         self._watcher = subprocess.Popen(
             ["/bin/sh", "-c", _WATCHER, "" if keeps_logs else self.folder],
             bufsize=0,
