@@ -36,6 +36,8 @@ class _Stop:
     def _on_signal(self, *_: object) -> None:
         if self._asked_at_s is None:
             self._asked_at_s = time.monotonic()
+            # The signal may have ended Ray's daemons too, which its C++ would lament. We write to a copy of stderr.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
             raise KeyboardInterrupt
         if time.monotonic() - self._asked_at_s > _ECHO_S:
             os._exit(STOPPED)
@@ -104,7 +106,7 @@ def _secure_streams() -> None:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
     sys.stdout = _text(_Stream(1, BrokenPipeError), like=sys.stdout)
-    sys.stderr = _text(_Stream(2, OSError), like=sys.stderr)
+    sys.stderr = _text(_Stream(os.dup(2), OSError), like=sys.stderr)
 
 
 def _text(stream: _Stream, like: Any) -> io.TextIOWrapper:
