@@ -2,12 +2,14 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from ..asking.questions import Answer, questions_from
-from ..asking.stream import Medium, stream_answers
+from pydantic import BaseModel
+
+from ..asking.questions import Answer, Question, questions_from
+from ..asking.stream import Media, stream_answers
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import load_settings
 from ..media.reader import ALLOW_ALL, MediaReader
@@ -46,16 +48,21 @@ class Pool:
 
     def ask(
         self,
-        media: Medium | Iterable[Medium],
+        media: Media,
         question: str,
         *more_questions: str,
         choices: Sequence[str] | None = None,
         max_tokens: int | None = None,
+        system: str | None = None,
+        schema: dict[str, Any] | type[BaseModel] | None = None,
     ) -> Iterator[Answer]:
-        """One answer for each item and question, in that order. `media` is a folder, one item or any number."""
-        questions = questions_from([question, *more_questions], choices, max_tokens)
-        window = _ITEMS_A_WORKER * max(1, len(self._client.snapshot().workers))
-        return stream_answers(self._pipeline, media, questions, window)
+        """One answer for each item and question, in that order.
+
+        `media` is a folder, one item, or any number of items or of pairs `(id, item)`.
+        `schema` is a JSON schema, or a pydantic model, whose instance each answer's `value` then is.
+        """
+        questions = questions_from([question, *more_questions], choices, max_tokens, system, schema)
+        return self._ask(media, questions, schema if isinstance(schema, type) else None)
 
     def answer(self, body: dict[str, Any], url: str = CHAT_URL) -> dict[str, Any]:
         """Answers one request body, or raises `RequestError`. Calls from several threads run side by side."""
@@ -81,6 +88,12 @@ class Pool:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _ask(
+        self, media: Media, questions: Sequence[Question], model: type[BaseModel] | None = None
+    ) -> Iterator[Answer]:
+        window = _ITEMS_A_WORKER * max(1, len(self._client.snapshot().workers))
+        return stream_answers(self._pipeline, media, questions, window, model)
 
     def _run(self, batch: Batch, limit: int | None, on_progress: OnProgress | None) -> Result:
         return self._session.run(batch, MediaReader(ALLOW_ALL, batch.input_path.absolute().parent), limit, on_progress)

@@ -50,6 +50,11 @@ class Question(BaseModel):
             raise ValueError(f"{max(choices, key=choices.count)!r} is there twice")
         return choices
 
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _describe_model(cls, schema: object) -> object:
+        return schema.model_json_schema() if isinstance(schema, type) and issubclass(schema, BaseModel) else schema
+
     @model_validator(mode="after")
     def _refuse_two_forms(self) -> Self:
         if self.choices and self.json_schema is not None:
@@ -157,7 +162,7 @@ def questions_from(
     choices: Sequence[str] | None,
     max_tokens: int | None,
     system: str | None = None,
-    schema: Json | None = None,
+    schema: Json | type[BaseModel] | None = None,
 ) -> list[Question]:
     shared = {"choices": choices, "max_tokens": max_tokens, "system": system, "schema": schema}
     try:

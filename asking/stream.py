@@ -6,11 +6,14 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
+import numpy as np
+from numpy.typing import NDArray
 from PIL import Image
+from pydantic import BaseModel, ValidationError
 
-from ..configs.errors import RequestError
+from ..configs.errors import RequestError, describe
 from ..media.content import content_of
 from ..media.pictures import Picture, picture_bytes
 from ..media.reader import ALLOW_ALL, MediaReader, is_local, media_name
@@ -21,9 +24,12 @@ from ..pipeline.lines import start_line
 from ..pipeline.responses import Json
 from .asked import Asked
 from .folder import MediaFile, find_media, kind_by_name, of_kinds
-from .questions import Answer, Question
+from .questions import Answer, Question, Reading
 
-Medium = str | os.PathLike[str] | bytes | Image.Image
+Medium = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
+Media = Medium | Iterable[Medium | tuple[object, Medium]]  # a pair is a caller's id and its item
+
+_CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 
 
 class _Source(NamedTuple):
@@ -34,39 +40,60 @@ class _Source(NamedTuple):
 
 
 class _Waiting(NamedTuple):
+    file: str  # the caller's id, or else the source's name
     asked: Asked
     row: Future[Json | None]
 
 
 def stream_answers(
-    pipeline: Pipeline, media: Medium | Iterable[Medium], questions: Sequence[Question], window: int
+    pipeline: Pipeline, media: Media, questions: Sequence[Question], window: int, model: type[BaseModel] | None = None
 ) -> Iterator[Answer]:
-    """Reads `media` at most `window` items ahead. Closing the iterator cancels those."""
+    """Reads `media` at most `window` items ahead. Closing the iterator cancels those.
+
+    With a `model`, each answer's value is an instance of it.
+    """
     waiting: deque[_Waiting] = deque()
     try:
-        for source in _sources(media, pipeline):
-            waiting += _start(pipeline, source, questions)
+        for file, source in _sources(media, pipeline):
+            waiting += _start(pipeline, file, source, questions)
             while waiting and (waiting[0].row.done() or len(waiting) >= window * len(questions)):
-                yield _take_first(waiting)
+                yield _take_first(waiting, model)
         while waiting:
-            yield _take_first(waiting)
+            yield _take_first(waiting, model)
     finally:
         for unanswered in waiting:
             unanswered.row.cancel()
 
 
-def _sources(media: Medium | Iterable[Medium], pipeline: Pipeline) -> Iterator[_Source]:
+def _sources(media: Media, pipeline: Pipeline) -> Iterator[tuple[str, _Source]]:
     if isinstance(media, str | os.PathLike) and os.path.isdir(media):  # noqa: PTH112  (Path's raises on a long URL)
-        files = of_kinds(find_media(Path(media)), pipeline.kinds)
-        return (_Source(file.name, file.url, file.kind) for file in files)
-    several = [media] if isinstance(media, str | os.PathLike | bytes | Image.Image) else media
-    return (_source(medium, f"item {index}", "video" in pipeline.kinds) for index, medium in enumerate(several))
+        for file in of_kinds(find_media(Path(media)), pipeline.kinds):
+            yield file.name, _Source(file.name, file.url, file.kind)
+        return
+    for index, item in enumerate(_items(media)):
+        id_, medium = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
+        source = _source(medium, f"item {index}", "video" in pipeline.kinds)
+        yield source.name if id_ is None else str(id_), source
 
 
-def _source(medium: Medium, name: str, takes_video: bool) -> _Source:
-    if isinstance(medium, Image.Image):
+def _items(media: Media) -> Iterable[object]:
+    if isinstance(media, str | os.PathLike | bytes | Image.Image):
+        return [media]
+    return [media] if _holds_pixels(media) and media.ndim < 4 else media
+
+
+def _holds_pixels(value: object) -> TypeGuard[NDArray[Any]]:
+    """Other arrays hold items, such as the paths in a data frame's column."""
+    return isinstance(value, np.ndarray) and value.dtype.kind in "buif" and value.shape != (0,)
+
+
+def _source(medium: object, name: str, takes_video: bool) -> _Source:
+    if medium is None:  # an empty cell, which must not end a whole table
+        return _Source(name, name, "image", _unreadable(name, "it is None"))
+    if isinstance(medium, Image.Image) or _holds_pixels(medium):
         try:
-            return _Source(name, name, "image", picture_bytes(medium, name))
+            picture = medium if isinstance(medium, Image.Image) else _picture_of(medium, name)
+            return _Source(name, name, "image", picture_bytes(picture, name))
         except RequestError as error:
             return _Source(name, name, "image", error)
     if isinstance(medium, bytes):
@@ -76,7 +103,22 @@ def _source(medium: Medium, name: str, takes_video: bool) -> _Source:
     if isinstance(medium, str | os.PathLike):
         file = MediaFile.at(Path(medium), Path(medium))
         return _Source(file.name, file.url, file.kind)
-    raise TypeError(f"{name} is a {type(medium).__name__}, not a path, bytes or a Pillow image")
+    raise TypeError(f"{name} is a {type(medium).__name__}, not a path, bytes, a Pillow image or an array of pixels")
+
+
+def _picture_of(pixels: NDArray[Any], name: str) -> Image.Image:
+    """Another layout or range could only be guessed at, and a wrong guess would give a wrong answer."""
+    if not pixels.size or not (pixels.ndim == 2 or (pixels.ndim == 3 and pixels.shape[2] in _CHANNELS)):
+        raise _unreadable(name, f"its shape is {pixels.shape}, not (height, width) or (height, width, 1, 3 or 4)")
+    if pixels.dtype.kind in "bf" and pixels.min() >= 0 and pixels.max() <= 1:
+        pixels = np.rint(pixels * np.float32(255)).astype(np.uint8)
+    if pixels.dtype != np.uint8:
+        raise _unreadable(name, f"its {pixels.dtype} values are neither uint8 nor floats from 0 to 1")
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def _unreadable(name: str, cause: str) -> RequestError:
+    return RequestError(f"cannot read {name}: {cause}", code="media_error")
 
 
 def _is_picture(data: bytes) -> bool:
@@ -85,17 +127,24 @@ def _is_picture(data: bytes) -> bool:
     return False
 
 
-def _start(pipeline: Pipeline, source: _Source, questions: Sequence[Question]) -> Iterator[_Waiting]:
+def _start(pipeline: Pipeline, file: str, source: _Source, questions: Sequence[Question]) -> Iterator[_Waiting]:
     """One read serves all questions. The next item is read anew, even under the same name."""
     held = {source.url: content_of(source.content)} if isinstance(source.content, bytes) else {}
     reader = MediaReader(ALLOW_ALL, Path.cwd(), held).for_job()
     for question in questions:
         asked = Asked(source._replace(content=None), question)  # the pool holds the bytes for as long as it needs them
         line = Line(None, fault=source.content) if isinstance(source.content, RequestError) else asked.line()
-        yield _Waiting(asked, start_line(pipeline, 1, line, reader))
+        yield _Waiting(file, asked, start_line(pipeline, 1, line, reader))
 
 
-def _take_first(waiting: deque[_Waiting]) -> Answer:
+def _take_first(waiting: deque[_Waiting], model: type[BaseModel] | None) -> Answer:
     row = waiting[0].row.result()  # it stays there while we wait, so that an interrupt cancels it too
     assert row
-    return waiting.popleft().asked.answer(row)
+    file, asked, _ = waiting.popleft()
+    given = asked.answer(row)
+    try:
+        value = model.model_validate_json(given.answer) if model and given.answer and not given.cut else given.value
+    except ValidationError as error:  # a model's own validators can ask for more than its schema does
+        return Answer(file, given.question, error=f"{given.answer} is no valid {error.title}: {describe(error)}")
+    reading = Reading(value, given.scores, given.cut)
+    return Answer.read_as(reading, file, given.question, given.answer, given.probability, given.error)

@@ -4,16 +4,32 @@ import itertools
 import subprocess
 import sys
 from pathlib import Path
+from typing import Literal
 
+import numpy as np
 import pytest
 from PIL import Image
+from pydantic import BaseModel, ConfigDict, model_validator
 
 from prefill_pool.api import Pool, SetupError
 from tests.support.clips import clip_bytes, footage
-from tests.support.samples import drawing, write_pictures
+from tests.support.samples import choose, drawing, image, write_pictures
 from tests.support.tiny_model import write_tiny_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+class Pet(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    kind: Literal["cat", "dog"]
+    asleep: bool
+
+
+class Unicorn(Pet):
+    @model_validator(mode="after")
+    def _refuse(self):
+        raise ValueError("there are none")
 
 
 def python(*arguments):
@@ -42,6 +58,48 @@ class TestOnePool:
         assert [answer.file for answer in (first, *others)] == [name, str(path), str(path), "item 2", "item 3"]
         assert [answer.probability for answer in others] == pytest.approx([first.probability] * 4, abs=1e-4)
         assert pool.stats()["tiles"]["encoded"] == encoded
+
+    def test_an_array_is_the_picture_with_its_pixels(self, pool):
+        def chances(media):
+            return [answer.scores["cat"] for answer in pool.ask(media, "Which?", choices=["cat", "dog"])]
+
+        rgb, grey = np.asarray(drawing(1)), np.asarray(drawing(1).convert("L"))
+        [of_rgb, of_grey], encoded = chances([drawing(1), drawing(1).convert("L")]), pool.stats()["tiles"]["encoded"]
+        for media, wanted in [
+            (rgb, [of_rgb]),
+            (np.stack([rgb, rgb]), [of_rgb, of_rgb]),
+            ([rgb / 255, np.asfortranarray(rgb), grey, grey[..., None]], [of_rgb, of_rgb, of_grey, of_grey]),
+        ]:
+            assert chances(media) == pytest.approx(wanted, abs=1e-4)
+        assert pool.stats()["tiles"]["encoded"] == encoded
+        doubtful = [rgb.transpose(2, 0, 1), rgb.astype(float), rgb.astype(int), rgb * np.nan, rgb[:0], None]
+        for index, answer in enumerate(pool.ask(doubtful, "What?")):
+            assert answer.error.startswith(f"cannot read item {index}: it")
+
+    def test_ids_name_the_answers_and_decide_nothing(self, pool, tmp_path):
+        drawing(2).save(path := tmp_path / "a.png")
+        pairs = [("007", drawing(1)), ("007", path), (0, "absent.png")]
+        named = list(pool.ask(pairs, "Which?", choices=["cat", "dog"]))
+        plain = pool.ask(np.array([drawing(1), path], dtype=object), "Which?", choices=["cat", "dog"])
+        assert [answer.file for answer in named] == ["007", "007", "0"] and "absent.png" in named[2].error
+        assert [answer.scores for answer in named[:2]] == [pytest.approx(answer.scores, abs=1e-4) for answer in plain]
+
+    def test_a_system_prompt_is_a_first_message(self, pool):
+        body = choose(image(1), "Which?", choices=["cat", "dog"])
+        body["messages"].insert(0, {"role": "system", "content": "Be brief."})
+        wanted = {score["choice"]: score["prob"] for score in pool.answer(body)["choices"][0]["choice_logprobs"]}
+        [told], [untold] = (
+            pool.ask(drawing(1), "Which?", choices=["cat", "dog"], system=s) for s in ("Be brief.", None)
+        )
+        assert told.scores == pytest.approx(wanted, abs=1e-4) != untold.scores
+
+    def test_a_model_gives_the_instance_of_what_its_schema_gives(self, pool):
+        def asked(schema, max_tokens=80):
+            return next(pool.ask(drawing(1), "What?", schema=schema, max_tokens=max_tokens))
+
+        assert asked(Pet).value == Pet(**asked(Pet.model_json_schema()).value)
+        assert (short := asked(Pet, max_tokens=2)).cut and short.value is None and short.answer
+        assert "is no valid Unicorn: there are none" in asked(Unicorn).error
 
     def test_a_video_is_taken_as_a_path_or_as_bytes(self, pool, tmp_path):
         (path := tmp_path / "clip.mp4").write_bytes(clip_bytes(footage(2)))
