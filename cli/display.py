@@ -78,11 +78,16 @@ def progress_bar(first_step: str) -> Iterator[Callable[["Progress"], None]]:
         yield show
 
 
-def print_summary(progress: "Progress", output: Path) -> None:
+def print_summary(progress: "Progress", output: Path | None, token_limit: str) -> None:
+    """`token_limit` is how the user sets an answer's length in this command."""
     kept = f", {progress.kept} kept from before" if progress.kept else ""
-    console.print(f"{progress.answered} answered{kept}, {progress.failed} failed in {progress.seconds:.1f} s: {output}")
+    place = f": {output}" if output else ""
+    console.print(f"{progress.answered} answered{kept}, {progress.failed} failed in {progress.seconds:.1f} s{place}")
     if progress.first_error:
         console.print(f"The first failure: {progress.first_error}")
+    if progress.cut:
+        count = "1 answer was" if progress.cut == 1 else f"{progress.cut} answers were"
+        console.print(f"{count} cut at the token limit: raise {token_limit}. The first: {progress.first_cut}")
     if progress.tiles:
         console.print(f"{progress.tiles} tiles, {progress.tiles_encoded} encoded: {progress.hit_rate:.0%} hits")
     if progress.left and progress.seconds_left is not None:

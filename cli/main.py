@@ -78,7 +78,7 @@ def run(input: Input, output: Output, stats: Stats = None, limit: Limit = None, 
         _check_stats_path(stats, input, output)
         with progress_bar("starting workers") as show:
             result = api.run(input, output, limit=limit, on_progress=show, **settings)
-        _conclude(result, output, stats)
+        _conclude(result, output, stats, "max_tokens")
 
 
 @app.command()
@@ -107,7 +107,7 @@ def submit(input: Input, output: Output, server: Server, api_key: ApiKey = None)
 
         with progress_bar("uploading") as show:
             result = submit(input, output, Remote(server, api_key), show)
-        _conclude(result, output, None)
+        _conclude(result, output, None, "max_tokens")
 
 
 @app.command()
@@ -151,8 +151,10 @@ def _check_stats_path(stats: Path | None, *others: Path) -> None:
         raise SetupError(f"--stats {stats} must be a file of its own, in a folder that exists")
 
 
-def _conclude(result: "Result", output: Path, stats: Path | None) -> None:
-    print_summary(result.progress, output)
+def _conclude(
+    result: "Result", output: Path | None, stats: Path | None, token_limit: str = "--max-tokens or max_tokens"
+) -> None:
+    print_summary(result.progress, output, token_limit)
     if stats:
         stats.write_text(json.dumps(result.stats, indent=2) + "\n")
     raise typer.Exit(1 if result.progress.failed else 0)

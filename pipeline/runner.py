@@ -35,6 +35,9 @@ class Progress:
     seconds: float = 0.0
     first_error: str | None = None
     unverified: int = 0  # of those kept: their media could not be read
+    cut: int = 0  # of those answered or kept: they ended at their token limit
+    first_cut: str | None = None
+    first_cut_line: int | None = None
 
     @property
     def left(self) -> int:
@@ -57,7 +60,20 @@ class Progress:
         items = row["response"]["body"]["prefill_pool"]["items"]
         tiles = self.tiles + sum(item["tiles"] for item in items)
         encoded = self.tiles_encoded + sum(item["encoded"] for item in items)
-        return replace(self, answered=self.answered + 1, tiles=tiles, tiles_encoded=encoded, seconds=seconds)
+        progress = replace(self, answered=self.answered + 1, tiles=tiles, tiles_encoded=encoded, seconds=seconds)
+        return progress._noting_cut(row, row["line"])
+
+    def _noting_cut(self, row: Json, line: int) -> "Progress":
+        if not _is_cut(row["response"]["body"]):
+            return self
+        first = min(line, self.first_cut_line or line)
+        return replace(self, cut=self.cut + 1, first_cut=f"line {first}", first_cut_line=first)
+
+
+def _is_cut(response: Json) -> bool:
+    """A request with `max_tokens: 0` ends at its limit too, but has asked for no answer."""
+    reasons = (choice["finish_reason"] for choice in response.get("choices", []))
+    return "length" in reasons and response["usage"]["completion_tokens"] > 0
 
 
 OnProgress = Callable[[Progress], object]
@@ -123,11 +139,12 @@ class Runner:
         if row := finished.row:
             has_media = not row["error"] and row["response"]["body"]["prefill_pool"]["items"]
             self._batch.write(row | {"line_fingerprint": finished.line_fingerprint} if has_media else row)
-        elif finished.unverified_because:
+            return progress
+        progress = progress._noting_cut(self._batch.earlier_row(finished.indexed), finished.indexed.number)
+        if finished.unverified_because:
             self._first_unverified = self._first_unverified or finished.unverified_because
             return replace(progress, unverified=progress.unverified + 1)
-        else:
-            self._batch.confirm(finished.indexed, finished.line_fingerprint)
+        self._batch.confirm(finished.indexed, finished.line_fingerprint)
         return progress
 
     def _start(self, indexed: IndexedLine) -> None:
