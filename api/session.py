@@ -17,7 +17,7 @@ from ..workers.in_process import start_in_process
 from ..workers.protocol import PoolClient
 
 _LINES_A_WORKER = 256  # in the pool at once
-_OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "verbose"}  # of a run that joins a pool
+_OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "served_model_name", "verbose"}  # of a run that joins
 
 IsSmall = Callable[[Collection[str]], bool]  # of a job, given the kinds of media that the model takes
 

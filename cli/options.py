@@ -17,6 +17,7 @@ def _pool_flag(kind: Any, metavar: str, text: str) -> Any:
 # Their defaults stand in the settings, so each is None here.
 _POOL_FLAGS = {
     "model": _pool_flag(str, "ID_OR_FOLDER", "A hub id or a folder."),
+    "served_model_name": _pool_flag(str, "NAME", "What responses and /v1/models call the model."),
     "config": _pool_flag(Path, "FILE.toml", "Settings, which flags and PREFILL_POOL_* variables override."),
     "in_process": _pool_flag(bool, "", "One engine on all cores in this process, without Ray."),
     "workers": _pool_flag(int, "N", "How many workers in all. Any number uses all cores."),
@@ -40,7 +41,8 @@ ApiKey = Annotated[str | None, typer.Option(metavar="K", help="Or PREFILL_POOL_A
 Input = Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")]
 Output = Annotated[Path, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun goes on with it.")]
 Stats = Annotated[Path | None, typer.Option(metavar="FILE", help="Write this run's stats as JSON.")]
-Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Give N answers, and project the rest.")]
+Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Give N answers, and estimate the rest.")]
+DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Answer nothing: count the work, and estimate its time.")]
 
 
 def with_pool_flags(*only: str) -> Callable[[Command], Command]:

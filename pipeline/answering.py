@@ -53,8 +53,8 @@ class Pipeline:
         self._precision = " and ".join(precisions) + " or others" * settings.mixed_precision
         self.prompts, self._detail = PromptBuilder(model, template, settings.detail), settings.detail
         self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder == "f32" else 2)
-        self.model_name, self.kinds = settings.model, tuple(model.family.placeholders)
-        self._model_aliases = {None, settings.model, model.id.source, Path(model.id.source).name}
+        self.model_name, self.kinds = settings.served_model_name or settings.model, tuple(model.family.placeholders)
+        self._model_aliases = {None, self.model_name, settings.model, model.id.source, Path(model.id.source).name}
 
     def through(self, executor: Executor) -> Self:
         """The same pipeline, with its tasks and counts going to another executor."""

@@ -114,7 +114,7 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
     app.include_router(storage_router(files, batches))
     for kind in (RequestError, SetupError, RequestValidationError, HTTPException, OSError, ClientDisconnect):
         app.add_exception_handler(kind, partial(_explain, settings))
-    model: Json = {"id": settings.model, "object": "model", "created": 0, "owned_by": "prefill-pool"}
+    model: Json = {"id": session.pipeline.model_name, "object": "model", "created": 0, "owned_by": "prefill-pool"}
     model |= {"media": session.pipeline.kinds, "fingerprint": inference.system_fingerprint}
     model["max_queued_requests"] = settings.max_queued_requests
 
@@ -159,7 +159,7 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
     return app
 
 
-async def _explain(settings: Settings, _: Request, error: Exception) -> Response:
+async def _explain(settings: Settings, request: Request, error: Exception) -> Response:
     """Every error in OpenAI's form."""
     match error:
         case RequestError():
@@ -172,6 +172,15 @@ async def _explain(settings: Settings, _: Request, error: Exception) -> Response
             return refusal(disk_error(error, f"the state folder {settings.state_dir}"))
         case HTTPException(__cause__=OSError() as cause):  # A large upload waits there while it arrives.
             return refusal(disk_error(cause, f"the temporary folder {tempfile.gettempdir()}"))
+        case HTTPException(status_code=404 | 405):
+            return refusal(_unknown_route(request, error.status_code))
         case HTTPException():
             return refusal(RequestError(error.detail, error.status_code))
     return Response(status_code=499)  # The client has gone, which is not worth a line in the log.
+
+
+def _unknown_route(request: Request, status: int) -> RequestError:
+    paths = request.app.openapi()["paths"]
+    routes = ", ".join(f"{method.upper()} {path}" for path, methods in paths.items() for method in methods)
+    message = f"there is no route {request.method} {request.url.path[:200]}. This server has: {routes}"
+    return RequestError(message, status, "unknown_url")

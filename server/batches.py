@@ -32,7 +32,14 @@ class Batches:
         for path in settings.state_dir.glob("batches/batch_*"):
             self._take_up(BatchFolder(path))
 
-    def create(self, input_file_id: str, endpoint: str, window: str, metadata: dict[str, str] | None) -> Json:
+    def create(
+        self,
+        input_file_id: str,
+        endpoint: str,
+        window: str,
+        metadata: dict[str, str] | None,
+        output_lifetime_s: int | None = None,
+    ) -> Json:
         source = self._files.path(input_file_id)
         if len(self.unfinished()) >= (limit := self._settings.max_queued_batches):
             raise RequestError(f"{limit} batches are unfinished, which is the limit", 429, "queue_full")
@@ -40,6 +47,8 @@ class Batches:
         record |= {"input_file_id": input_file_id, "endpoint": endpoint, "completion_window": window}
         record |= {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
         record |= {"output_file_id": None, "error_file_id": None, "errors": None, "ray_job_id": None}
+        if output_lifetime_s:
+            record["output_expires_after"] = {"anchor": "created_at", "seconds": output_lifetime_s}
         folder = self.folder(record["id"])
         try:
             folder.path.mkdir(parents=True)
@@ -115,7 +124,8 @@ class Batches:
             self._files.delete(file_id)
         if not any(folder.read_rows(failed=kind == "failed")):
             return None
-        self._files.add(rows(), filename, "batch_output", file_id=file_id)
+        lifetime_s = self._record(batch_id).get("output_expires_after", {}).get("seconds")
+        self._files.add(rows(), filename, "batch_output", lifetime_s, file_id)
         return file_id
 
     def _take_up(self, folder: BatchFolder) -> None:

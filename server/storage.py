@@ -15,6 +15,11 @@ from .lists import page, position
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 
 
+class Expiry(BaseModel, extra="forbid"):
+    anchor: Literal["created_at"] = "created_at"  # of the file, and not of its batch
+    seconds: int = Field(ge=1, le=10**10)
+
+
 class NewBatch(BaseModel, extra="forbid"):
     input_file_id: str
     endpoint: Literal["/v1/chat/completions", "/v1/embeddings"]
@@ -22,6 +27,7 @@ class NewBatch(BaseModel, extra="forbid"):
     metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None = Field(
         None, max_length=16
     )
+    output_expires_after: Expiry | None = None
 
 
 def storage_router(files: FileStore, batches: Batches) -> APIRouter:
@@ -57,7 +63,8 @@ def storage_router(files: FileStore, batches: Batches) -> APIRouter:
 
     @router.post("/batches")
     def create_batch(batch: NewBatch) -> Json:
-        return batches.create(batch.input_file_id, batch.endpoint, batch.completion_window, batch.metadata)
+        lifetime_s = batch.output_expires_after.seconds if batch.output_expires_after else None
+        return batches.create(batch.input_file_id, batch.endpoint, batch.completion_window, batch.metadata, lifetime_s)
 
     @router.get("/batches")
     def list_batches(after: str | None = None, limit: Limit = 20) -> Json:
