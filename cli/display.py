@@ -69,7 +69,7 @@ def progress_bar(first_step: str) -> Iterator[Callable[["Progress"], None]]:
             nonlocal logged_s
             done = progress.total - progress.left
             text = f"{done}/{progress.total}  {progress.answered / progress.seconds:.2f} answers/s"
-            text += f"  {progress.hit_rate:.0%} tile hits  {_duration(progress.seconds_left)} left"
+            text += f"  {progress.hit_rate:.0%} tile hits  {duration(progress.seconds_left)} left"
             bar.update(task, completed=done, total=progress.total, description=text)
             if not console.is_terminal and time.monotonic() - logged_s > _LOG_INTERVAL_S:
                 logged_s = time.monotonic()
@@ -90,9 +90,8 @@ def print_summary(progress: "Progress", output: Path | None, token_limit: str) -
         console.print(f"{count} cut at the token limit: raise {token_limit}. The first: {progress.first_cut}")
     if progress.tiles:
         console.print(f"{progress.tiles} tiles, {progress.tiles_encoded} encoded: {progress.hit_rate:.0%} hits")
-    if progress.left and progress.seconds_left is not None:
-        whole = _duration(progress.seconds + progress.seconds_left)
-        console.print(f"{progress.left} are left. At this rate the whole run takes {whole}.")
+    if progress.left:
+        console.print(f"Stopped at the limit, with {progress.left} not looked at.")
 
 
 def print_stats(stats: dict[str, Any]) -> None:
@@ -113,5 +112,5 @@ def print_stats(stats: dict[str, Any]) -> None:
         out.print(notice)
 
 
-def _duration(seconds: float | None) -> str:
+def duration(seconds: float | None) -> str:
     return "-:--:--" if seconds is None else str(timedelta(seconds=round(seconds)))

@@ -2,6 +2,8 @@
 
 import contextlib
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,8 +11,8 @@ import typer
 
 from ..configs.errors import SetupError
 from . import cache
-from .display import console, print_stats, print_summary, progress_bar, user_errors
-from .options import SERVER_OPTION, ApiKey, Input, Limit, Output, Server, Stats, with_pool_flags
+from .display import console, duration, print_stats, print_summary, progress_bar, user_errors
+from .options import SERVER_OPTION, ApiKey, DryRunFlag, Input, Limit, Output, Server, Stats, with_pool_flags
 from .program import Program
 
 if TYPE_CHECKING:
@@ -70,15 +72,28 @@ def ask(
 
 @app.command()
 @with_pool_flags()
-def run(input: Input, output: Output, stats: Stats = None, limit: Limit = None, **settings: Any) -> None:
+def run(
+    input: Input, output: Output, stats: Stats = None, limit: Limit = None, dry_run: DryRunFlag = False, **settings: Any
+) -> None:
     """Answer a batch file."""
     with user_errors():
         from .. import api
+        from ..api.dry_run import DryRun
+        from ..configs.settings import load_settings
+        from ..media.reader import ALLOW_ALL, MediaReader
+        from .estimates import project_rest, report_dry_run
 
         _check_stats_path(stats, input, output)
+        reader = MediaReader(ALLOW_ALL, input.absolute().parent)
+        if dry_run:
+            with progress_bar("counting the work"):
+                estimate = DryRun(load_settings(**settings)).estimate(input, output, reader, limit)
+            return report_dry_run(estimate, stats)
         with progress_bar("starting workers") as show:
             result = api.run(input, output, limit=limit, on_progress=show, **settings)
-        _conclude(result, output, stats, "max_tokens")
+        # A pipe cannot be read again.
+        project = partial(project_rest, load_settings(**settings), input, output, reader) if input.is_file() else None
+        _conclude(result, output, stats, "max_tokens", project)
 
 
 @app.command()
@@ -152,9 +167,17 @@ def _check_stats_path(stats: Path | None, *others: Path) -> None:
 
 
 def _conclude(
-    result: "Result", output: Path | None, stats: Path | None, token_limit: str = "--max-tokens or max_tokens"
+    result: "Result",
+    output: Path | None,
+    stats: Path | None,
+    token_limit: str = "--max-tokens or max_tokens",
+    project_rest: Callable[[], None] | None = None,
 ) -> None:
     print_summary(result.progress, output, token_limit)
     if stats:
         stats.write_text(json.dumps(result.stats, indent=2) + "\n")
+    if result.progress.left and project_rest:
+        project_rest()
+    elif result.progress.left and result.progress.seconds_left is not None:
+        console.print(f"At this rate, cache hits included, they take {duration(result.progress.seconds_left)}.")
     raise typer.Exit(1 if result.progress.failed else 0)

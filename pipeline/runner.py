@@ -14,6 +14,7 @@ from .answering import Pipeline
 from .batch import Batch, IndexedLine
 from .batch_input import Line
 from .lines import start_line
+from .pace import Pace
 from .responses import Json
 from .unverified import PartialCheck, unverified_notice
 
@@ -38,6 +39,7 @@ class Progress:
     cut: int = 0  # of those answered or kept: they ended at their token limit
     first_cut: str | None = None
     first_cut_line: int | None = None
+    paced_s: float | None = None  # what `seconds_left` is, in a run that knows which lines have earlier answers
 
     @property
     def left(self) -> int:
@@ -49,6 +51,8 @@ class Progress:
 
     @property
     def seconds_left(self) -> float | None:
+        if self.paced_s is not None:
+            return self.paced_s
         return self.left * self.seconds / self.answered if self.answered else None
 
     def _after(self, row: Json | None, seconds: float) -> "Progress":
@@ -106,6 +110,7 @@ class Runner:
 
     def run(self, limit: int | None = None, on_progress: OnProgress | None = None) -> Progress:
         """Runs until every line has a row, or `limit` lines have got a new one."""
+        pace = Pace(self._batch.total, sum(bool(indexed.answered_as) for indexed in self._batch.indexed_lines()))
         progress, started_s = Progress(self._batch.total), time.monotonic()
         indexed_lines, unfinished = self._batch.indexed_lines(), 0
         readers = ThreadPoolExecutor(_READERS, "reader")
@@ -121,7 +126,9 @@ class Runner:
                 if isinstance(finished, BaseException):
                     raise finished
                 unfinished -= 1
-                progress = self._record(finished, progress)._after(finished.row, time.monotonic() - started_s)
+                row, seconds = finished.row, time.monotonic() - started_s
+                pace.observe(seconds, bool(finished.indexed.answered_as), row is None, bool(row and not row["error"]))
+                progress = replace(self._record(finished, progress)._after(row, seconds), paced_s=pace.seconds_left)
                 if on_progress:
                     on_progress(progress)
         finally:

@@ -1,0 +1,132 @@
+"""Says what a run would still have to do, and how long this machine would take over it."""
+
+import contextlib
+import shutil
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..cache.keys import Producer
+from ..cache.presence import Presence
+from ..configs.errors import SetupError
+from ..configs.settings import Settings
+from ..engine.costs import DecoderCosts, EncoderCosts, measure_decoder, measure_encoder
+from ..engine.devices import DTYPES
+from ..engine.tasks import OnText, Outcome, Task
+from ..media.reader import MediaReader
+from ..models.registry import load_model, load_same_model
+from ..pipeline.answering import Pipeline, load_template
+from ..pipeline.batch import Batch
+from ..pipeline.responses import Json
+from ..pipeline.workload import WorkCounter, Workload
+from ..workers.local import place_here
+from ..workers.redis_access import RedisAccess
+from .session import Session
+
+_USUAL_ANSWER_TOKENS = 64  # where no earlier answer says otherwise
+
+
+@dataclass(frozen=True)
+class Estimate:
+    work: Workload
+    cache_bytes: int  # for all tiles of the work, cached or not
+    seconds: float
+    longest_s: float  # if every answer runs to its token limit
+
+    def document(self) -> Json:
+        counts = {name: round(getattr(self.work, name)) for name in ("requests", "tiles", "tiles_cached")}
+        return counts | {"cache_bytes": self.cache_bytes, "seconds": round(self.seconds, 3)}
+
+
+class DryRun:
+    """It needs Ray only to ask a named pool for its model and settings."""
+
+    def __init__(self, settings: Settings) -> None:
+        began_s = time.monotonic()
+        if settings.pool:
+            with contextlib.ExitStack() as stack:
+                session = Session.join(settings, stack)
+            pool, self.pipeline = session.client.config, session.pipeline.through(_NoPool())
+            self._model, self._settings, self._precisions = load_same_model(pool.model), pool.settings, pool.precisions
+        else:
+            self._model, self._settings = load_model(settings.model, settings.weights), settings
+            self._precisions = place_here(settings).devices.precisions
+            template = load_template(self._model, settings)
+            self.pipeline = Pipeline(self._model, template, settings, self._precisions, _NoPool())
+        self._loading_s = time.monotonic() - began_s
+
+    def estimate(
+        self, requests: Path, rows: Path | None, reader: MediaReader, limit: int | None = None, sample: bool = False
+    ) -> Estimate:
+        """Of the first `limit` lines whose answer `rows` lacks. With `sample`, a long batch is read only in part."""
+        settings, model = self._settings, self._model
+        producer = Producer.of(model.id.vision_digest, model.id.language_digest, *self._precisions)
+        caches = Presence(RedisAccess.checked(settings.redis).tier, settings.cache_dir, settings.disk_cache_bytes)
+        counter = WorkCounter(self.pipeline, reader, producer, caches.cached_tiles, settings.prefix_cache)
+        with _rehearsal(requests, rows) as batch:
+            work = counter.count(batch, limit, sample)
+        encoder, decoder = EncoderCosts(), DecoderCosts()
+        if work.requests:
+            devices = place_here(settings).devices
+            decoder = measure_decoder(model, devices.decoder, settings)
+            if work.tile_tokens_to_encode:
+                encoder = measure_encoder(model, devices.encoder, work.specimens)
+        fixed_s = self._loading_s + work.reading_s + _prefill_seconds(work, encoder, decoder)
+        expected = {limit: _expected_tokens(work, limit) for limit in work.free_answers}
+        at_most = {limit: float(limit) for limit in work.free_answers}
+        token_bytes = model.family.decoder.input_width * DTYPES[self._precisions.encoder].itemsize
+        return Estimate(
+            work,
+            cache_bytes=round(work.tile_tokens * token_bytes),
+            seconds=fixed_s + _decode_seconds(work, expected, decoder, settings.max_running),
+            longest_s=fixed_s + _decode_seconds(work, at_most, decoder, settings.max_running),
+        )
+
+
+def _prefill_seconds(work: Workload, encoder: EncoderCosts, decoder: DecoderCosts) -> float:
+    encoding_s = work.items_to_decode * encoder.item_s + work.tile_tokens_to_encode * encoder.token_s
+    prefill_s = work.items_to_decode * decoder.step_s + work.prefill_tokens * decoder.prefill_token_s
+    return encoder.start_s + decoder.start_s + encoding_s + prefill_s
+
+
+def _decode_seconds(work: Workload, lengths: Mapping[int, float], costs: DecoderCosts, max_running: int) -> float:
+    """Running answers share their steps. While tiles are encoded, there is a step after each, however few run."""
+    tokens = sum(count * max(0, lengths[limit] - 1) for limit, count in work.free_answers.items())
+    steps = max(tokens / max_running, work.tiles - work.tiles_cached) + max(lengths.values(), default=0)
+    return min(steps, tokens) * costs.step_s + tokens * costs.decode_token_s
+
+
+def _expected_tokens(work: Workload, limit: int) -> float:
+    if answers := work.earlier_answers[limit]:
+        return work.earlier_tokens[limit] / answers
+    return min(limit, _USUAL_ANSWER_TOKENS)
+
+
+@contextlib.contextmanager
+def _rehearsal(requests: Path, rows: Path | None) -> Iterator[Batch]:
+    """With a copy for its output, since opening a batch creates that file, locks it and mends a torn row."""
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder).resolve() / "rows.jsonl"
+        if rows and rows.exists():
+            if not rows.is_file():
+                raise SetupError(f"the output {rows} is not a regular file")
+            shutil.copyfile(rows, copy)
+        try:
+            with Batch(requests, copy) as batch:
+                yield batch
+        except SetupError as error:
+            raise SetupError(str(error).replace(str(copy), str(rows))) from None
+
+
+class _NoPool:
+    """An `Executor` for a pipeline that only prepares."""
+
+    def submit(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None = None) -> Future[Outcome]:
+        raise AssertionError("a dry run answers nothing")
+
+    def count(self, counts: Counter[str]) -> None:
+        """A dry run adds nothing to any stats."""
