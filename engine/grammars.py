@@ -1,7 +1,9 @@
 """Which tokens a grammar allows next, by llguidance."""
 
+import re
+import threading
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 from cachetools import LRUCache
@@ -12,8 +14,36 @@ from ..configs.errors import RequestError
 from ..models.registry import Model
 
 # llguidance's own limits bound the time of a compilation and of each mask. A verbose error would repeat the grammar.
-LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(verbose_errors=False)
 _MAX_COMPILED = 32
+MAX_GRAMMAR_CHARACTERS = 100_000
+# llguidance recurses once for each reference that it follows, and a stack overflow ends the process. This is room for
+# the deepest grammar of that length. Only the pages that are touched take memory.
+_STACK_BYTES = 256 << 20
+
+
+@lru_cache(maxsize=2 * _MAX_COMPILED)
+def grammar_fault(source: str) -> str:
+    """Why it cannot be compiled, or nothing. A driver asks this, so that no worker meets such a grammar."""
+    is_error, messages = _compiler().submit(LLMatcher.validate_grammar_with_warnings, source, limits=_LIMITS).result()
+    return _without_source(messages[0]) if is_error else ""
+
+
+@cache
+def _compiler() -> ThreadPoolExecutor:
+    thread, usual_bytes = ThreadPoolExecutor(1, "grammar"), threading.stack_size(_STACK_BYTES)
+    try:
+        thread.submit(int)  # The first job starts the thread.
+    finally:
+        threading.stack_size(usual_bytes)
+    return thread
+
+
+def _without_source(error: str) -> str:
+    """An error begins with a place in our Lark, and ends by quoting it. The user has seen neither."""
+    return " ".join(
+        re.sub(r"^at \d+\(\d+\): |\n +\d+ \| .*|\^{2,}|<non-verbose/>", "", error, flags=re.DOTALL).split()
+    )[-300:]
 
 
 class Matcher:
@@ -46,7 +76,7 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0][:300]
+            cause = _without_source(self._matcher.get_error())
             raise RequestError(f"the schema or regex cannot be followed: {cause}", code="invalid_grammar")
 
 
@@ -54,17 +84,17 @@ class Grammars:
     """Compiles beside the engine's steps, so that no other request waits for it, and keeps the results."""
 
     def __init__(self, model: Model) -> None:
-        self._model, self._thread = model, ThreadPoolExecutor(1, "grammar")
+        self._model = model
         self._compiled: LRUCache[str, Future[Matcher]] = LRUCache(_MAX_COMPILED)
 
     def compile(self, source: str) -> Future[Matcher]:
         """A matcher at the grammar's start, which callers copy."""
         if source not in self._compiled:
-            self._compiled[source] = self._thread.submit(self._compile, source)
+            self._compiled[source] = _compiler().submit(self._compile, source)
         return self._compiled[source]
 
     def _compile(self, source: str) -> Matcher:
-        return Matcher(LLMatcher(self._tokenizer, source, log_level=0, limits=LIMITS), self._tokenizer.vocab_size)
+        return Matcher(LLMatcher(self._tokenizer, source, log_level=0, limits=_LIMITS), self._tokenizer.vocab_size)
 
     @cached_property
     def _tokenizer(self) -> LLTokenizer:

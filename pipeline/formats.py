@@ -1,19 +1,20 @@
 """The forms that a request can ask its answer to take, and the grammars that enforce them."""
 
 import json
-from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
-from llguidance import LLMatcher, regex_to_lark
+from llguidance import regex_to_lark
 from pydantic import BeforeValidator, Field, model_validator
 
 from ..configs.errors import RequestError
-from ..engine.grammars import LIMITS
+from ..engine.grammars import MAX_GRAMMAR_CHARACTERS, grammar_fault
 from ..engine.tasks import Grammar
 from .records import Record, Text
 
 MAX_CHOICES = 1000
-MAX_GRAMMAR_CHARACTERS = 100_000
+# The time of one mask grows with the square of these two, and a worker's step waits for it.
+_MAX_PATTERN_CHARACTERS = 4096
+_MAX_PROPERTIES = 1000
 # With fixed spacing, all punctuation is forced and costs no decode step, and no answer can loop on white space.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -68,30 +69,32 @@ class StructuredOutputs(Record):
     def grammar(self, lead: str) -> Grammar:
         if self.regex is None:
             return _json_grammar(self.json_schema or {}, lead, "structured_outputs.json")
-        _check_size(self.regex, "structured_outputs.regex")
+        _check_size(len(self.regex), _MAX_PATTERN_CHARACTERS, "characters", "structured_outputs.regex")
         return _grammar(f"/{regex_to_lark(self.regex, use_ascii='d')}/", lead, "structured_outputs.regex")
 
 
 def _json_grammar(schema: dict[str, Any], lead: str, field: str) -> Grammar:
-    _check_size(text := json.dumps(schema | {"x-guidance": _JSON_STYLE}), field)
+    def checked(part: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(properties := part.get("properties"), dict):
+            _check_size(len(properties), _MAX_PROPERTIES, "properties in one object", field)
+        for pattern in [part.get("pattern"), *part]:  # The names in `patternProperties` are patterns too.
+            if isinstance(pattern, str):
+                _check_size(len(pattern), _MAX_PATTERN_CHARACTERS, "characters in a pattern or name", field)
+        return part
+
+    text = json.dumps(schema | {"x-guidance": _JSON_STYLE})
+    _check_size(len(text), MAX_GRAMMAR_CHARACTERS, "characters", field)
+    json.loads(text, object_hook=checked)
     return _grammar(f"%json {text}", lead, field)
 
 
-def _check_size(text: str, field: str) -> None:
-    if len(text) > MAX_GRAMMAR_CHARACTERS:
-        message = f"{field}: it has {len(text)} characters, and the limit is {MAX_GRAMMAR_CHARACTERS}"
-        raise RequestError(message, code="invalid_grammar")
+def _check_size(size: int, limit: int, unit: str, field: str) -> None:
+    if size > limit:
+        raise RequestError(f"{field}: it has {size} {unit}, and the limit is {limit}", code="invalid_grammar")
 
 
 def _grammar(answer: str, lead: str, field: str) -> Grammar:
     source = f"start: {json.dumps(lead) if lead else ''} answer\nanswer: {answer}"
-    if fault := _fault(source):
+    if fault := grammar_fault(source):
         raise RequestError(f"{field} is not supported: {fault}", code="invalid_grammar")
     return Grammar(source, lead)
-
-
-@lru_cache(maxsize=64)
-def _fault(source: str) -> str:
-    """Found here, so that a worker never meets it."""
-    is_error, messages = LLMatcher.validate_grammar_with_warnings(source, limits=LIMITS)
-    return messages[0][:300] if is_error else ""

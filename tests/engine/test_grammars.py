@@ -4,6 +4,7 @@ import json
 import random
 import re
 from concurrent.futures import Future
+from functools import reduce
 
 import jsonschema
 import pytest
@@ -82,8 +83,8 @@ def test_forced_tokens_take_no_steps_of_their_own_and_score_as_if_they_had(rig, 
 
 
 def test_every_spelling_gives_one_answer_and_compiles_once(rig, monkeypatch):
-    compiled, matcher = [], grammars.LLMatcher
-    monkeypatch.setattr(grammars, "LLMatcher", lambda *given, **named: compiled.append(1) or matcher(*given, **named))
+    compiled, compile = [], grammars.Grammars._compile
+    monkeypatch.setattr(grammars.Grammars, "_compile", lambda *given: compiled.append(1) or compile(*given))
     others = [{"structured_outputs": {"json": RECORD}}, {"guided_json": RECORD}, {"guided_json": json.dumps(RECORD)}]
     first, *rest = rig.together(typed(RECORD), *(chat("Fill it in.", max_tokens=120, **fields) for fields in others))
     assert_same(rest, [first] * 3)
@@ -109,6 +110,9 @@ def test_json_object_gives_an_object(rig):
         ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"guided_json": {"$ref": "http://127.0.0.1:9/schema"}}, "127.0.0.1"),
         ({"guided_json": {"enum": list(range(30_000))}}, "limit is 100000"),
+        ({"guided_json": {"items": {"pattern": "a?" * 3000}}}, "limit is 4096"),
+        ({"guided_json": {"properties": dict.fromkeys(map(str, range(1001)), True)}}, "limit is 1000"),
+        ({"guided_regex": "a?" * 3000}, "limit is 4096"),
         ({"guided_json": "{"}, "structured_outputs.json"),
         ({"guided_regex": "(a"}, "structured_outputs.regex"),
         ({"guided_regex": r"(a)\1"}, "structured_outputs.regex"),
@@ -129,3 +133,26 @@ def test_a_grammar_that_is_slow_to_compile_or_fails_halfway_holds_up_no_other_re
     compiling.set_exception(RequestError("too complex"))
     assert_same(rig.finish(beside), alone(other))
     assert str(waiting.exception()) == "too complex"
+
+
+def chain_of_references(links, wrap):
+    schemas = {f"{link}": wrap({"$ref": f"#/$defs/{link + 1}"}) for link in range(links)}
+    return {"$ref": "#/$defs/0", "$defs": schemas | {f"{links}": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"guided_json": chain_of_references(2900, lambda inner: inner)},
+        {"guided_json": chain_of_references(1800, lambda inner: {"allOf": [inner]})},
+        {"guided_json": chain_of_references(80, lambda inner: reduce(lambda s, _: {"items": s}, range(100), inner))},
+        {"guided_json": {"type": "object", "properties": dict.fromkeys(map(str, range(1000)), True)}},
+        {"guided_regex": "a?" * 2048},
+        {"guided_regex": "(" * 2000 + "a" + ")" * 2000},
+    ],
+)
+def test_the_deepest_grammars_within_the_limit_are_answered_or_refused(rig, fields):
+    try:
+        assert rig.answer(chat("Hi", **fields))["choices"]
+    except RequestError as refusal:
+        assert refusal.status == 400 and "the limit is" not in refusal.message

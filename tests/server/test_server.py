@@ -130,3 +130,15 @@ def test_another_address_needs_a_key_and_a_state_folder_serves_one_server(server
     for flags, cause in [(["--host", "0.0.0.0"], "--api-key"), (["--state-dir", folder / "state"], "another server")]:
         result = cli("serve", *flags)
         assert result.returncode == 2 and cause in result.stderr
+
+
+def test_several_typed_answers_stream_as_they_come_whole(server):
+    body = chat("Hi", max_tokens=40, model=server.openai.models.list().data[0].id, n=3, temperature=1, seed=1)
+    body["extra_body"] = {"guided_regex": "[a-z]{4} and [0-9]{4}"}
+    whole, streamed, reasons = server.openai.chat.completions.create(**body), ["", "", ""], []
+    for chunk in server.openai.chat.completions.create(**body, stream=True):
+        [choice] = chunk.choices
+        streamed[choice.index] += choice.delta.content
+        reasons.append(choice.finish_reason)
+    assert streamed == [choice.message.content for choice in whole.choices] and len(set(streamed)) == 3
+    assert reasons.count("stop") == 3 and len(reasons) > 20
