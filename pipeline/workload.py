@@ -123,8 +123,8 @@ class WorkCounter:
             work.prefill_tokens += weight * self._unshared_tokens(task.prompt)
             if isinstance(task.goal, Score):  # Choices go in as chunks, and their last tokens not at all.
                 work.prefill_tokens += weight * sum(len(choice) - 1 for choice in task.goal.choices)
-            elif limit := task.extra_tokens:
-                work.free_answers[limit] = work.free_answers.get(limit, 0) + weight
+            elif isinstance(task.goal, Generate) and (limit := task.goal.max_tokens):
+                work.free_answers[limit] = work.free_answers.get(limit, 0) + weight * task.goal.n
 
     def _add_item(self, work: Workload, item: Specimen, key: Key, weight: float) -> None:
         layout, cached = item.span.layout, self._cached_tiles(key)

@@ -5,6 +5,7 @@ import pytest
 from typer.testing import CliRunner
 
 from prefill_pool.api import dry_run
+from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cli.main import app
 from prefill_pool.configs.settings import load_settings
 from prefill_pool.engine.costs import DecoderCosts, EncoderCosts
@@ -47,14 +48,8 @@ def test_a_dry_run_writes_nothing_and_counts_what_the_run_then_does(run, tmp_pat
     _, stats = run(bodies, status=1)
     assert list(foreseen) == ["requests", "tiles", "tiles_cached", "cache_bytes", "seconds"] and foreseen["seconds"] > 0
     assert (foreseen["requests"], foreseen["tiles"]) == (stats["requests"]["completed"], stats["tiles"]["encoded"])
-    stored = sum(size for key, size in disk_sizes(tmp_path / "cache") if key.startswith("tile:"))
+    stored = sum(size for key, size in DiskTier(tmp_path / "cache", 10**9).sizes() if key.startswith("tile:"))
     assert 0 < stored - foreseen["cache_bytes"] < 200 * foreseen["tiles"]  # Each entry has a header.
-
-
-def disk_sizes(folder):
-    from prefill_pool.cache.disk import DiskTier
-
-    return DiskTier(folder, 10**9).sizes()
 
 
 @pytest.mark.parametrize("tier", ["disk", pytest.param("redis", marks=pytest.mark.redis_server)])
@@ -99,16 +94,16 @@ def test_a_sample_counts_nearly_what_all_lines_do(tmp_path, tiny_model, monkeypa
 
 
 @pytest.mark.parametrize(
-    "lines",  # Each is its seconds, and whether an earlier answer stands.
+    "lines, done",  # A line is its seconds, and whether an earlier answer stands.
     [
-        [(0.01, True)] * 1000 + [(5, False)] * 20,
-        [(5, False)] * 3 + [(0.01, True)] * 1000 + [(5, False)] * 3,
-        [(0.01, False)] * 1000 + [(5, False)] * 100,
+        ([(0.01, True)] * 1000 + [(5, False)] * 20, 1002),
+        ([(5, False)] * 3 + [(0.01, True)] * 1000 + [(5, False)] * 3, 5),
+        ([(0.01, False)] * 1000 + [(5, False)] * 100, 1030),
     ],
     ids=["kept lines first", "kept lines later", "a cached start"],
 )
-def test_the_time_left_goes_by_recent_answers_and_not_by_kept_lines(lines):
+def test_the_time_left_goes_by_recent_answers_and_not_by_kept_lines(lines, done):
     pace, seconds, whole_s = Pace(len(lines), sum(kept for _, kept in lines)), 0, sum(cost for cost, _ in lines)
-    for cost, kept in lines[: {1020: 1002, 1006: 5, 1100: 1030}[len(lines)]]:
+    for cost, kept in lines[:done]:
         pace.observe(seconds := seconds + cost, kept, kept, not kept)
     assert pace.seconds_left == pytest.approx(whole_s - seconds, rel=0.05)
