@@ -26,11 +26,12 @@ class Source(Protocol):
 class Asked(NamedTuple):
     source: Source
     question: Question
+    key: str | None = None  # stands for the source's name in the custom id
 
     @property
     def custom_id(self) -> str:
         """Users' saved rows hold these, so they must stay as they are."""
-        return canonical([self.source.name, self.question.text, self.question.choices, self.question.max_tokens])
+        return canonical([self.source.name if self.key is None else self.key, *self.question.identity])
 
     def line(self, detail: Detail | None = None) -> Line:
         return Line(self.custom_id, CHAT_URL, self.question.body(self.source.url, self.source.kind, detail))

@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 _PICTURES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
-_SMALL_JOB_PICTURES = 50
+MEDIA_ENDINGS = _PICTURES + _VIDEOS
 
 
 @dataclass(frozen=True)
@@ -47,14 +47,14 @@ def find_media(folder: Path) -> list[MediaFile]:
         raise SetupError(f"there is no folder or file {folder}")
     files, others = [], Counter[str]()
     for path in sorted(_walk(folder)):
-        if path.suffix.lower() in _PICTURES + _VIDEOS:
+        if path.suffix.lower() in MEDIA_ENDINGS:
             files.append(MediaFile.at(path, path.relative_to(folder)))
         else:
             others[path.suffix.lower() or "without an ending"] += 1
     if others:
         log.warning("Passing over other files: %s", ", ".join(f"{n} {suffix}" for suffix, n in others.most_common(5)))
     if not files:
-        raise SetupError(f"{folder} holds no pictures or videos: no name ends in {' '.join(_PICTURES + _VIDEOS)}")
+        raise SetupError(f"{folder} holds no pictures or videos: no name ends in {' '.join(MEDIA_ENDINGS)}")
     return files
 
 
@@ -67,11 +67,6 @@ def of_kinds(files: list[MediaFile], kinds: Collection[str]) -> list[MediaFile]:
     if len(taken) < len(files):
         log.warning("Passing over %d of the files: %s", len(files) - len(taken), cause)
     return taken
-
-
-def is_small_job(files: Collection[MediaFile]) -> bool:
-    """Starting Ray, or a job on it, would take longer than it saves."""
-    return len(files) <= _SMALL_JOB_PICTURES and all(file.kind == "image" for file in files)
 
 
 def _walk(folder: Path) -> Iterator[Path]:

@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files as package_files
-from operator import itemgetter
+from pathlib import Path
 from typing import TextIO
 
 from ..configs.errors import RequestError
@@ -16,7 +16,7 @@ from ..media.items import open_item
 from ..media.pictures import Picture
 from ..media.reader import ALLOW_ALL, MediaReader
 from ..models.layout import Tiling
-from .folder import MediaFile
+from .items import Item
 from .survey import Finding
 
 _THUMBNAIL_PIXELS = 200  # along the longer edge
@@ -28,23 +28,21 @@ def write_gallery(findings: Iterable[Finding], target: TextIO) -> None:
     """One block of JSON for each file, since a browser limits the length of a single string."""
     page = (package_files("prefill_pool.asking") / "gallery.html").read_text(encoding="utf-8")
     head, _, tail = page.partition("<!-- files -->")
-    by_file = (
-        (file, [dataclasses.asdict(answer) for _, answer in group])
-        for file, group in itertools.groupby(findings, itemgetter(0))
-    )
+    remaining = iter(findings)
     target.write(head)
     with ThreadPoolExecutor(_THREADS) as threads:
-        while some := dict(itertools.islice(by_file, _FILES_AT_ONCE)):
-            for answers, thumbnail in zip(some.values(), threads.map(_thumbnail, some), strict=True):
+        while some := list(itertools.islice(remaining, _FILES_AT_ONCE)):
+            for finding, thumbnail in zip(some, threads.map(_thumbnail, (item for item, _ in some)), strict=True):
+                answers = [dataclasses.asdict(answer) | {"cut": answer.cut} for answer in finding.answers.values()]
                 data = json.dumps({"thumbnail": thumbnail, "answers": answers}).replace("<", "\\u003c")
                 target.write(f'<script type="application/json">{data}</script>\n')
     target.write(tail)
 
 
-def _thumbnail(file: MediaFile) -> str | None:
+def _thumbnail(file: Item) -> str | None:
     """A data: URL. None for a file that cannot be read, which its answers say already."""
     try:
-        data = MediaReader(ALLOW_ALL, file.path.parent).read(file.url)
+        data = file.data or MediaReader(ALLOW_ALL, Path.cwd()).read(file.url)
         if file.kind == "video":
             picture = next(open_item(data, file.name, Tiling(fps=1, max_frames=1)).frames())
         else:

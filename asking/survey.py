@@ -1,39 +1,75 @@
-"""Every question about every file, as a batch."""
+"""Every question about every item, as a batch."""
 
+import contextlib
+import dataclasses
 import itertools
 import json
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import sqlite3
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
+from ..cache.keys import digest
 from ..configs.errors import SetupError
 from ..configs.settings import Detail
+from ..pipeline.responses import Json
 from .asked import Asked
-from .folder import MediaFile
+from .items import Item
+from .placeholders import Template
 from .questions import Answer, Question
+from .sources import Sources
 
-Finding = tuple[MediaFile, Answer]
+_COUNT_USE = "INSERT INTO uses VALUES (?, 0) ON CONFLICT DO UPDATE SET repeats = repeats + 1 RETURNING repeats"
 
 
-@dataclass(frozen=True)
+class Finding(NamedTuple):
+    item: Item
+    answers: dict[int, Answer]  # by the question's place; a limit may have left some out
+
+
 class Survey:
-    files: Sequence[MediaFile]
-    questions: Sequence[Question]
-    detail: Detail | None = None  # None leaves it to the pool
+    """Its lines go item by item, and within an item question by question."""
+
+    def __init__(self, sources: Sources, questions: Sequence[Question], detail: Detail | None = None) -> None:
+        """Without a `detail`, the pool's applies."""
+        self.sources, self.questions, self.detail = sources, questions, detail
+        self.total = len(sources) * len(questions)
+        self._templates = [Template(question, sources) for question in questions]
+
+    def about(self, item: Item) -> list[Asked]:
+        return [Asked(item, template.about(item), item.key) for template in self._templates]
 
     def write_requests(self, path: Path, limit: int | None = None) -> None:
-        with path.open("w") as target:
-            for file, question in self._pairs(limit):
-                line = Asked(file, question).line(self.detail)
-                print(json.dumps({"custom_id": line.custom_id, "url": line.url, "body": line.body}), file=target)
+        """Media that a manifest holds as bytes are saved beside `path`, once for all their lines."""
+        lines = (asked.line(self.detail) for item in self._saving_data(path.parent) for asked in self.about(item))
+        with path.open("w") as target, contextlib.closing(sqlite3.connect("")) as index:  # an unnamed temporary file
+            index.execute("CREATE TABLE uses (id TEXT PRIMARY KEY, repeats INTEGER) WITHOUT ROWID")
+            for line in itertools.islice(lines, limit):
+                # Rows that ask the same of the same picture are told apart by a count, which other rows do not move.
+                [(repeats,)] = index.execute(_COUNT_USE, (digest(line.custom_id or "")[:32],))
+                custom_id = f"{line.custom_id}{repeats or ''}"
+                print(json.dumps({"custom_id": custom_id, "url": line.url, "body": line.body}), file=target)
 
-    def findings(self, rows_path: Path, count: int) -> Iterator[Finding]:
-        """Of the first `count` lines: a run that stopped there has not checked later rows against their files."""
-        with rows_path.open("rb") as rows:
-            for (file, question), row in zip(self._pairs(count), map(json.loads, rows), strict=False):
-                if row["custom_id"] != (asked := Asked(file, question)).custom_id:
-                    raise SetupError(f"another run has changed {rows_path}: run again")
-                yield file, asked.answer(row)
+    def findings(self, rows: Iterable[Json]) -> Iterator[Finding]:
+        """From rows in the order of their lines."""
+        items = enumerate(self.sources)
+        for wanted, group in itertools.groupby(rows, lambda row: (row["line"] - 1) // len(self.questions)):
+            yield self.finding(next((item for place, item in items if place == wanted), None), group)
 
-    def _pairs(self, limit: int | None) -> Iterator[tuple[MediaFile, Question]]:
-        return itertools.islice(itertools.product(self.files, self.questions), limit)
+    def finding(self, item: Item | None, rows: Iterable[Json]) -> Finding:
+        asked, answers = self.about(item) if item else [], {}
+        for row in rows:
+            place = (row["line"] - 1) % len(self.questions)
+            if not (item and row["custom_id"].startswith(asked[place].custom_id)):
+                raise SetupError("a manifest, or the saved answers, changed during the run: run again")
+            answer = asked[place].answer(row)
+            answers[place] = dataclasses.replace(answer, error=item.fault) if item.fault else answer
+        assert item
+        return Finding(item, answers)
+
+    def _saving_data(self, folder: Path) -> Iterator[Item]:
+        for item in self.sources:
+            if item.data:
+                (folder / item.url).parent.mkdir(exist_ok=True)
+                (folder / item.url).write_bytes(item.data)
+            yield item

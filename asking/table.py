@@ -1,8 +1,6 @@
 """The file that answers end up in, and the hidden folder beside it that lets a run resume."""
 
 import csv
-import dataclasses
-import json
 import re
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,45 +9,68 @@ from typing import TextIO
 from blake3 import blake3
 
 from ..configs.errors import SetupError
+from .cells import PROBABILITY, as_text, json_line
 from .gallery import write_gallery
-from .questions import Answer
+from .records import Records
 from .survey import Finding
 
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # how one may begin, in full width too
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 
 
-def _write_csv(findings: Iterable[Finding], target: TextIO) -> None:
-    target.write("\ufeff")  # without it, Excel takes UTF-8 for a local code page
-    writer = csv.writer(target)
-    writer.writerow(field.name for field in dataclasses.fields(Answer))
-    writer.writerows(map(_cell, dataclasses.astuple(answer)) for _, answer in findings)
+def _write_csv(records: Records, findings: Iterable[Finding], path: Path) -> None:
+    with _open_text(path) as target:
+        target.write("\ufeff")  # without it, Excel takes UTF-8 for a local code page
+        writer, columns = csv.writer(target), records.columns
+        writer.writerow(_cell(name, None) for name in columns)
+        writer.writerows([_cell(row[name], kind) for name, kind in columns.items()] for row in records.rows(findings))
 
 
-def _cell(value: str | float | None) -> str | None:
-    if value is None or isinstance(value, str):
-        return f"'{value}" if value and _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value
-    return f"{value:.4f}"
+def _cell(value: object, kind: object) -> str:
+    if kind is PROBABILITY and value is not None:
+        return f"{value:.4f}"
+    text = as_text(value)
+    is_number = isinstance(value, int | float) or _NUMBER.fullmatch(text)
+    return f"'{text}" if _FORMULA.match(text) and not is_number else text
 
 
-def _write_jsonl(findings: Iterable[Finding], target: TextIO) -> None:
-    target.writelines(json.dumps(dataclasses.asdict(answer)) + "\n" for _, answer in findings)
+def _write_html(_: Records, findings: Iterable[Finding], path: Path) -> None:
+    with _open_text(path) as target:
+        write_gallery(findings, target)
 
 
-_WRITERS: dict[str, Callable[[Iterable[Finding], TextIO], None]] = {
+def _write_jsonl(records: Records, findings: Iterable[Finding], path: Path) -> None:
+    with _open_text(path) as target:
+        target.writelines(json_line(row) + "\n" for row in records.rows(findings))
+
+
+def _write_parquet(records: Records, findings: Iterable[Finding], path: Path) -> None:
+    from .parquet import write_parquet
+
+    write_parquet(records.columns, records.rows(findings), path)
+
+
+def _open_text(path: Path) -> TextIO:
+    return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
+
+
+_WRITERS: dict[str, Callable[[Records, Iterable[Finding], Path], None]] = {
     ".csv": _write_csv,
-    ".html": write_gallery,
+    ".html": _write_html,
     ".jsonl": _write_jsonl,
+    ".parquet": _write_parquet,
 }
 
 
 class Table:
     """Replaces only what it wrote itself, since people add notes to a spreadsheet."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, records: Records) -> None:
         if path.suffix.lower() not in _WRITERS:
             raise SetupError(f"the output {path} must end in one of {', '.join(_WRITERS)}")
-        self.path = path
+        if path.suffix.lower() == ".html" and (records.wide or records.scores):
+            raise SetupError("--wide and --scores give columns, which a gallery lacks: name another output")
+        self.path, self._records = path, records
         self.state = path.with_name(f".{path.name}.ask")
         self._digests = self.state / "tables"  # of each table that was written, one a line
         self._check_replaceable()
@@ -57,8 +78,7 @@ class Table:
 
     def write(self, findings: Iterable[Finding]) -> None:
         draft = self.state / "draft"
-        with draft.open("w", encoding="utf-8", errors="backslashreplace", newline="") as target:
-            _WRITERS[self.path.suffix.lower()](findings, target)
+        _WRITERS[self.path.suffix.lower()](self._records, findings, draft)
         self._check_replaceable()
         with self._digests.open("a") as digests:
             print(_digest(draft), file=digests)
@@ -75,4 +95,8 @@ class Table:
 
 
 def _digest(path: Path) -> str:
-    return blake3().update_mmap(path).hexdigest()
+    hasher = blake3()
+    with path.open("rb") as file:  # In pieces, since a mapped file counts as the process's memory.
+        while piece := file.read(1 << 20):
+            hasher.update(piece)
+    return hasher.hexdigest()

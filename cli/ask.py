@@ -1,26 +1,30 @@
-"""From a folder to a table."""
+"""From folders, files and manifests to a table."""
 
 import contextlib
 import dataclasses
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ..asking.advice import advise
 from ..asking.disk_cache import with_user_cache
-from ..asking.folder import find_media, is_small_job, of_kinds
+from ..asking.printer import Printer
 from ..asking.questions import Question, questions_from, read_questions, split_choices
-from ..asking.survey import Survey
+from ..asking.records import Records
+from ..asking.sources import Sources
+from ..asking.survey import Finding, Survey
 from ..asking.table import Table
 from ..configs.errors import SetupError
 from ..configs.settings import load_settings
 from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.batch import Batch
-from ..pipeline.runner import OnProgress, Result
+from ..pipeline.responses import Json
+from ..pipeline.runner import OnProgress, Progress, Result
 
 
 def gather_questions(
-    texts: list[str], choices: str | None, max_tokens: int | None, file: Path | None
+    texts: list[str], choices: str | None, max_tokens: int | None, file: Path | None, system: str | None = None
 ) -> list[Question]:
     if misplaced := [text for text in texts if text.endswith(".toml") and Path(text).is_file()]:
         raise SetupError(f"{misplaced[0]} is a file: give it as --questions {misplaced[0]}")
@@ -29,44 +33,85 @@ def gather_questions(
     questions = questions_from(texts, None if choices is None else split_choices(choices), max_tokens)
     questions += read_questions(file) if file else []
     if not questions:
-        raise SetupError("there is no question: give one after the folder, or --questions FILE.toml")
+        raise SetupError("there is no question: give one after the sources, or --questions FILE.toml")
+    if system is not None:
+        questions = [question.model_copy(update={"system": system.strip() or None}) for question in questions]
     return list(dict.fromkeys(questions))
 
 
 @dataclasses.dataclass(frozen=True)
 class Ask:
-    folder: Path
+    sources: Sources
     questions: list[Question]
-    output: Path
+    output: Path | TextIO
     limit: int | None
     on_progress: OnProgress
+    wide: bool = False
+    scores: bool = False
+    as_json: bool = False  # on a stream
 
     def here(self, flags: dict[str, Any]) -> Result:
         from ..api.session import Session  # a client of a server has no use for OpenVINO
 
-        settings, files = with_user_cache(load_settings(**flags)), find_media(self.folder)
-        table, reader = Table(self.output), MediaReader(ALLOW_ALL, self.folder)
-        rows = table.state / "rows.jsonl"
+        settings = with_user_cache(load_settings(**flags))
         with contextlib.ExitStack() as stack:
-            session = Session.start(settings, stack, lambda kinds: is_small_job([f for f in files if f.kind in kinds]))
-            survey = Survey(of_kinds(files, session.pipeline.kinds), self.questions)
+            sheet = Sheet(self, stack)
+            session = Session.start(settings, stack, self.sources.is_small_job)
+            survey = sheet.begin(Survey(self.sources.of_kinds(session.pipeline.kinds), self.questions))
             pool = session.client.config.settings
-            advise(survey, session.pipeline, reader, pool.disk_cache_bytes if pool.cache_dir else None)
-            survey.write_requests(requests := scratch_file(stack))
-            result = session.run(stack.enter_context(Batch(requests, rows)), reader, self.limit, self.on_progress)
-        return tabulate(survey, rows, table, result)
+            advise(survey, session.pipeline, sheet.reader, pool.disk_cache_bytes if pool.cache_dir else None)
+            batch = stack.enter_context(Batch(sheet.requests, sheet.state / "rows.jsonl"))
+            result = session.run(batch, sheet.reader, self.limit, sheet.following(batch))
+            return sheet.tabulate(batch.first_rows(result.progress.total - result.progress.left), result)
 
 
-def scratch_file(stack: contextlib.ExitStack) -> Path:
-    return Path(stack.enter_context(tempfile.TemporaryDirectory())) / "ask.jsonl"
+class Sheet:
+    """One run's files: its requests, its saved answers and its output. Making it finds most of a user's mistakes."""
 
+    def __init__(self, job: Ask, stack: contextlib.ExitStack) -> None:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        self._job, self.requests, self.reader = job, scratch / "ask.jsonl", MediaReader(ALLOW_ALL, scratch)
+        self._survey = Survey(job.sources, job.questions)
+        is_parquet = isinstance(job.output, Path) and job.output.suffix.lower() == ".parquet"
+        records = Records(job.sources, job.questions, job.wide, job.scores, is_parquet)
+        self._output: Table | Printer
+        if isinstance(job.output, Path):
+            self._output = Table(job.output, records)
+            self.state = self._output.state
+        else:
+            self._output, self.state = Printer(records, job.output, job.as_json or job.wide), scratch
 
-def tabulate(survey: Survey, rows: Path, table: Table, result: Result) -> Result:
-    """Writes the table, and names the first failure by its file, since the user has seen no lines."""
-    progress = result.progress
-    done = progress.total - progress.left
-    table.write(survey.findings(rows, done))
-    if progress.failed:
-        first = next(answer for _, answer in survey.findings(rows, done) if answer.error)
-        progress = dataclasses.replace(progress, first_error=f"{first.file}: {first.error}")
-    return Result(progress, result.stats)
+    def begin(self, survey: Survey, limit: int | None = None) -> Survey:
+        """Writes the requests, once it is known which files the model takes."""
+        self._survey = survey
+        survey.write_requests(self.requests, limit)
+        return survey
+
+    def following(self, batch: Batch) -> OnProgress:
+        items = iter(self._survey.sources)
+
+        def on_progress(progress: Progress) -> None:
+            self._job.on_progress(progress)
+            if isinstance(printer := self._output, Printer):
+                each = len(self._survey.questions)
+                while rows := batch.written_rows(printer.printed * each + 1, each):
+                    printer.print(self._survey.finding(next(items, None), rows))
+
+        return on_progress
+
+    def tabulate(self, rows: Iterable[Json], result: Result) -> Result:
+        """Writes the output. Names the first failed and the first cut answer by file: the user has seen no lines."""
+        noted: dict[str, Any] = {"cut": 0}
+
+        def noting(findings: Iterable[Finding]) -> Iterator[Finding]:
+            for finding in findings:
+                for answer in finding.answers.values():
+                    if answer.error:
+                        noted.setdefault("first_error", f"{answer.file}: {answer.error}")
+                    if answer.cut:
+                        noted.setdefault("first_cut", f"{answer.file}: {answer.question}")
+                        noted["cut"] += 1
+                yield finding
+
+        self._output.write(noting(self._survey.findings(rows)))
+        return Result(dataclasses.replace(result.progress, **noted), result.stats)

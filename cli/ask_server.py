@@ -2,52 +2,92 @@
 
 import contextlib
 import dataclasses
+import json
+import tempfile
+from collections.abc import Iterable
+from itertools import chain, islice
 from typing import Any
 
-from ..asking.folder import find_media, is_small_job, of_kinds
 from ..asking.survey import Survey
-from ..asking.table import Table
 from ..configs.errors import SetupError
 from ..configs.settings import load_settings
-from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.batch import Batch
-from ..pipeline.runner import Result
-from .ask import Ask, scratch_file, tabulate
-from .chats import Chats
+from ..pipeline.bodies import CHAT_URL
+from ..pipeline.responses import Json
+from ..pipeline.runner import OnProgress, Progress, Result
+from .ask import Ask, Sheet
+from .chats import as_chats
 from .remote import Remote
 from .submit import batch_note, submit
+from .unanswered import Request, Unanswered
 
-_BATCH_ROWS = "server-rows.jsonl"  # A batch answers every line anew, so these are not kept.
-_CHAT_ROWS = "server-chat-rows.jsonl"
+_BATCH_ROWS = "server-rows.jsonl"  # as a batch returns them
+_BATCH_MODEL = "server-model"  # the fingerprint of the server when the batch began
+_SAVED_ROWS = "server-chat-rows.jsonl"  # with fingerprints that this side can check
 
 
 def ask_server(job: Ask, remote: Remote, flags: dict[str, Any]) -> Result:
     if given := [name for name, value in flags.items() if value is not None and name not in ("model", "detail")]:
         raise SetupError(f"--{given[0].replace('_', '-')} does not go with --server: the server has its own")
-    files, table = find_media(job.folder), Table(job.output)
-    model = remote.call("GET", f"/v1/models/{flags['model']}") if flags["model"] else None
-    model = model or remote.call("GET", "/v1/models")["data"][0]
-    detail = load_settings(detail=flags["detail"]).detail if flags["detail"] else None
-    survey = Survey(of_kinds(files, model["media"]), job.questions, detail)
-    # Without a fingerprint, nothing could tell whether a saved answer is still this server's.
-    if is_small_job(survey.files) and "fingerprint" in model and not batch_note(table.state / _BATCH_ROWS).exists():
-        return _as_chats(job, survey, table, Chats(remote, model, MediaReader(ALLOW_ALL, job.folder)))
-    return _as_batch(job, survey, table, remote)
-
-
-def _as_chats(job: Ask, survey: Survey, table: Table, chats: Chats) -> Result:
-    rows = table.state / _CHAT_ROWS
     with contextlib.ExitStack() as stack:
-        survey.write_requests(requests := scratch_file(stack))  # All of them, so that rows past the limit stay.
-        result = chats.run(survey, stack.enter_context(Batch(requests, rows)), job.limit, job.on_progress)
-    return tabulate(survey, rows, table, result)
+        sheet = Sheet(job, stack)
+        model = remote.call("GET", f"/v1/models/{flags['model']}") if flags["model"] else None
+        model = model or remote.call("GET", "/v1/models")["data"][0]
+        detail = load_settings(detail=flags["detail"]).detail if flags["detail"] else None
+        survey = Survey(job.sources.of_kinds(model["media"]), job.questions, detail)
+        if "fingerprint" not in model:  # Nothing could tell whether a saved answer is still this server's.
+            return _all_anew(job, sheet, survey, remote)
+        sheet.begin(survey)  # All lines, so that rows past the limit stay.
+        batch = stack.enter_context(Batch(sheet.requests, sheet.state / _SAVED_ROWS))
+        rows = sheet.state / _BATCH_ROWS
+        unanswered, show = Unanswered(survey, batch, job.limit, remote, model, sheet.reader), sheet.following(batch)
+
+        def on_progress(progress: Progress) -> None:
+            show(unanswered.within_whole(progress))
+
+        requests = iter(unanswered)
+        first = list(islice(requests, 1))
+        if not first or (survey.sources.is_small_job(model["media"]) and not batch_note(rows).exists()):
+            result = as_chats([*first, *requests], batch, remote, model, on_progress)
+        else:
+            result = _as_batch(chain(first, requests), batch, remote, model, on_progress)
+        result = unanswered.finish(result)
+        done = result.progress.total - result.progress.left
+        return sheet.tabulate((row for row in batch.rows() if row["line"] <= done), result)
 
 
-def _as_batch(job: Ask, survey: Survey, table: Table, remote: Remote) -> Result:
-    rows = table.state / _BATCH_ROWS
-    with contextlib.ExitStack() as stack:
-        survey.write_requests(requests := scratch_file(stack), job.limit)
-        result = submit(requests, rows, remote, job.on_progress)
-        stack.callback(rows.unlink)
-        progress = dataclasses.replace(result.progress, total=len(survey.files) * len(survey.questions))
-        return tabulate(survey, rows, table, Result(progress, result.stats))
+def _as_batch(
+    requests: Iterable[Request], batch: Batch, remote: Remote, model: Json, on_progress: OnProgress
+) -> Result:
+    """Gives each request a row in `batch`, once the server has answered them all."""
+    rows, begun_on = (batch.output_path.with_name(name) for name in (_BATCH_ROWS, _BATCH_MODEL))
+    with (path := batch.input_path.with_name("new.jsonl")).open("w") as lines, tempfile.TemporaryFile("w+") as marks:
+        written = 0
+        for request in requests:
+            line = {"custom_id": request.custom_id, "url": CHAT_URL, "body": request.body}
+            print("\n" * (request.line - written - 1) + json.dumps(line), file=lines)  # Each keeps its number.
+            print(request.fingerprint, request.line_fingerprint, file=marks)
+            written = request.line
+        lines.flush()
+        if not batch_note(rows).exists():
+            begun_on.write_text(model["fingerprint"])
+        result = submit(path, rows, remote, on_progress)
+        # A batch outlives a restart, perhaps with another model. Its answers are then used once, and never kept.
+        ended_on = remote.call("GET", "/v1/models")["data"][0]["fingerprint"]
+        is_of_one_model = begun_on.exists() and begun_on.read_text() == model["fingerprint"] == ended_on
+        marks.seek(0)
+        with rows.open("rb") as answers:
+            for row, mark in zip(map(json.loads, answers), marks, strict=True):
+                fingerprints = mark.split() if is_of_one_model and not row["error"] else [None, None]
+                batch.write(row | dict(zip(("fingerprint", "line_fingerprint"), fingerprints, strict=True)))
+    rows.unlink()
+    return result
+
+
+def _all_anew(job: Ask, sheet: Sheet, survey: Survey, remote: Remote) -> Result:
+    sheet.begin(survey, job.limit)
+    result = submit(sheet.requests, path := sheet.state / _BATCH_ROWS, remote, job.on_progress)
+    with path.open("rb") as rows:
+        path.unlink()
+        progress = dataclasses.replace(result.progress, total=survey.total)
+        return sheet.tabulate(map(json.loads, rows), Result(progress, result.stats))

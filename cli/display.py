@@ -78,6 +78,17 @@ def progress_bar(first_step: str) -> Iterator[Callable[["Progress"], None]]:
         yield show
 
 
+@contextlib.contextmanager
+def printing() -> Iterator[Callable[["Progress"], None]]:
+    """For a run that prints its answers and saves none. On a terminal they show its progress themselves."""
+    try:
+        with contextlib.nullcontext(lambda _: None) if sys.stdout.isatty() else progress_bar("starting") as show:
+            yield show
+    except KeyboardInterrupt:
+        console.print("Stopped.")
+        raise typer.Exit(STOPPED) from None
+
+
 def print_summary(progress: "Progress", output: Path | None, token_limit: str) -> None:
     """`token_limit` is how the user sets an answer's length in this command."""
     kept = f", {progress.kept} kept from before" if progress.kept else ""

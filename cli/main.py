@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ import typer
 
 from ..configs.errors import SetupError
 from . import cache
-from .display import console, duration, print_stats, print_summary, progress_bar, user_errors
+from .display import console, duration, print_stats, print_summary, printing, progress_bar, user_errors
 from .options import SERVER_OPTION, ApiKey, DryRunFlag, Input, Limit, Output, Server, Stats, with_pool_flags
 from .program import Program
 
@@ -40,26 +41,38 @@ def main(
 @app.command()
 @with_pool_flags()
 def ask(
-    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Pictures and videos, in subfolders too.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="OUT.csv", help="Or .html, or .jsonl.")],
-    texts: Annotated[list[str] | None, typer.Argument(metavar="QUESTION", help="Asked of each file.")] = None,
+    source: Annotated[Path, typer.Argument(metavar="SOURCE...", help="Folders, files, or manifests: a row an item.")],
+    texts: Annotated[list[str] | None, typer.Argument(metavar="QUESTION", help="A manifest fills {column}.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="OUT.csv", help="Or .parquet, .jsonl, .html or -. Without it, print."),
+    ] = None,
     choices: Annotated[str | None, typer.Option(metavar="A,B,C", help="The only answers allowed.")] = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest free answer.")] = None,
-    questions: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Each with its own choices.")] = None,
+    questions: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Each with its name and form.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for every question.")] = None,
+    media_column: Annotated[str | None, typer.Option(metavar="NAME", help="A manifest's paths, URLs or bytes.")] = None,
+    wide: Annotated[bool, typer.Option("--wide", help="One row an item, with columns for each question.")] = False,
+    scores: Annotated[bool, typer.Option("--scores", help="The probability of every choice.")] = False,
     stats: Stats = None,
     limit: Limit = None,
     server: Annotated[str | None, SERVER_OPTION] = None,
     api_key: ApiKey = None,
     **settings: Any,
 ) -> None:
-    """Turn a folder and some questions into a spreadsheet or a gallery."""
+    """Turn pictures and some questions into a table or a gallery."""
     with user_errors():
+        from ..asking.sources import Sources, split_arguments
         from .ask import Ask, gather_questions
 
-        _check_stats_path(stats, output, questions or folder)
-        asked = gather_questions(texts or [], choices, max_tokens, questions)
-        with progress_bar("uploading" if server else "starting workers") as show:
-            job = Ask(folder, asked, output, limit, show)
+        paths, texts = split_arguments(source, texts or [])
+        _check_stats_path(stats, *paths, *filter(None, [output, questions]))
+        asked = gather_questions(texts, choices, max_tokens, questions, system)
+        table = None if output == Path("-") else output
+        target = table or sys.stdout  # A progress bar redirects it.
+        with progress_bar("uploading" if server else "starting workers") if table else printing() as show:
+            sources = Sources.find(paths, media_column)
+            job = Ask(sources, asked, target, limit, show, wide, scores, as_json=output is not None)
             if server:
                 from .ask_server import ask_server
                 from .remote import Remote
@@ -67,7 +80,7 @@ def ask(
                 result = ask_server(job, Remote(server, api_key), settings)
             else:
                 result = job.here(settings)
-        _conclude(result, output, stats)
+        _conclude(result, table, stats)
 
 
 @app.command()

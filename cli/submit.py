@@ -65,7 +65,8 @@ def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
         line = parse_line(raw)
         local = [source for source in _media_sources(line.body) if is_local(source["url"])]
         for source in local:
-            source["url"] = source["url"] if UPLOAD_ID.fullmatch(source["url"]) else uploaded(source["url"])
+            if not UPLOAD_ID.fullmatch(source["url"].partition("#")[0]):
+                source["url"] = uploaded(source["url"])
         if local:
             raw = json.dumps({"custom_id": line.custom_id, "url": line.url, "body": line.body}).encode()
         raw = b"\n" * (number - written - 1) + raw.removesuffix(b"\n") + b"\n"

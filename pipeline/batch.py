@@ -1,6 +1,7 @@
 """An input file and its output, with an index on disk that says where each line and its row lie."""
 
 import contextlib
+import json
 import logging
 import os
 import shutil
@@ -8,6 +9,7 @@ import sqlite3
 import tempfile
 import zlib
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Self
 
@@ -30,6 +32,7 @@ _SCHEMA = """
     CREATE TABLE confirmed (number INTEGER PRIMARY KEY, line_fingerprint TEXT);  -- lines whose earlier answer stands
     CREATE TABLE written (number INTEGER PRIMARY KEY, offset INTEGER);  -- rows of this run
 """
+_BY_KIN = "min(number) OVER (PARTITION BY family), min(number) OVER (PARTITION BY family, branch), number"
 
 
 class IndexedLine(NamedTuple):
@@ -64,12 +67,10 @@ class Batch:
     def __exit__(self, *_: object) -> None:
         self._resources.close()
 
-    def indexed_lines(self) -> Iterator[IndexedLine]:
-        """In the file's order, except that each line is followed by its kin, however far apart they stand."""
-        query = """SELECT number, lines.offset, length, checksum, repeats, fingerprint, earlier.offset
-                   FROM lines LEFT JOIN earlier USING (custom_id)
-                   ORDER BY min(number) OVER (PARTITION BY family),
-                            min(number) OVER (PARTITION BY family, branch), number"""
+    def indexed_lines(self, by_kin: bool = True) -> Iterator[IndexedLine]:
+        """In the file's order, except that `by_kin` each line is followed by its kin, however far apart they stand."""
+        query = f"""SELECT number, lines.offset, length, checksum, repeats, fingerprint, earlier.offset
+                    FROM lines LEFT JOIN earlier USING (custom_id) ORDER BY {_BY_KIN if by_kin else "number"}"""
         return map(IndexedLine._make, self._index.execute(query))
 
     def raw_lines(self) -> Iterator[tuple[int, bytes]]:
@@ -100,6 +101,26 @@ class Batch:
     def write(self, row: Json) -> None:
         with self._naming_files():
             self._index.execute("INSERT INTO written VALUES (?, ?)", (row["line"], self._output.append(row)))
+
+    def written_rows(self, first: int, count: int) -> list[Json]:
+        """Of these lines, if this run has written them all. Only until `finish`."""
+        query = "SELECT offset FROM written WHERE number >= ? AND number < ? ORDER BY number"
+        offsets = self._index.execute(query, (first, first + count)).fetchall()
+        return [self._output.row_at(offset) for (offset,) in offsets] if len(offsets) == count else []
+
+    def rows(self) -> Iterator[Json]:
+        """After `finish`, and so in the input's order."""
+        with self.output_path.open("rb") as file:
+            yield from map(json.loads, file)
+
+    def first_rows(self, count: int) -> Iterator[Json]:
+        """Those `rows` that a run has written or checked if it stopped after `count` lines."""
+        rows = self.rows()
+        if count == self.total:
+            return rows
+        query = f"SELECT number FROM (SELECT number FROM lines ORDER BY {_BY_KIN} LIMIT ?) ORDER BY number"
+        numbers = self._index.execute(query, (count,))
+        return (row for (number,) in numbers for row in islice((row for row in rows if row["line"] == number), 1))
 
     def finish(self) -> None:
         """Puts the output in the input's order, with one row a line. No answer is thrown away."""

@@ -8,6 +8,7 @@ from prefill_pool.asking.advice import advise
 from prefill_pool.asking.disk_cache import with_user_cache
 from prefill_pool.asking.folder import find_media, of_kinds
 from prefill_pool.asking.questions import Question, split_choices
+from prefill_pool.asking.sources import Sources
 from prefill_pool.asking.survey import Survey
 from prefill_pool.cli.ask import gather_questions
 from prefill_pool.configs.errors import SetupError
@@ -93,7 +94,7 @@ def test_the_warning_comes_when_the_embeddings_would_pass_the_cap(tmp_path, rig,
     tiles = rig.engine.tiles.store.get(key.decode().partition(":")[2] for key in rig.redis.keys("*:tile:*"))
     needed = 70 * sum(hit.entry.tensor.nbytes for hit in tiles.values())
     for cap, warnings in [(needed, 0), (needed - 1, 1)]:
-        advise(Survey(files, [Question(text="Q")]), rig.pipeline, rig.reader, cap)
+        advise(Survey(Sources(files), [Question(text="Q")]), rig.pipeline, rig.reader, cap)
         assert caplog.text.count("will encode them again") == warnings
 
 
@@ -101,5 +102,5 @@ def test_the_warning_comes_when_the_embeddings_would_pass_the_cap(tmp_path, rig,
 def test_small_pictures_that_cost_many_tiles_get_a_hint(tmp_path, new_rig, caplog, edge, detail, warned):
     drawing(1, (edge, edge)).save(tmp_path / "a.png")
     rig = new_rig(detail=detail)
-    advise(Survey(find_media(tmp_path), [Question(text="Q")]), rig.pipeline, rig.reader, None)
+    advise(Survey(Sources.find([tmp_path]), [Question(text="Q")]), rig.pipeline, rig.reader, None)
     assert ("--detail low" in caplog.text) == warned

@@ -5,17 +5,23 @@ from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
-from prefill_pool.asking.folder import MediaFile, find_media
-from prefill_pool.asking.questions import Answer
+from prefill_pool.asking.folder import find_media
+from prefill_pool.asking.items import Item
+from prefill_pool.asking.questions import Answer, Reading
+from prefill_pool.asking.records import Records
+from prefill_pool.asking.sources import Sources
+from prefill_pool.asking.survey import Finding
 from prefill_pool.asking.table import Table
 from prefill_pool.configs.errors import SetupError
 from tests.support.browser import open_page
 from tests.support.clips import clip_bytes, footage
 from tests.support.samples import drawing, read_rows, read_table
 
+RECORDS = Records(Sources(), [], wide=False, scores=False)
+
 
 def write(path, *answers):
-    Table(path).write((MediaFile(path, answer.file), answer) for answer in answers)
+    Table(path, RECORDS).write(Finding(Item(answer.file, "", ""), {0: answer}) for answer in answers)
     return path
 
 
@@ -39,14 +45,14 @@ def test_a_csv_is_as_a_spreadsheet_wants_it(tmp_path):
 def test_a_table_replaces_only_what_it_wrote(tmp_path):
     path = write(tmp_path / "a.csv", Answer("a", "Q", "one"))
     assert read_table(write(path, Answer("a", "Q", "two")))[0]["answer"] == "two"
-    table = Table(path)
+    table = Table(path, RECORDS)
     path.write_text("my notes")
-    for attempt in (lambda: Table(path), lambda: table.write([])):
+    for attempt in (lambda: Table(path, RECORDS), lambda: table.write([])):
         with pytest.raises(SetupError, match="was edited"):
             attempt()
     assert path.read_text() == "my notes"
     with pytest.raises(SetupError, match="must end in"):
-        Table(tmp_path / "a.xlsx")
+        Table(tmp_path / "a.xlsx", RECORDS)
 
 
 @pytest.mark.chromium
@@ -57,11 +63,12 @@ def test_the_gallery_pages_sorts_filters_and_keeps_text_as_text(tmp_path):
     (tmp_path / "broken.png").write_text("no picture")
     (tmp_path / "clip.mp4").write_bytes(clip_bytes(footage(2)))
     *pictures, broken, clip = find_media(tmp_path)
-    findings = [(broken, Answer(broken.name, "Q", error="unreadable")), (clip, Answer(clip.name, markup, markup))]
+    cut = Answer.read_as(Reading(cut=True), clip.name, markup, markup)
+    findings = [(broken, Answer(broken.name, "Q", error="unreadable")), (clip, cut)]
     for file in pictures:
         number = int(file.path.stem)
         findings.append((file, Answer(file.name, "Q", "odd" if number % 2 else "even", number / 200)))
-    Table(path := tmp_path / "a.html").write(findings)
+    Table(path := tmp_path / "a.html", RECORDS).write(Finding(Item.of(file), {0: it}) for file, it in findings)
     with open_page(path.as_uri()) as page:
         files, count = page.locator(".file"), page.locator("#count")
         expect(count).to_have_text("1 to 120 of 132")
@@ -77,3 +84,6 @@ def test_the_gallery_pages_sorts_filters_and_keeps_text_as_text(tmp_path):
         expect(files).to_have_text(["129.jpg", "127.jpg", "125.jpg"])
         page.get_by_label("Search").fill("127")
         expect(files).to_have_text(["127.jpg"])
+        page.reload()
+        page.get_by_label("Search").fill("cut at")
+        expect(page.locator(".cut")).to_have_text(["cut at the token limit"])

@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from prefill_pool.asking.questions import Answer, Question
+from prefill_pool.asking.sources import Sources
 from prefill_pool.cli.ask import Ask
 from prefill_pool.cli.ask_server import ask_server
 from prefill_pool.cli.remote import Remote
@@ -69,7 +70,7 @@ def released(server):
 
 
 def ask(remote, photos, questions=(WHICH,), limit=None, on_progress=lambda _: None, detail="low", output="out.csv"):
-    job = Ask(photos, list(questions), photos.parent / output, limit, on_progress)
+    job = Ask(Sources.find([photos]), list(questions), photos.parent / output, limit, on_progress)
     return ask_server(job, remote, {"model": None, "detail": detail})
 
 
@@ -176,3 +177,23 @@ def test_the_fingerprint_changes_with_all_that_decides_answers(tiny_model, tmp_p
     (copy / "generation_config.json").write_text('{"eos_token_id": 7}')
     changes = {"folder": copy, "weights": "int8", "template": "other", "precision": "bf16", "detail": "low"}
     assert len({fingerprint(), *(fingerprint(**{name: value}) for name, value in changes.items())}) == 6
+
+
+def test_a_batch_asks_only_a_manifests_new_rows_and_agrees_with_chats(server, photos, tmp_path):
+    def run(*rows, output="out.csv"):
+        (manifest := tmp_path / "m.csv").write_text("\n".join(["sku,photo", *rows]))
+        return ask(Watched(server), manifest, [Question(text="{sku}?", choices=["cat", "dog"])], output=output).progress
+
+    rows = [f"{number:03},photos/a.png" for number in range(50)]
+    run(*rows[:49])
+    progress = run("new,photos/b.png", *rows, "lost,photos/lost.png")
+    assert (progress.answered, progress.kept, progress.failed) == (2, 49, 1)
+    assert progress.first_error.startswith("photos/lost.png: cannot read photos/lost.png")
+    run("new,photos/b.png", *rows[48:], output="chats.csv")
+    table, chats = read_table(tmp_path / "out.csv"), read_table(tmp_path / "chats.csv")
+    for one, other in zip([table[0], *table[49:51]], chats, strict=True):
+        assert (one["sku"], float(one["probability"])) == (
+            other["sku"],
+            pytest.approx(float(other["probability"]), abs=1e-3),
+        )
+    assert run("new,photos/b.png", *rows).kept == 51

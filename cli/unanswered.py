@@ -1,0 +1,90 @@
+"""Which of a survey's lines a server has yet to answer. Only this side has the saved rows, so it checks them."""
+
+import logging
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import NamedTuple
+
+from ..asking.items import Item
+from ..asking.survey import Survey
+from ..cache.keys import canonical, digest
+from ..media.reader import MediaReader, is_local, media_name
+from ..pipeline.batch import Batch, IndexedLine
+from ..pipeline.responses import Json
+from ..pipeline.runner import Progress, Result
+from ..pipeline.unverified import unverified_notice
+from .remote import Remote
+from .uploads import Upload
+
+log = logging.getLogger(__name__)
+
+_READERS = 8  # threads that read, download and hash
+
+
+class Request(NamedTuple):
+    line: int
+    custom_id: str | None
+    body: Json
+    fingerprint: str
+    line_fingerprint: str  # with the file's name in place of its bytes
+
+
+@dataclass
+class Unanswered:
+    """Iterate once. It uploads only the media that its requests need, from the bytes that their fingerprints cover."""
+
+    survey: Survey
+    batch: Batch
+    limit: int | None  # Only this many of the first lines count.
+    remote: Remote
+    model: Json  # as /v1/models gives it
+    reader: MediaReader
+    kept: int = 0
+    unverified: int = 0  # of those kept: their media could not be read
+    _first_fault: str = ""
+
+    def __iter__(self) -> Iterator[Request]:
+        lines, detail = islice(self.batch.indexed_lines(by_kin=False), self.limit), self.survey.detail
+        for item, upload in self._uploads():
+            url = None
+            for asked, line in zip(self.survey.about(item), lines, strict=False):
+                fingerprint = self._fingerprint(asked.question.body(upload.file_id, item.kind, detail))
+                by_name = self._fingerprint(asked.question.body(item.name, item.kind, detail))
+                if upload.fault and self._was_answered_as(line, by_name):
+                    self.kept, self.unverified = self.kept + 1, self.unverified + 1
+                    self._first_fault = self._first_fault or upload.fault
+                elif fingerprint == line.answered_as:
+                    self.kept += 1
+                else:
+                    url = url or upload.send(self.remote)
+                    body = asked.question.body(url, item.kind, detail)
+                    yield Request(line.number, self.batch.read(line).custom_id, body, fingerprint, by_name)
+
+    def within_whole(self, progress: Progress) -> Progress:
+        return replace(progress, total=self.batch.total, kept=self.kept, unverified=self.unverified)
+
+    def finish(self, result: Result) -> Result:
+        self.batch.finish()
+        stats = result.stats
+        if self.unverified:
+            log.warning("%s", notice := unverified_notice(self.unverified, self._first_fault))
+            stats = stats | {"notices": [*stats.get("notices", []), notice]}
+        return Result(self.within_whole(result.progress), stats)
+
+    def _uploads(self) -> Iterator[tuple[Item, Upload]]:
+        items = islice(self.survey.sources, self.limit and -(-self.limit // len(self.survey.questions)))
+        with ThreadPoolExecutor(_READERS, "reader") as threads:
+            while some := list(islice(items, _READERS)):
+                yield from zip(some, threads.map(self._read, some), strict=True)
+
+    def _read(self, item: Item) -> Upload:
+        upload = Upload.read(item.url, self.reader)
+        return upload if is_local(item.url) else replace(upload, url=media_name(item.url))
+
+    def _fingerprint(self, body: Json) -> str:
+        return digest("chat on a server", self.model["fingerprint"], canonical(body))
+
+    def _was_answered_as(self, line: IndexedLine, line_fingerprint: str) -> bool:
+        return bool(line.answered_as) and self.batch.earlier_row(line).get("line_fingerprint") == line_fingerprint
