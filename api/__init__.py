@@ -4,5 +4,6 @@ from ..asking.questions import Answer
 from ..configs.errors import RequestError, SetupError
 from ..pipeline.runner import Progress, Result
 from .pool import Pool, run
+from .stage import AskStage
 
-__all__ = ["Answer", "Pool", "Progress", "RequestError", "Result", "SetupError", "run"]
+__all__ = ["Answer", "AskStage", "Pool", "Progress", "RequestError", "Result", "SetupError", "run"]

@@ -3,7 +3,7 @@
 import csv
 import json
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Self
@@ -165,8 +165,13 @@ def questions_from(
     schema: Json | type[BaseModel] | None = None,
 ) -> list[Question]:
     shared = {"choices": choices, "max_tokens": max_tokens, "system": system, "schema": schema}
+    return questions_in([{"text": text, **shared} for text in texts])
+
+
+def questions_in(tables: Sequence[Mapping[str, Any]], system: str | None = None) -> list[Question]:
+    """Each table is what a file has under `[[question]]`."""
     try:
-        return [Question.model_validate({"text": text, **shared}) for text in texts]
+        return [Question.model_validate({"system": system, **table}) for table in tables]
     except ValidationError as error:
         raise SetupError(f"bad question: {describe(error)}") from None
 

@@ -1,25 +1,38 @@
-"""Labels a Ray Data dataset. Needs `pip install "ray[data]"`.
+"""Labels the pictures in a Parquet file's column `image`, on a server's pool. Needs `pip install "ray[data]"`.
 
-python examples/ray_data.py FOLDER [MODEL]
+prefill-pool serve --model HuggingFaceTB/SmolVLM-256M-Instruct --detail low &
+python examples/ray_data.py PRODUCTS.parquet OUTPUT_FOLDER
 """
 
 import sys
+from pathlib import Path
 
-from PIL import Image
+from pydantic import BaseModel, Field
 
-from prefill_pool.api import Pool
+from prefill_pool.api import AskStage, Pool
 
-folder, model = sys.argv[1], sys.argv[2] if sys.argv[2:] else "HuggingFaceTB/SmolVLM-256M-Instruct"
 
-# The pool joins the Ray that a program is already in. Here it comes first, and Ray Data joins the one that it starts.
-with Pool(model=model, detail="low") as pool:
+class Listing(BaseModel, extra="forbid"):
+    caption: str = Field(max_length=60)
+    damaged: bool
+
+
+QUESTIONS = [
+    {"name": "shape", "text": "Which shape is this?", "choices": ["circle", "square", "triangle"]},
+    {"name": "listing", "text": "Give a short caption, and say whether this is damaged.", "schema": Listing},
+]
+
+source, target = (str(Path(argument).absolute()) for argument in sys.argv[1:])
+
+# Joining the pool connects this program to the server's Ray, which Ray Data then runs on.
+with Pool(pool="default"):
     import ray.data
 
-    pictures, labels = ray.data.read_images(folder, mode="RGB", include_paths=True), []
-    for batch in pictures.iter_batches(batch_size=256):
-        images = map(Image.fromarray, batch["image"])
-        answers = pool.ask(images, "Which shape is this?", choices=["circle", "square", "triangle"])
-        for path, answer in zip(batch["path"], answers, strict=True):
-            labels.append({"path": path, "shape": answer.answer, "probability": answer.probability})
-    for row in ray.data.from_items(labels).sort("path").take(20):
-        print(row)
+    ray.data.read_parquet(source).map_batches(
+        AskStage,
+        fn_constructor_kwargs={"media_column": "image", "questions": QUESTIONS, "pool": "default"},
+        batch_format="pyarrow",
+        batch_size=256,
+        compute=ray.data.ActorPoolStrategy(size=1),
+        num_cpus=0.25,  # It mostly waits for the pool.
+    ).write_parquet(target)

@@ -1,19 +1,23 @@
 """`Pool.ask`, and the programs that it runs in."""
 
 import itertools
+import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from prefill_pool.api import Pool, SetupError
+from prefill_pool.api import AskStage, Pool, SetupError
 from tests.support.clips import clip_bytes, footage
-from tests.support.samples import choose, drawing, image, write_pictures
+from tests.support.samples import choose, drawing, image
+from tests.support.server import Server
 from tests.support.tiny_model import write_tiny_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
@@ -32,8 +36,9 @@ class Unicorn(Pet):
         raise ValueError("there are none")
 
 
-def python(*arguments):
-    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=280)
+def python(*arguments, **variables):
+    command = [sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=280, env=os.environ | variables)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -119,6 +124,38 @@ class TestOnePool:
             pool.ask([], "What?", choices="cat")
 
 
+def test_a_stage_adds_what_ask_answers_however_a_column_holds_its_pictures(tiny_model, tmp_path):
+
+    questions = [{"name": "which", "text": "Which?", "choices": ["cat", "dog"]}, {"text": "What?", "schema": Pet}]
+    stage = AskStage(
+        "photo", questions, scores=True, pool=None, model=str(tiny_model), in_process=True, precision="f32"
+    )
+    drawing(1).save(path := tmp_path / "a.png")
+    pixels = np.array(drawing(1))
+    with stage._pool as pool:
+        [which], [pet] = pool.ask(path, "Which?", choices=["cat", "dog"]), pool.ask(path, "What?", schema=Pet)
+        wanted = {"which": which.answer, "which_probability": which.probability}
+        wanted |= {f"which_p_{choice}": share for choice, share in which.scores.items()}
+        wanted |= {"q2_kind": pet.value.kind, "q2_asleep": pet.value.asleep, "q2_cut": False, "ask_error": None}
+        for photos in [
+            [str(path)],
+            [path.read_bytes()],
+            [{"bytes": path.read_bytes(), "path": "gone.png"}],
+            pa.FixedShapeTensorArray.from_numpy_ndarray(np.stack([pixels])),
+        ]:
+            added = stage(pa.table({"photo": photos, "error": ["theirs"]})).drop_columns("photo")
+            assert added.to_pylist() == [pytest.approx({"error": "theirs", **wanted}, abs=1e-4)]
+        failed = stage(pa.table({"photo": [None], "error": ["theirs"]})).drop_columns("photo")
+        assert failed.schema == added.schema and "cannot read" in failed["ask_error"][0].as_py()
+        for batch, cause in [
+            ({"photo": [path]}, "batch_format"),
+            (pa.table({"image": [b""]}), "no column 'photo'"),
+            (pa.table({"photo": [b""], "which": [1]}), "'which' already"),
+        ]:
+            with pytest.raises(SetupError, match=cause):
+                stage(batch)
+
+
 @pytest.mark.ray
 def test_it_works_in_a_notebook(tiny_model):
     cells = [
@@ -153,6 +190,15 @@ print(ray.get(ray.remote(lambda: "still here").remote()), ray.get_runtime_contex
 
 
 @pytest.mark.ray
-def test_the_ray_data_example_labels_every_picture(tiny_model, tmp_path):
-    printed = python(EXAMPLES / "ray_data.py", write_pictures(tmp_path, "a.png", "b.png"), tiny_model)
-    assert printed.count("'probability': 0.") + printed.count("'probability': 1.") == 2
+def test_the_ray_data_example_labels_a_parquet_file_on_a_servers_pool(tiny_model, tmp_path):
+    drawing(1).save(path := tmp_path / "a.png")
+    pq.write_table(pa.table({"id": ["007", "008"], "image": [path.read_bytes(), b"junk"]}), tmp_path / "in.parquet")
+    with Server(tiny_model, tmp_path / "state", workers=1) as server:
+        on_its_ray = {"RAY_ADDRESS": server.ray_address, "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        python(EXAMPLES / "ray_data.py", tmp_path / "in.parquet", tmp_path / "out", **on_its_ray)
+        body = choose(image(1), "Which shape is this?", choices=["circle", "square", "triangle"])
+        [wanted] = server.http.post("/v1/chat/completions", json=body).json()["choices"]
+    table = pq.read_table(tmp_path / "out").sort_by("id")
+    good, bad = table.to_pylist()
+    assert (good["id"], good["shape"], good["error"]) == ("007", wanted["message"]["content"], None)
+    assert table.schema.field("listing_damaged").type == pa.bool_() and "cannot read" in bad["error"]

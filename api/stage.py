@@ -1,0 +1,69 @@
+"""A stage of a Ray Data pipeline. It sees only Arrow tables, and so needs no Ray of its own."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+from ..asking.items import Item
+from ..asking.questions import questions_in
+from ..asking.records import Records
+from ..asking.sources import Sources
+from ..asking.survey import Finding
+from ..configs.errors import SetupError
+from .pool import Pool
+
+
+class AskStage:
+    """For `Dataset.map_batches` with `batch_format="pyarrow"`. Adds to each row the columns of `ask --wide`.
+
+    Each question has the keys of a `[[question]]` in a TOML file, and its schema may be a pydantic model.
+    """
+
+    def __init__(
+        self,
+        media_column: str,
+        questions: Sequence[Mapping[str, Any]],
+        *,
+        system: str | None = None,
+        scores: bool = False,
+        pool: str | None = "default",
+        **settings: Any,
+    ) -> None:
+        if not questions or not all(isinstance(question, Mapping) for question in questions):
+            raise SetupError('questions must be a list such as [{"name": "caption", "text": "What is this?"}]')
+        self._media_column, self._questions = media_column, questions_in(questions, system)
+        self._records = Records(Sources(), self._questions, wide=True, scores=scores)
+        self._pool = Pool(pool=pool, **settings)
+
+    def __call__(self, batch: Any) -> Any:
+        from ..asking.parquet import _array  # pyarrow is slow to load
+
+        self._check(batch)
+        rows = list(self._records.rows(self._findings(batch[self._media_column])))
+        # The types come from the questions, so that batches agree even where a column holds only nulls.
+        for name, kind in self._records.columns.items():
+            column = _array([row[name] for row in rows], name, kind)
+            while name in batch.column_names:  # An earlier stage has left its own `error`.
+                name = f"ask_{name}"
+            batch = batch.append_column(name, column)
+        return batch
+
+    def _check(self, batch: Any) -> None:
+        if not hasattr(batch, "append_column"):
+            raise SetupError(f'AskStage got a {type(batch).__name__}: give map_batches batch_format="pyarrow"')
+        if self._media_column not in batch.column_names:
+            raise SetupError(f"there is no column {self._media_column!r}, only {', '.join(batch.column_names)}")
+        if taken := [name for name in self._records.columns if name in batch.column_names and name != "error"]:
+            raise SetupError(f"the data has a column {taken[0]!r} already: give the question another name")
+
+    def _findings(self, column: Any) -> Iterator[Finding]:
+        answers = self._pool._ask(_media(column), self._questions)
+        while some := list(islice(answers, len(self._questions))):
+            yield Finding(Item(some[0].file, key="", url=""), dict(enumerate(some)))
+
+
+def _media(column: Any) -> Iterator[Any]:
+    for chunk in column.chunks:
+        # Arrow's own tensors would come out of `to_pylist` flat.
+        for cell in chunk.to_numpy_ndarray() if hasattr(chunk, "to_numpy_ndarray") else chunk.to_pylist():
+            yield cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell  # as Hugging Face stores it
