@@ -62,6 +62,10 @@ _WRITERS: dict[str, Callable[[Records, Iterable[Finding], Path], None]] = {
 }
 
 
+def state_folder(output: Path) -> Path:
+    return output.with_name(f".{output.name}.ask")
+
+
 class Table:
     """Replaces only what it wrote itself, since people add notes to a spreadsheet."""
 
@@ -71,7 +75,7 @@ class Table:
         if path.suffix.lower() == ".html" and (records.wide or records.scores):
             raise SetupError("--wide and --scores give columns, which a gallery lacks: name another output")
         self.path, self._records = path, records
-        self.state = path.with_name(f".{path.name}.ask")
+        self.state = state_folder(path)
         self._digests = self.state / "tables"  # of each table that was written, one a line
         self._check_replaceable()
         self.state.mkdir(parents=True, exist_ok=True)

@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
+import io
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from ..asking.advice import advise
 from ..asking.disk_cache import with_user_cache
@@ -14,13 +15,18 @@ from ..asking.questions import Question, questions_from, read_questions, split_c
 from ..asking.records import Records
 from ..asking.sources import Sources
 from ..asking.survey import Finding, Survey
-from ..asking.table import Table
+from ..asking.table import Table, state_folder
 from ..configs.errors import SetupError
 from ..configs.settings import load_settings
 from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.batch import Batch
 from ..pipeline.responses import Json
 from ..pipeline.runner import OnProgress, Progress, Result
+
+if TYPE_CHECKING:
+    from ..api.dry_run import Estimate
+
+_ROWS = "rows.jsonl"
 
 
 def gather_questions(
@@ -60,9 +66,19 @@ class Ask:
             survey = sheet.begin(Survey(self.sources.of_kinds(session.pipeline.kinds), self.questions))
             pool = session.client.config.settings
             advise(survey, session.pipeline, sheet.reader, pool.disk_cache_bytes if pool.cache_dir else None)
-            batch = stack.enter_context(Batch(sheet.requests, sheet.state / "rows.jsonl"))
+            batch = stack.enter_context(Batch(sheet.requests, sheet.state / _ROWS))
             result = session.run(batch, sheet.reader, self.limit, sheet.following(batch))
             return sheet.tabulate(batch.first_rows(result.progress.total - result.progress.left), result)
+
+    def estimate(self, flags: dict[str, Any], limit: int | None = None, sample: bool = False) -> "Estimate":
+        from ..api.dry_run import DryRun
+
+        dry_run = DryRun(with_user_cache(load_settings(**flags)))
+        rows = state_folder(self.output) / _ROWS if isinstance(self.output, Path) else None
+        with contextlib.ExitStack() as stack:
+            sheet = Sheet(dataclasses.replace(self, output=io.StringIO()), stack)  # A table would make its folder.
+            sheet.begin(Survey(self.sources.of_kinds(dry_run.pipeline.kinds), self.questions))
+            return dry_run.estimate(sheet.requests, rows, sheet.reader, limit, sample)
 
 
 class Sheet:

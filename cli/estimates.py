@@ -3,19 +3,37 @@
 import json
 import math
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
 
-from pydantic import ByteSize
-
-from ..api.dry_run import DryRun, Estimate
 from ..configs.errors import SetupError
-from ..configs.settings import Settings
-from ..media.reader import MediaReader
-from .display import console, duration, out
+from .display import console, duration, out, progress_bar
+
+if TYPE_CHECKING:
+    from ..api.dry_run import Estimate
 
 _WORTH_A_RANGE = 1.2
 
 
-def report_dry_run(estimate: Estimate, stats: Path | None) -> None:
+class Estimator(Protocol):
+    def __call__(self, *, limit: int | None = None, sample: bool = False) -> "Estimate": ...
+
+
+def estimate_batch(
+    input: Path, output: Path, flags: dict[str, Any], limit: int | None = None, sample: bool = False
+) -> "Estimate":
+    from ..api.dry_run import DryRun
+    from ..configs.settings import load_settings
+    from ..media.reader import ALLOW_ALL, MediaReader
+
+    reader = MediaReader(ALLOW_ALL, input.absolute().parent)
+    return DryRun(load_settings(**flags)).estimate(input, output, reader, limit, sample)
+
+
+def report_dry_run(estimator: Estimator, limit: int | None, stats: Path | None) -> None:
+    from pydantic import ByteSize
+
+    with progress_bar("counting the work"):
+        estimate = estimator(limit=limit)
     work = estimate.work
     kept = f", and {work.kept:.0f} kept from before" if work.kept else ""
     space = ByteSize(estimate.cache_bytes).human_readable(decimal=True, separator=" ")
@@ -34,11 +52,12 @@ def report_dry_run(estimate: Estimate, stats: Path | None) -> None:
         stats.write_text(json.dumps(estimate.document(), indent=2) + "\n")
 
 
-def project_rest(settings: Settings, requests: Path, rows: Path, reader: MediaReader) -> None:
+def project_rest(estimator: Estimator) -> None:
     """After a run that stopped at its limit, and whose pool has closed: the rest starts from what the caches keep."""
     try:
-        estimate = DryRun(settings).estimate(requests, rows, reader, sample=True)
-    except SetupError as error:  # The answers are saved, so this must not fail the run.
+        with progress_bar("estimating the rest"):
+            estimate = estimator(sample=True)
+    except (SetupError, OSError) as error:  # The answers are saved, so this must not fail the run.
         console.print(f"There is no estimate for the rest: {error}")
         return
     work = estimate.work
@@ -47,7 +66,7 @@ def project_rest(settings: Settings, requests: Path, rows: Path, reader: MediaRe
     console.print(f"The rest is {todo}: {_time(estimate)}.")
 
 
-def _time(estimate: Estimate) -> str:
+def _time(estimate: "Estimate") -> str:
     text = f"about {duration(math.ceil(estimate.seconds))} on this machine"
     if estimate.longest_s > _WORTH_A_RANGE * estimate.seconds:
         text += f", or {duration(math.ceil(estimate.longest_s))} if every answer runs to its token limit"

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import sys
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,6 +12,7 @@ import typer
 from ..configs.errors import SetupError
 from . import cache
 from .display import console, duration, print_stats, print_summary, printing, progress_bar, user_errors
+from .estimates import Estimator, estimate_batch, project_rest, report_dry_run
 from .options import SERVER_OPTION, ApiKey, DryRunFlag, Input, Limit, Output, Server, Stats, with_pool_flags
 from .program import Program
 
@@ -56,6 +56,7 @@ def ask(
     scores: Annotated[bool, typer.Option("--scores", help="The probability of every choice.")] = False,
     stats: Stats = None,
     limit: Limit = None,
+    dry_run: DryRunFlag = False,
     server: Annotated[str | None, SERVER_OPTION] = None,
     api_key: ApiKey = None,
     **settings: Any,
@@ -70,6 +71,11 @@ def ask(
         asked = gather_questions(texts, choices, max_tokens, questions, system)
         table = None if output == Path("-") else output
         target = table or sys.stdout  # A progress bar redirects it.
+        if dry_run:
+            if server:
+                raise SetupError("--dry-run does not go with --server: it measures this machine, and reads its caches")
+            job = Ask(Sources.find(paths, media_column), asked, target, limit, lambda _: None, wide, scores)
+            return report_dry_run(partial(job.estimate, settings), limit, stats)
         with progress_bar("uploading" if server else "starting workers") if table else printing() as show:
             sources = Sources.find(paths, media_column)
             job = Ask(sources, asked, target, limit, show, wide, scores, as_json=output is not None)
@@ -80,7 +86,8 @@ def ask(
                 result = ask_server(job, Remote(server, api_key), settings)
             else:
                 result = job.here(settings)
-        _conclude(result, table, stats)
+        estimator = None if server else partial(job.estimate, settings)
+        _conclude(result, table, stats, "--max-tokens or max_tokens", estimator)
 
 
 @app.command()
@@ -91,22 +98,14 @@ def run(
     """Answer a batch file."""
     with user_errors():
         from .. import api
-        from ..api.dry_run import DryRun
-        from ..configs.settings import load_settings
-        from ..media.reader import ALLOW_ALL, MediaReader
-        from .estimates import project_rest, report_dry_run
 
         _check_stats_path(stats, input, output)
-        reader = MediaReader(ALLOW_ALL, input.absolute().parent)
+        estimator = partial(estimate_batch, input, output, settings)
         if dry_run:
-            with progress_bar("counting the work"):
-                estimate = DryRun(load_settings(**settings)).estimate(input, output, reader, limit)
-            return report_dry_run(estimate, stats)
+            return report_dry_run(estimator, limit, stats)
         with progress_bar("starting workers") as show:
             result = api.run(input, output, limit=limit, on_progress=show, **settings)
-        # A pipe cannot be read again.
-        project = partial(project_rest, load_settings(**settings), input, output, reader) if input.is_file() else None
-        _conclude(result, output, stats, "max_tokens", project)
+        _conclude(result, output, stats, "max_tokens", estimator if input.is_file() else None)  # A pipe is spent.
 
 
 @app.command()
@@ -180,17 +179,13 @@ def _check_stats_path(stats: Path | None, *others: Path) -> None:
 
 
 def _conclude(
-    result: "Result",
-    output: Path | None,
-    stats: Path | None,
-    token_limit: str = "--max-tokens or max_tokens",
-    project_rest: Callable[[], None] | None = None,
+    result: "Result", output: Path | None, stats: Path | None, token_limit: str, estimator: Estimator | None = None
 ) -> None:
     print_summary(result.progress, output, token_limit)
     if stats:
         stats.write_text(json.dumps(result.stats, indent=2) + "\n")
-    if result.progress.left and project_rest:
-        project_rest()
+    if result.progress.left and estimator:
+        project_rest(estimator)
     elif result.progress.left and result.progress.seconds_left is not None:
         console.print(f"At this rate, cache hits included, they take {duration(result.progress.seconds_left)}.")
     raise typer.Exit(1 if result.progress.failed else 0)

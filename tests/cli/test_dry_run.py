@@ -12,7 +12,7 @@ from prefill_pool.engine.costs import DecoderCosts, EncoderCosts
 from prefill_pool.media.reader import ALLOW_ALL, MediaReader
 from prefill_pool.pipeline import workload
 from prefill_pool.pipeline.pace import Pace
-from tests.support.samples import chat, encoded, image, read_bodies, write_batch
+from tests.support.samples import chat, encoded, image, read_bodies, write_batch, write_pictures
 
 
 def about(pictures, questions=("What?", "Why?")):
@@ -81,6 +81,25 @@ def test_a_limit_on_a_resume_does_not_take_kept_lines_for_work(run, a_minute_a_t
     run(bodies)
     said, _ = run([chat("New"), chat("Newer"), *bodies[2:]], "--limit", 1)
     assert "The rest is 1 to answer" in said
+
+
+def test_ask_foresees_its_own_work_and_leaves_no_file(tmp_path, tiny_model, monkeypatch, a_minute_a_tile):
+    def ask(*arguments):
+        files = [photos, *arguments, "-o", tmp_path / "out.csv", "--stats", tmp_path / "stats"]
+        result = CliRunner().invoke(app, list(map(str, ["ask", *files, "--model", tiny_model, "--max-tokens", 2])))
+        assert result.exit_code == 0, result.output
+        return result.output, json.loads((tmp_path / "stats").read_text())
+
+    monkeypatch.setenv("PREFILL_POOL_CACHE_DIR", str(tmp_path / "cache"))
+    photos = write_pictures(tmp_path / "photos", "a.png", "b.png", "c.png")
+    _, cold = ask("What?", "--dry-run")
+    assert {path.name for path in tmp_path.iterdir()} == {"photos", "stats"}
+    said, first = ask("What?", "--limit", 1)
+    _, warm = ask("What?", "Why?", "--dry-run")
+    _, rest = ask("What?", "Why?")
+    assert f"2 to answer, with {rest['tiles']['encoded']} tiles to encode" in said
+    assert cold["tiles"] == warm["tiles"] == first["tiles"]["encoded"] + rest["tiles"]["encoded"]
+    assert (warm["requests"], warm["tiles_cached"]) == (rest["requests"]["completed"], first["tiles"]["encoded"])
 
 
 def test_a_sample_counts_nearly_what_all_lines_do(tmp_path, tiny_model, monkeypatch, a_minute_a_tile):
