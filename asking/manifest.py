@@ -21,6 +21,7 @@ from .json_lines import JsonLinesFile
 MANIFEST_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet")
 
 _SAMPLED_ROWS = 100
+_ID_BYTES = 32  # Bytes no longer than this are an id or a hash.
 _MATROSKA = b"\x1a\x45\xdf\xa3"
 _STILL_BRANDS = (b"avi", b"hei", b"hev", b"mif", b"msf")  # AVIF and HEIF come in MP4's container
 
@@ -47,7 +48,9 @@ class Manifest:
         for _, row in islice(self._file.rows(), _SAMPLED_ROWS):
             for name, cell in row.items():
                 if medium := _medium(cell):
-                    sample[name].append(isinstance(medium, bytes) or self._is_media(medium))
+                    sample[name].append(
+                        len(medium) > _ID_BYTES if isinstance(medium, bytes) else self._is_media(medium)
+                    )
                     holding_bytes |= {name} if isinstance(medium, bytes) else set()
         self.media_column = self._choose(
             media_column, [name for name, fit in sample.items() if 2 * sum(fit) > len(fit)]

@@ -63,6 +63,8 @@ def write_parquet(columns: Columns, rows: Iterable[Row], path: Path) -> None:
 
 def _carrier(kind: Any) -> Any:
     """The type in which values pass through Python, whose own times have no nanoseconds."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.storage_type
     return pa.string() if pa.types.is_timestamp(kind) and kind.unit == "ns" else kind
 
 

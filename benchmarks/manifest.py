@@ -1,9 +1,8 @@
 """Whether `ask` takes time in proportion to a manifest's rows, and no more memory for more of them. Needs Linux.
 
-`python -m benchmarks.manifest` asks the tiny model. With `tables`, the answers are made up.
+`python -m benchmarks.manifest` asks the tiny model. With `tables`, it only reads rows and writes them.
 """
 
-import contextlib
 import csv
 import os
 import sys
@@ -11,13 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from prefill_pool.asking.questions import Question
+from prefill_pool.asking.questions import Answer, Question
+from prefill_pool.asking.records import Records
 from prefill_pool.asking.sources import Sources
-from prefill_pool.asking.survey import Survey
-from prefill_pool.cli.ask import Ask, Sheet
-from prefill_pool.pipeline.batch import Batch
-from prefill_pool.pipeline.batch_output import answered_row
-from prefill_pool.pipeline.runner import Progress, Result
+from prefill_pool.asking.survey import Finding
+from prefill_pool.asking.table import Table
 from tests.support.processes import COMMAND
 from tests.support.samples import write_pictures
 from tests.support.tiny_model import write_tiny_model
@@ -52,17 +49,10 @@ def without_model(manifest):
 
 
 def pass_through(manifest):
-    """All that `ask` does on either side of the pool."""
-    job = Ask(Sources.find([manifest]), [QUESTION], manifest.with_suffix(".parquet"), None, print, wide=True)
-    reply = {"message": {"content": "y"}, "finish_reason": "stop", "choice_logprobs": [{"choice": "y", "prob": 1.0}]}
-    with contextlib.ExitStack() as stack:
-        sheet = Sheet(job, stack)
-        sheet.begin(Survey(job.sources, job.questions))
-        batch = stack.enter_context(Batch(sheet.requests, sheet.state / "rows.jsonl"))
-        for line in batch.indexed_lines():
-            batch.write(answered_row(line.number, batch.read(line).custom_id, {"choices": [reply]}, ""))
-        batch.finish()
-        sheet.tabulate(batch.rows(), Result(Progress(batch.total), {}))
+    """Reads the manifest and writes the table, with no batch between them."""
+    sources, answers = Sources.find([manifest]), {0: Answer("", QUESTION.text, "y", 1.0)}
+    table = Table(manifest.with_suffix(".parquet"), Records(sources, [QUESTION], wide=True, scores=False, parquet=True))
+    table.write(Finding(item, answers) for item in sources)
 
 
 def main(command_for, sizes):

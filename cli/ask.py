@@ -85,6 +85,9 @@ class Sheet:
     """One run's files: its requests, its saved answers and its output. Making it finds most of a user's mistakes."""
 
     def __init__(self, job: Ask, stack: contextlib.ExitStack) -> None:
+        for manifest in job.sources.manifests:
+            if isinstance(job.output, Path) and job.output.exists() and job.output.samefile(manifest.path):
+                raise SetupError(f"the output {job.output} is a source too: name another output")
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._job, self.requests, self.reader = job, scratch / "ask.jsonl", MediaReader(ALLOW_ALL, scratch)
         self._survey = Survey(job.sources, job.questions)

@@ -15,7 +15,8 @@ from prefill_pool.asking.sources import Sources
 from prefill_pool.cli.ask import Ask
 from prefill_pool.configs.errors import SetupError
 from tests.support.processes import cli
-from tests.support.samples import read_rows, read_table, write_pictures
+from tests.support.samples import image, read_rows, read_table, write_pictures
+from tests.support.site import serving
 
 KIND = Question(name="kind", text="{title}?", choices=["cat", "dog"])
 WORDS = Question(text="Say", max_tokens=2)
@@ -88,6 +89,9 @@ def test_a_parquets_columns_come_through_unchanged_and_its_bytes_are_asked_about
         "day": [datetime.date(2024, 1, 2), None],
         "weight": pa.array([0.123456, -1e-9]),
         "answer": pa.array([1, 2], pa.int8()),
+        "id": pa.array([b"0" * 16, b"1" * 16], pa.uuid()),
+        "extra": pa.array([[("a", [1.5])], None], pa.map_(pa.string(), pa.list_(pa.float32()))),
+        "nothing": [None, None],
         "picture": pictures,
     }
     pq.write_table(pa.table(given), source := Path("m.parquet"))
@@ -115,6 +119,22 @@ def test_json_lines_keep_their_types_in_parquet():
     ask(source, [WORDS], "out.parquet", wide=True)
     got = pq.read_table("out.parquet", columns=["id", "n", "mixed", "late"]).to_pydict()
     assert got == {"id": [2**60, 1], "n": [1.0, 0.5], "mixed": ["1", "a"], "late": [None, True]}
+
+
+def test_urls_get_the_answers_of_their_files_and_no_signature_is_saved(tmp_path):
+    with serving(tmp_path / "shop") as site:
+        inline = image(Path("shop/a.png").read_bytes())["image_url"]["url"]
+        ask(manifest("1,x,a.png", f"2,x,{site}/a.png?key=secret", f'3,x,"{inline}"'), [KIND], "out.jsonl")
+    first, *others = rows = read_rows(Path("out.jsonl"))
+    assert [row["file"] for row in rows] == ["a.png", f"{site}/a.png", "m.csv, line 4"]
+    assert [row["probability"] for row in others] == pytest.approx([first["probability"]] * 2, abs=1e-3)
+    assert "secret" not in Path(".out.jsonl.ask/rows.jsonl").read_text()
+
+
+def test_an_output_is_never_its_own_manifest():
+    ask(manifest("1,x,a.png"), [KIND], "shop/out.csv", wide=True)
+    with pytest.raises(SetupError, match="is a source too"):
+        ask(Path("shop/out.csv"), [WORDS], "shop/out.csv")
 
 
 def test_a_question_cannot_take_a_columns_name():

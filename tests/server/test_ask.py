@@ -5,6 +5,8 @@ import shutil
 from collections import Counter
 
 import httpx
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from prefill_pool.asking.questions import Answer, Question
@@ -20,6 +22,7 @@ from prefill_pool.pipeline.templates import ChatTemplate
 from tests.support.processes import cli
 from tests.support.samples import drawing, read_table, write_pictures
 from tests.support.server import KEY
+from tests.support.site import serving
 
 WHICH = Question(text="Which?", choices=["cat", "dog"])
 
@@ -197,3 +200,13 @@ def test_a_batch_asks_only_a_manifests_new_rows_and_agrees_with_chats(server, ph
             pytest.approx(float(other["probability"]), abs=1e-3),
         )
     assert run("new,photos/b.png", *rows).kept == 51
+
+
+def test_a_manifests_urls_and_bytes_reach_a_server_that_may_fetch_nothing(server, photos, tmp_path):
+    with serving(photos) as site:
+        cells = [{"path": f"{site}/a.png?key=1"}, {"bytes": (photos / "b.png").read_bytes()}, {"path": "photos/c.png"}]
+        pq.write_table(pa.table({"photo": cells}), tmp_path / "m.parquet")
+        ask(Watched(server), tmp_path / "m.parquet")
+    ask(Watched(server), photos, output="files.csv")
+    got, wanted = ([float(row["probability"]) for row in read_table(tmp_path / it)] for it in ("out.csv", "files.csv"))
+    assert got == pytest.approx(wanted, abs=1e-3)
