@@ -68,6 +68,6 @@ def project_rest(estimator: Estimator) -> None:
 
 def _time(estimate: "Estimate") -> str:
     text = f"about {duration(math.ceil(estimate.seconds))} on this machine"
-    if estimate.longest_s > _WORTH_A_RANGE * estimate.seconds:
+    if estimate.longest_s > _WORTH_A_RANGE * estimate.seconds + 1:  # They are shown in whole seconds.
         text += f", or {duration(math.ceil(estimate.longest_s))} if every answer runs to its token limit"
     return text
