@@ -14,12 +14,13 @@ from prefill_pool.api import AskStage, Pool
 
 class Listing(BaseModel, extra="forbid"):
     caption: str = Field(max_length=60)
-    damaged: bool
+    colour: str = Field(max_length=20)
+    filled: bool
 
 
 QUESTIONS = [
     {"name": "shape", "text": "Which shape is this?", "choices": ["circle", "square", "triangle"]},
-    {"name": "listing", "text": "Give a short caption, and say whether this is damaged.", "schema": Listing},
+    {"name": "listing", "text": "Describe the shape.", "schema": Listing},
 ]
 
 source, target = (str(Path(argument).absolute()) for argument in sys.argv[1:])

@@ -201,4 +201,4 @@ def test_the_ray_data_example_labels_a_parquet_file_on_a_servers_pool(tiny_model
     table = pq.read_table(tmp_path / "out").sort_by("id")
     good, bad = table.to_pylist()
     assert (good["id"], good["shape"], good["error"]) == ("007", wanted["message"]["content"], None)
-    assert table.schema.field("listing_damaged").type == pa.bool_() and "cannot read" in bad["error"]
+    assert table.schema.field("listing_filled").type == pa.bool_() and "cannot read" in bad["error"]
