@@ -36,13 +36,13 @@ class AskStage:
         self._pool = Pool(pool=pool, **settings)
 
     def __call__(self, batch: Any) -> Any:
-        from ..asking.parquet import _array  # pyarrow is slow to load
+        from ..asking.parquet import typed_array  # pyarrow is slow to load
 
         self._check(batch)
         rows = list(self._records.rows(self._findings(batch[self._media_column])))
         # The types come from the questions, so that batches agree even where a column holds only nulls.
         for name, kind in self._records.columns.items():
-            column = _array([row[name] for row in rows], name, kind)
+            column = typed_array([row[name] for row in rows], name, kind)
             while name in batch.column_names:  # An earlier stage has left its own `error`.
                 name = f"ask_{name}"
             batch = batch.append_column(name, column)

@@ -52,7 +52,7 @@ def write_parquet(columns: Columns, rows: Iterable[Row], path: Path) -> None:
     with pq.ParquetWriter(path, schema) as writer:
         group, group_bytes = [], 0
         while some := list(islice(remaining, _ROWS_AT_ONCE)):
-            arrays = [_array([row.get(name) for row in some], name, kind) for name, kind in columns.items()]
+            arrays = [typed_array([row.get(name) for row in some], name, kind) for name, kind in columns.items()]
             group.append(pa.record_batch(arrays, schema=schema))
             if (group_bytes := group_bytes + group[-1].nbytes) > _ROW_GROUP_BYTES:
                 writer.write_table(pa.Table.from_batches(group))
@@ -68,7 +68,7 @@ def _carrier(kind: Any) -> Any:
     return pa.string() if pa.types.is_timestamp(kind) and kind.unit == "ns" else kind
 
 
-def _array(values: list[Any], column: str, kind: Any) -> Any:
+def typed_array(values: list[Any], column: str, kind: Any) -> Any:
     if isinstance(kind, dict):
         arrow_type = _arrow_type(kind)
         return pa.array([_fitted(value, arrow_type, column) for value in values], arrow_type)

@@ -39,8 +39,9 @@ def submit(input_path: Path, output_path: Path, remote: Remote, on_progress: OnP
         for file_id in filter(None, [record["output_file_id"], record["error_file_id"]]):
             remote.download(file_id, scratch)
         scratch.seek(0)
-        for row in scratch:
-            batch.write(json.loads(row))
+        for row in map(json.loads, scratch):
+            batch.write(row)
+            progress = progress if row["error"] else progress._noting_cut(row, row["line"])
         batch.finish()
     note.unlink()
     if record["status"] != "completed":

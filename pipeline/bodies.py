@@ -128,7 +128,7 @@ class ChatBody(CommonBody):
     continue_final_message: Flag = False
     chat_template_kwargs: dict[str, JsonValue] = Field({}, max_length=_MAX_LISTED)
     tools: list[dict[str, JsonValue]] = Field([], max_length=_MAX_LISTED)
-    tool_choice: Literal["none", "auto"] = "auto"
+    tool_choice: JsonValue = "auto"
 
     n: Whole = Field(1, ge=1, le=MAX_ANSWERS)
     max_tokens: Whole | None = Field(None, ge=0)
@@ -178,8 +178,8 @@ class ChatBody(CommonBody):
             raise ValueError("give either response_format or structured_outputs")
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError("give either continue_final_message or add_generation_prompt")
-        if self.tools and self.tool_choice != "none":
-            raise ValueError('tools are never called, so they need tool_choice: "none"')
+        if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
+            raise ValueError('tools are never called: give tool_choice: "none", and response_format for typed output')
         endings = ("stop", "stop_token_ids", "min_tokens", "ignore_eos")
         if self.form:
             self._refuse(endings, "a schema or regex, which decides where the answer ends")
