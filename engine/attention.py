@@ -20,6 +20,7 @@ from .devices import DTYPES, Device
 Floats = NDArray[np.float32]
 
 _DEFAULT_KV_BYTES, _DEFAULT_KV_TOKENS = 768 * MIB, 12288  # whichever is more
+_MAX_DEFAULT_KV_TOKENS = 65536  # A small model would fill those bytes with prefixes that no request comes back to.
 _STANDARD_BLOCK_SIZE = 32  # as paged attention has it on an x86 CPU, and as users' caches hold it
 
 
@@ -127,4 +128,5 @@ def _all_cache_names(config: DecoderConfig) -> list[str]:
 def _block_count(config: DecoderConfig, device: Device, block_size: int, kv_bytes: int | None) -> int:
     token_bytes = 2 * config.num_hidden_layers * config.kv_heads * config.head_size * DTYPES[device.precision].itemsize
     default = max(_DEFAULT_KV_BYTES, min(config.max_position_embeddings, _DEFAULT_KV_TOKENS) * token_bytes)
+    default = min(default, _MAX_DEFAULT_KV_TOKENS * token_bytes)
     return max(2, (default if kv_bytes is None else kv_bytes) // (token_bytes * block_size))  # the warm-up needs two

@@ -18,6 +18,8 @@ DTYPES: dict[Precision, np.dtype[np.generic]] = {
     "f16": np.dtype(np.float16),
 }
 _CAPABILITIES: dict[Precision, str] = {"bf16": "BF16", "f16": "FP16", "f32": "FP32"}  # as `auto` prefers them
+# On a CPU, each size of step gets kernels of about 1 MB. Two caches hold them, and by default keep thousands.
+_KEPT_KERNELS, _KEPT_ONEDNN_KERNELS = 200, 64
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class Device:
         if self.name == "CPU":
             properties |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
             properties |= {"INFERENCE_NUM_THREADS": self.threads or 0}
+            extra["CPU_RUNTIME_CACHE_CAPACITY"] = _KEPT_KERNELS  # The plugin takes this one without listing it.
+            os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_KEPT_ONEDNN_KERNELS))
         core = ov.Core()
         known = core.get_property(self.name, "SUPPORTED_PROPERTIES")
         properties = {name: value for name, value in properties.items() if known.get(name) == "RW"}
