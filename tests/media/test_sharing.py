@@ -1,5 +1,6 @@
 """Requests about one item share one read and one copy of it, and never a stale one."""
 
+import gc
 import os
 import threading
 import weakref
@@ -93,6 +94,7 @@ def test_ask_reads_an_item_anew_each_time_that_it_is_named(pool, photo):
 
 
 def test_chats_in_flight_share_one_read_and_let_it_go_when_they_end(rig, photo, monkeypatch):
+    gc.collect()  # What earlier tests left may hold the same bytes.
     monkeypatch.setattr(origins, "_is_settled", lambda *_: True)
     responses, before = rig.start(chat(image(photo))), bytes_read()
     responses += [rig.start(chat(image(photo), f"{n}?", max_tokens=0))[0] for n in range(35)]

@@ -59,8 +59,9 @@ def test_closing_ends_its_thread_and_refuses_more(pool):
         pool.answer(chat("Hi"))
 
 
-def test_media_past_the_window_waits_for_room_but_a_held_item_does_not(rig, monkeypatch):
+def test_media_past_the_window_waits_for_room_but_a_held_item_does_not(new_rig, monkeypatch):
     monkeypatch.setattr(in_flight, "_BASE_MEDIA_BYTES", len(file_bytes(drawing(1))))
+    rig = new_rig()
     held = rig.start(chat(image(1)), chat(image(1), "Again?"))
     with ThreadPoolExecutor(1) as thread:
         blocked = thread.submit(rig.start, chat(image(2)))
