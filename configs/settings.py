@@ -28,7 +28,7 @@ from .errors import SetupError, describe
 
 Precision = Literal["f32", "bf16", "f16"]
 WeightFormat = Literal["stored", "int8"]
-Detail = Literal["low", "high"]
+Detail = Literal["low", "medium", "high"]
 DeviceName = Annotated[str, AfterValidator(str.upper)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import openvino as ov
 from numpy.typing import NDArray
 
+from ..configs.settings import Detail
 from .decoder import Decoder
 from .layout import Item, Kind, Layout, Pixels, Tiling
 
@@ -30,7 +31,7 @@ class Family(Protocol):
     def vision_digest(self) -> str:
         """Of all that decides a layout or an embedding, apart from the item and its tiling."""
 
-    def tiling(self, kind: Kind, asked: Tiling, low_detail: bool) -> Tiling: ...
+    def tiling(self, kind: Kind, asked: Tiling, detail: Detail) -> Tiling: ...
 
     def layout(self, item: Item, tiling: Tiling) -> Layout:
         """Must not ask for frames."""

@@ -13,6 +13,7 @@ from PIL import Image
 from pydantic import BaseModel, model_validator
 
 from ..configs.errors import RequestError
+from ..configs.settings import Detail
 from .checkpoint import Checkpoint
 from .decoder import Decoder, DecoderConfig
 from .family import Placeholder
@@ -26,7 +27,10 @@ VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 NORM_EPSILON = 1e-6
 # The published limit is 16,384 tokens a picture, and a CPU would need many minutes for each photo from a phone.
 _DEFAULT_TOKENS: dict[Kind, int] = {"image": 1280, "video": 256}
-_LOW_DETAIL_TOKENS: dict[Kind, int] = {"image": 256, "video": 64}
+_REDUCED_TOKENS: dict[Detail, dict[Kind, int]] = {
+    "low": {"image": 256, "video": 64},
+    "medium": {"image": 640, "video": 128},
+}
 _DEFAULT_FPS, _DEFAULT_MAX_FRAMES = 2.0, 64
 
 Mix = Callable[[Node, Node, Node], Node]  # from queries, keys and values; each is [1, heads, patches, head_size]
@@ -93,13 +97,14 @@ class QwenVL(ABC):
         scaling = self._preprocessing["image"].model_dump(exclude={"min_pixels", "max_pixels"})
         return self._weights.digest((self._prefix,), [self._vision.model_dump(), scaling])
 
-    def tiling(self, kind: Kind, asked: Tiling, low_detail: bool) -> Tiling:
+    def tiling(self, kind: Kind, asked: Tiling, detail: Detail) -> Tiling:
         asked.refuse("split", "longest_edge")
         own, token_pixels = self._preprocessing[kind], self._token_edge**2
         most = asked.max_pixels or max(min(own.max_pixels, _DEFAULT_TOKENS[kind] * token_pixels), asked.min_pixels or 0)
         if (asked.min_pixels or 0) > most:
             raise RequestError("mm_processor_kwargs.min_pixels is above max_pixels")
-        most = min(most, _LOW_DETAIL_TOKENS[kind] * token_pixels) if low_detail else most
+        if detail in _REDUCED_TOKENS:
+            most = min(most, _REDUCED_TOKENS[detail][kind] * token_pixels)
         least = min(most, asked.min_pixels or own.min_pixels)
         if kind == "image":
             return Tiling(min_pixels=least, max_pixels=most)

@@ -12,6 +12,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from ..configs.errors import RequestError
+from ..configs.settings import Detail
 from .checkpoint import Checkpoint
 from .decoder import Decoder, DecoderConfig
 from .family import Placeholder
@@ -21,6 +22,7 @@ from .siglip import SiglipConfig, group_squares, siglip
 from .weights import Weights
 
 _MAX_GRID_SIDE = 6  # the vocabulary names rows and columns up to here
+_MEDIUM_GRID_SIDE = 2
 _MARK = "<fake_token_around_image>"
 _WHOLE = f"{_MARK}<global-img><image>{_MARK}"
 _SMALL_NUMBERS = "zero one two three four five six seven eight nine ten eleven twelve".split()  # noqa: SIM905
@@ -87,7 +89,7 @@ class SmolVLM:
         ]
         return self._weights.digest(("model.vision_model.", "model.connector."), config)
 
-    def tiling(self, kind: Kind, asked: Tiling, low_detail: bool) -> Tiling:
+    def tiling(self, kind: Kind, asked: Tiling, detail: Detail) -> Tiling:
         asked.refuse("min_pixels", "max_pixels")
         if (asked.longest_edge or 0) > (most := _MAX_GRID_SIDE * self._edge):
             raise RequestError(
@@ -101,7 +103,10 @@ class SmolVLM:
                 max_frames=asked.max_frames or video.max_frames,
             )
         split = self._preprocessing.do_image_splitting if asked.split is None else asked.split
-        return Tiling(split and not low_detail, asked.longest_edge or self._preprocessing.size.longest_edge)
+        usual_edge = self._preprocessing.size.longest_edge
+        if detail == "medium":
+            usual_edge = min(usual_edge, _MEDIUM_GRID_SIDE * self._edge)
+        return Tiling(split and detail != "low", asked.longest_edge or usual_edge)
 
     def layout(self, item: Item, tiling: Tiling) -> Layout:
         text = _video_text(item.sampling) if item.sampling else _picture_text(*self._grid(item.size, tiling))

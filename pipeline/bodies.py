@@ -26,7 +26,7 @@ Bias = Annotated[Number, Field(ge=-100, le=100)]
 
 class ImageUrl(Record):
     url: Text
-    detail: Literal["auto", "low", "high", "original"] = "auto"
+    detail: Literal["auto", "low", "medium", "high", "original"] = "auto"
 
 
 class VideoOptions(Record):

@@ -132,7 +132,8 @@ class PromptBuilder:
             max_frames=own.max_frames or options.max_frames,
         )
         is_left_open = source.detail == "auto" and asked.split is None and asked.max_pixels is None
-        return self.family.tiling(part.kind, asked, (self._detail if is_left_open else source.detail) == "low")
+        own_detail = "high" if source.detail in ("auto", "original") else source.detail
+        return self.family.tiling(part.kind, asked, self._detail if is_left_open else own_detail)
 
     def read_item(self, part: MediaPart, body: CommonBody, reader: MediaReader) -> tuple[PlacedItem, Lease]:
         tiling = self.tiling(part, body)

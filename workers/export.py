@@ -49,7 +49,7 @@ class Exporter:
 
     def _span(self, name: str, kind: Kind, data: bytes) -> Span:
         """As if the item's tiles were a whole prompt."""
-        tiling = self._model.family.tiling(kind, Tiling(), self._detail == "low")
+        tiling = self._model.family.tiling(kind, Tiling(), self._detail)
         layout = self._model.family.layout(open_item(data, name, tiling), tiling)
         starts = tuple(tile * layout.tile_tokens for tile in range(layout.tiles))
         return Span(item_digest(data, tiling.options), name, tiling, layout, starts)
