@@ -1,5 +1,7 @@
 """Failovers, slow links, and servers that can never work."""
 
+import os
+
 import numpy as np
 import pytest
 from pydantic import SecretStr
@@ -90,7 +92,7 @@ def test_the_documented_rules_are_enough_and_each_is_checked(redis_server, tiny_
     with Pool(model=str(tiny_model), precision="f32", redis=url, in_process=True) as pool:
         pool.answer(chat(image(1)))
     refused = {entry["object"] for entry in redis_server.client.acl_log()}
-    assert all(name.startswith(("info", "cluster", "client")) for name in refused)
+    assert all(os.fsdecode(name).startswith(("info", "cluster", "client")) for name in refused)
     assert redis_server.client.keys("*:kv:*") and redis_server.client.keys("*:tile:*")
 
 

@@ -8,6 +8,7 @@ import contextlib
 import logging
 import os
 import threading
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import Future
 from pathlib import Path
@@ -113,6 +114,8 @@ def _connected(address: str, job_server: bool, verbose: bool) -> Iterator[None]:
     level = logging.INFO if verbose else logging.CRITICAL
     options: dict[str, Any] = {"namespace": NAMESPACE, "logging_level": level, "log_to_driver": verbose}
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
+    # Older Rays print this tip at each start. It concerns GPUs that Ray hands out, and we take none from it.
+    warnings.filterwarnings("ignore", "Tip: In future versions of Ray, Ray will no longer override", FutureWarning)
     if address == "auto":
         _refuse_to_guess()
     with contextlib.ExitStack() as stack:
