@@ -14,14 +14,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
+from ..cache.file_identity import file_identity, is_settled
 from ..configs.errors import RequestError
 from .content import Content, content_of
 from .limits import check_size
 
 if TYPE_CHECKING:
     from .downloads import Version
-
-_SETTLED_NS = 2 * 10**9  # many ticks of the clock that stamps files
 
 
 class FileOrigin:
@@ -37,21 +36,11 @@ class FileOrigin:
         # Opening checks our permission, and makes NFS ask its server for the file's times.
         with self._lock, self._path.open("rb") as file:
             began_s, began_ns, status = time.monotonic(), time.time_ns(), os.fstat(file.fileno())
-            if not (self._content and self._identity == _identity(status) and asked_at_s < self._serves_before_s):
+            if not (self._content and self._identity == file_identity(status) and asked_at_s < self._serves_before_s):
                 check_size(status.st_size)
-                self._content, self._identity = content_of(file.read()), _identity(status)
-                self._serves_before_s = math.inf if _is_settled(status, began_ns) else began_s
+                self._content, self._identity = content_of(file.read()), file_identity(status)
+                self._serves_before_s = math.inf if is_settled(status, began_ns) else began_s
             return self._content
-
-
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    """Any write changes ctime, which no program can set back."""
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _is_settled(status: os.stat_result, now_ns: int) -> bool:
-    """Whether a write would change the identity. One in the same tick would not, and whole seconds are coarse ticks."""
-    return now_ns - status.st_ctime_ns >= _SETTLED_NS and status.st_ctime_ns % 10**9 != 0
 
 
 class WebOrigin:

@@ -9,9 +9,8 @@ import json
 import mmap
 import os
 import tempfile
-import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -21,14 +20,15 @@ from blake3 import blake3
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from ..cache.file_identity import file_identity, is_settled
 from ..configs.errors import RequestError, SetupError
+from ..configs.polling import polling
 from ..configs.settings import WeightFormat
 from .memo import recall, remember
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
 _SHED_INTERVAL_S = 0.05
 _PIECE_VALUES = 1 << 20  # quantised at a time
-_SETTLED_NS = 2 * 10**9  # many ticks of the clock that stamps files
 
 
 class Weights:
@@ -67,7 +67,7 @@ class Weights:
             if name.startswith(prefixes)
         }
         # The key has all that is hashed, with the files' identities standing for the tensors' bytes.
-        key = ["digest", heading, list(tensors), [_identity(*file) for file in self._files]]
+        key = ["digest", heading, list(tensors), [(str(path), *file_identity(status)) for path, status in self._files]]
         if remembered := recall(key):
             return str(remembered)
         hasher = blake3(heading.encode())
@@ -93,25 +93,14 @@ class Weights:
             values[rows] = np.rint(piece / scales[rows])
         return values, scales
 
-    @contextlib.contextmanager
-    def shedding(self) -> Iterator[None]:
+    def shedding(self) -> contextlib.AbstractContextManager[None]:
         """Keeps letting go of mapped pages while the block reads them."""
-        over = threading.Event()
 
         def shed() -> None:
-            is_last = False
-            while not is_last:
-                is_last = over.wait(_SHED_INTERVAL_S)
-                for mapping in self._maps:
-                    mapping.madvise(mmap.MADV_DONTNEED)
+            for mapping in self._maps:
+                mapping.madvise(mmap.MADV_DONTNEED)
 
-        thread = threading.Thread(target=shed, daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
+        return polling(shed, _SHED_INTERVAL_S)
 
     def check_unchanged(self) -> None:
         """A mapping shows what is written into its file, though not a file that takes its place."""
@@ -123,15 +112,9 @@ class Weights:
                     )
 
     def _is_settled(self, path: Path, mapped: os.stat_result) -> bool:
-        """Whether the file is as it was mapped, and any other content would have another identity.
-
-        A write in the same tick as the last one leaves the times alone. Times in whole seconds come from a coarse file
-        system, or from a read-only image that was stamped with a fixed date.
-        """
-        if self._mapped_at_ns - mapped.st_ctime_ns < _SETTLED_NS or mapped.st_ctime_ns % 10**9 == 0:
-            return False
+        """Whether the file is as it was mapped, and any other content would have another identity."""
         try:
-            return _identity(path, path.stat()) == _identity(path, mapped)
+            return is_settled(mapped, self._mapped_at_ns) and file_identity(path.stat()) == file_identity(mapped)
         except OSError:
             return False
 
@@ -157,8 +140,3 @@ class Weights:
         except OSError as error:
             raise SetupError(f"cannot keep int8 weights in the temporary folder: {error.strerror}") from None
         return np.frombuffer(mapping, np.int8)
-
-
-def _identity(path: Path, status: os.stat_result) -> tuple[str | int, ...]:
-    """Any write changes ctime, which no program can set back."""
-    return str(path), status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

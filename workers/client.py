@@ -182,7 +182,8 @@ class RayPoolClient:
         self._notices.say_once(*message.notices)
         for event in message.events:
             self._in_flight.deliver(event)
-            self._restarts_in_vain *= not isinstance(event, Finished)
+            if isinstance(event, Finished):
+                self._restarts_in_vain = 0
 
     def _rejoin(self, is_hung: bool) -> None:
         self._restarts_in_vain = self._restarts_in_vain + 1 if self._in_flight.all() else 0

@@ -158,7 +158,8 @@ class Router:
                 del self._spare[worker]
                 self._file(worker)
                 pairs.append((worker.name, job, wanted.first_token))
-            served += [job] * (len(job.helpers) >= wanted.helpers)
+            if len(job.helpers) >= wanted.helpers:
+                served.append(job)
         for job in served:
             del self._cold[job]
         return pairs

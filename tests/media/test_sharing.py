@@ -95,7 +95,7 @@ def test_ask_reads_an_item_anew_each_time_that_it_is_named(pool, photo):
 
 def test_chats_in_flight_share_one_read_and_let_it_go_when_they_end(rig, photo, monkeypatch):
     gc.collect()  # What earlier tests left may hold the same bytes.
-    monkeypatch.setattr(origins, "_is_settled", lambda *_: True)
+    monkeypatch.setattr(origins, "is_settled", lambda *_: True)
     responses, before = rig.start(chat(image(photo))), bytes_read()
     responses += [rig.start(chat(image(photo), f"{n}?", max_tokens=0))[0] for n in range(35)]
     assert bytes_read() - before < PICTURE_BYTES
@@ -116,10 +116,10 @@ def test_a_file_that_changes_while_in_use_gets_its_own_answer(rig, alone, photo,
     drawing(1).save(photo, "BMP")
     status = photo.stat()
     if clock == "has ticked":
-        monkeypatch.setattr(origins, "_is_settled", lambda *_: True)
+        monkeypatch.setattr(origins, "is_settled", lambda *_: True)
     else:
-        monkeypatch.setattr(origins, "_identity", lambda _: (0,))
-        monkeypatch.setattr(origins, "_SETTLED_NS", 10**12)
+        monkeypatch.setattr(origins, "file_identity", lambda _: (0,))
+        monkeypatch.setattr("prefill_pool.cache.file_identity._SETTLED_NS", 10**12)
     responses = rig.start(chat(image(photo)))
     drawing(2).save(photo, "BMP")
     while photo.stat().st_ctime_ns == status.st_ctime_ns or photo.stat().st_mtime_ns != status.st_mtime_ns:

@@ -35,7 +35,7 @@ def hashed(monkeypatch):
     """Grows with each digest that is worked out. Files count as settled at once."""
     calls, real = [], weights.blake3
     monkeypatch.setattr(weights, "blake3", lambda data: calls.append(data) or real(data))
-    monkeypatch.setattr(weights, "_SETTLED_NS", 0)
+    monkeypatch.setattr("prefill_pool.cache.file_identity._SETTLED_NS", 0)
     return calls
 
 
@@ -69,7 +69,7 @@ def test_a_digest_follows_the_bytes_the_config_and_the_weight_format(folder, has
 
 
 def test_a_file_that_was_just_written_is_not_remembered(folder, hashed, monkeypatch):
-    monkeypatch.setattr(weights, "_SETTLED_NS", 3600 * 10**9)
+    monkeypatch.setattr("prefill_pool.cache.file_identity._SETTLED_NS", 3600 * 10**9)
     assert digests(folder) == digests(folder) and len(hashed) == 4
 
 

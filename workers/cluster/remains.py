@@ -6,13 +6,12 @@ import os
 import shutil
 import subprocess
 import tempfile
-import threading
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
 import psutil
+
+from ...configs.polling import polling
 
 log = logging.getLogger(__name__)
 
@@ -61,24 +60,14 @@ class Remains:
             if self._keeps_logs or not self.folder.exists():  # Otherwise, it tries again.
                 self._watcher.kill()
 
-    @contextlib.contextmanager
-    def noting_daemons(self) -> Iterator[None]:
+    def noting_daemons(self) -> contextlib.AbstractContextManager[None]:
         """As soon as each starts. Ray's agents outlive their raylet by a minute, reporting the death to the dead."""
-        over = threading.Event()
 
         def note_all() -> None:
-            is_last = False
-            while not is_last:
-                is_last = over.wait(_POLL_S)
-                with contextlib.suppress(psutil.Error):
-                    self._note_new_daemons()
+            with contextlib.suppress(psutil.Error, OSError):  # The watcher may have been killed.
+                self._note_new_daemons()
 
-        with ThreadPoolExecutor(1) as beside:
-            beside.submit(note_all)
-            try:
-                yield
-            finally:
-                over.set()
+        return polling(note_all, _POLL_S)
 
     def _note_new_daemons(self) -> None:
         """They are this process's descendants that were told of a session in the folder."""
