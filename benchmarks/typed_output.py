@@ -1,7 +1,4 @@
-"""Three ways to a record for each photo, by accuracy and time; and what a grammar adds to a decode step.
-
-The photos are named as in github.com/ajschumacher/imagen: `n01443537_2625_goldfish.jpg`.
-"""
+"""Three ways to a record for each photo, by accuracy and time; and what a grammar adds to a decode step."""
 
 import argparse
 import json
@@ -11,6 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.harness import machine, print_table
+from benchmarks.labelled import label
 from prefill_pool.api import Pool
 from prefill_pool.engine.devices import native_precisions
 from prefill_pool.engine.grammars import Matcher
@@ -36,10 +34,6 @@ WAYS = {  # the questions about each photo, with what else their bodies hold
         (FIELDS["caption"][0], {}),
     ],
 }
-
-
-def label(photo):
-    return photo.stem.split("_", 2)[2]
 
 
 def body(photo, text, fields):
