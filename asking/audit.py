@@ -1,0 +1,83 @@
+"""A bound on how many of one question's cheap answers are wrong, from checking a random sample at full detail.
+
+It is a test by betting. Every wrong answer, known or not, holds a stake that starts at 1. A round has a `step`, and
+checks each open answer with its own probability `rate`, which is above `least = 1 - exp(-step)`. The stake of a wrong
+answer that escapes grows by `exp(step)`, and that of one that is caught by `exp(step) * (1 - least / rate)`. That is a
+fair bet, so by Ville's inequality the product of all stakes ever reaches `1 / doubt` with a probability of at most
+`doubt`. The stakes of those caught are known, and each that is left holds `exp(sum of steps)`: this bounds their number.
+
+Nothing is assumed of the answers. Steps and rates may follow from all that earlier rounds showed, and the audit may end
+at any time.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from .risk import GRADES, Flags, Floats, Integers
+
+_STEPS = np.geomspace(0.8, 8, 12)  # as multiples of the step that would do if nothing were caught
+_LONGEST_STEP = 3.0
+_EFFORTS = np.array([*np.geomspace(1.1, 12, 11), np.inf])
+_PRICES = np.geomspace(0.1, 100, 24)
+_SPARE = 0.1  # A plan aims past the bound, or half of all rounds would fall just short of it.
+
+
+class Medium(NamedTuple):
+    """What a look at medium detail would bring."""
+
+    cost: float  # as a share of full detail's
+    shares: Floats  # of its answers, in each grade
+
+
+class Plan(NamedTuple):
+    step: float
+    efforts: Floats  # for each grade at low and then at medium detail; infinite where all are checked
+    to_medium: Flags  # for each grade at low detail
+
+    def rates(self, strata: Integers) -> Floats:
+        return -np.expm1(-self.step * self.efforts[strata])
+
+
+@dataclass
+class Audit:
+    doubt: float  # the probability that its bound is ever wrong
+    steps: float = 0.0
+    caught: float = 0.0  # the log of the product of those stakes
+
+    def record(self, step: float, rates_of_caught: Floats) -> None:
+        self.steps += step
+        self.caught += float(np.sum(self.steps + np.log1p(math.expm1(-step) / rates_of_caught)))
+
+    def most_wrong(self, unchecked: int) -> int:
+        if not self.steps:
+            return unchecked
+        return min(unchecked, max(0, math.ceil((-math.log(self.doubt) - self.caught) / self.steps) - 1))
+
+    def plan(self, allowed: int, counts: Integers, risks: Floats, medium: Medium | None = None) -> Plan:
+        """The cheapest round that can be expected to bring the bound down to `allowed`.
+
+        `counts` and `risks` are of the open answers in each stratum: a grade at low and then at medium detail.
+        For each step and each price of evidence, every stratum takes the effort that is cheapest for it.
+        """
+        lacking = max(0, -math.log(self.doubt) - self.caught - (allowed + 1) * self.steps) + _SPARE
+        steps = np.minimum(_STEPS * lacking / (allowed + 1), _LONGEST_STEP)[:, None]
+        rates = -np.expm1(-steps * _EFFORTS)  # [steps, efforts]
+        stakes = rates * (self.steps + steps + np.log1p(np.expm1(-steps) / rates))  # expected, of one wrong answer
+        prices = _PRICES[:, None] * counts.sum() / (allowed + 1)
+        best = (rates[:, None, None] - (prices * risks)[..., None] * stakes[:, None, None]).argmin(-1)
+        by_step = np.arange(len(steps))[:, None, None]
+        costs, gains = rates[by_step, best], risks * stakes[by_step, best]  # [steps, prices, strata]
+        to_medium = np.zeros_like(costs[..., :GRADES], bool)
+        if medium:
+            cost, gain = (each[..., GRADES:] @ medium.shares[:, None] for each in (costs, gains))
+            to_medium = medium.cost + cost - prices * gain < (costs - prices * gains)[..., :GRADES]
+            np.copyto(costs[..., :GRADES], medium.cost + cost, where=to_medium)
+            np.copyto(gains[..., :GRADES], gain, where=to_medium)
+        totals = np.where((allowed + 1) * steps + gains @ counts >= lacking, costs @ counts, np.inf)
+        step, price = np.unravel_index(totals.argmin(), totals.shape)
+        if totals[step, price] >= counts.sum():
+            return Plan(_LONGEST_STEP, np.full(2 * GRADES, np.inf), np.zeros(GRADES, bool))
+        return Plan(float(steps[step, 0]), _EFFORTS[best[step, price]], to_medium[step, price])
