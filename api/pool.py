@@ -8,8 +8,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel
 
+from ..asking.agreement import check_agree
 from ..asking.questions import Answer, Question, questions_from
-from ..asking.stream import Media, stream_answers
+from ..asking.stream import Media, agreeing_answers, stream_answers
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import load_settings
 from ..media.reader import ALLOW_ALL, MediaReader
@@ -55,14 +56,22 @@ class Pool:
         max_tokens: int | None = None,
         system: str | None = None,
         schema: dict[str, Any] | type[BaseModel] | None = None,
+        agree: float | None = None,
     ) -> Iterator[Answer]:
         """One answer for each item and question, in that order.
 
         `media` is a folder, one item, or any number of items or of pairs `(id, item)`.
         `schema` is a JSON schema, or a pydantic model, whose instance each answer's `value` then is.
+        With `agree`, pictures get only the detail that it takes for that share of answers to equal full detail's.
         """
         questions = questions_from([question, *more_questions], choices, max_tokens, system, schema)
-        return self._ask(media, questions, schema if isinstance(schema, type) else None)
+        model = schema if isinstance(schema, type) else None
+        if agree is None:
+            return self._ask(media, questions, model)
+        check_agree(agree)
+        if isinstance(media, Iterator):
+            raise SetupError("agree needs all items at once, and an iterator may never end: give list(media)")
+        return agreeing_answers(self._pipeline, media, questions, self._window(), model, agree)
 
     def answer(self, body: dict[str, Any], url: str = CHAT_URL) -> dict[str, Any]:
         """Answers one request body, or raises `RequestError`. Calls from several threads run side by side."""
@@ -92,8 +101,10 @@ class Pool:
     def _ask(
         self, media: Media, questions: Sequence[Question], model: type[BaseModel] | None = None
     ) -> Iterator[Answer]:
-        window = _ITEMS_A_WORKER * max(1, len(self._client.snapshot().workers))
-        return stream_answers(self._pipeline, media, questions, window, model)
+        return stream_answers(self._pipeline, media, questions, self._window(), model)
+
+    def _window(self) -> int:
+        return _ITEMS_A_WORKER * max(1, len(self._client.snapshot().workers))
 
     def _run(self, batch: Batch, limit: int | None, on_progress: OnProgress | None) -> Result:
         return self._session.run(batch, MediaReader(ALLOW_ALL, batch.input_path.absolute().parent), limit, on_progress)

@@ -38,6 +38,6 @@ class Asked(NamedTuple):
 
     def answer(self, row: Json) -> Answer:
         if not row["error"]:
-            return Answer.given(self.source.name, self.question, row["response"]["body"])
+            return Answer.given(self.source.name, self.question, row["response"]["body"], row.get("detail"))
         message = row["error"]["message"].removeprefix(f"line {row['line']}: ")  # the user has seen no lines
         return Answer.failed(self.source.name, self.question, self.source.url, message)

@@ -4,7 +4,7 @@ It is a test by betting. Every wrong answer, known or not, holds a stake that st
 checks each open answer with its own probability `rate`, which is above `least = 1 - exp(-step)`. The stake of a wrong
 answer that escapes grows by `exp(step)`, and that of one that is caught by `exp(step) * (1 - least / rate)`. That is a
 fair bet, so by Ville's inequality the product of all stakes ever reaches `1 / doubt` with a probability of at most
-`doubt`. The stakes of those caught are known, and each that is left holds `exp(sum of steps)`: this bounds their number.
+`doubt`. The stakes of those caught are known, and each of the rest holds `exp(sum of steps)`, which bounds their count.
 
 Nothing is assumed of the answers. Steps and rates may follow from all that earlier rounds showed, and the audit may end
 at any time.

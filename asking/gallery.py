@@ -17,6 +17,7 @@ from ..media.pictures import Picture
 from ..media.reader import ALLOW_ALL, MediaReader
 from ..models.layout import Tiling
 from .items import Item
+from .questions import Answer
 from .survey import Finding
 
 _THUMBNAIL_PIXELS = 200  # along the longer edge
@@ -33,10 +34,14 @@ def write_gallery(findings: Iterable[Finding], target: TextIO) -> None:
     with ThreadPoolExecutor(_THREADS) as threads:
         while some := list(itertools.islice(remaining, _FILES_AT_ONCE)):
             for finding, thumbnail in zip(some, threads.map(_thumbnail, (item for item, _ in some)), strict=True):
-                answers = [dataclasses.asdict(answer) | {"cut": answer.cut} for answer in finding.answers.values()]
+                answers = list(map(_shown, finding.answers.values()))
                 data = json.dumps({"thumbnail": thumbnail, "answers": answers}).replace("<", "\\u003c")
                 target.write(f'<script type="application/json">{data}</script>\n')
     target.write(tail)
+
+
+def _shown(answer: Answer) -> dict[str, object]:
+    return dataclasses.asdict(answer) | {"cut": answer.cut} | ({"detail": answer.detail} if answer.detail else {})
 
 
 def _thumbnail(file: Item) -> str | None:

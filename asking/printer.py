@@ -37,5 +37,7 @@ class Printer:
             said += f" ({', '.join(f'{choice} {share:.0%}' for choice, share in answer.scores.items())})"
         elif answer.probability is not None:
             said += f" ({answer.probability:.0%})"
+        if answer.detail:
+            said += f" [{answer.detail} detail]"
         question = f"{answer.question}  " if len(self._records.questions) > 1 else ""
         return f"{answer.file}: {question}{said}".replace("\n", "\n    ")

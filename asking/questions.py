@@ -91,6 +91,7 @@ class Reading(NamedTuple):
     value: Any = None
     scores: dict[str, float] | None = None
     cut: bool = False
+    detail: Detail | None = None
 
 
 @dataclass(frozen=True)
@@ -107,7 +108,7 @@ class Answer:
     error: str | None = None
 
     @classmethod
-    def given(cls, file: str, question: Question, response: Json) -> Self:
+    def given(cls, file: str, question: Question, response: Json, detail: Detail | None = None) -> Self:
         reply = response["choices"][0]
         text, cut = reply["message"]["content"].strip(), reply["finish_reason"] == "length"
         scores = {choice["choice"]: choice["prob"] for choice in reply.get("choice_logprobs") or []}
@@ -116,7 +117,7 @@ class Answer:
         except ValueError as error:
             return cls(file, question.text, error=f"the answer {text!r} cannot be read as JSON: {error}")
         probability = max(scores.values(), default=None)
-        return cls.read_as(Reading(value, scores or None, cut), file, question.text, text, probability)
+        return cls.read_as(Reading(value, scores or None, cut, detail), file, question.text, text, probability)
 
     @classmethod
     def failed(cls, file: str, question: Question, url: str, message: str) -> Self:
@@ -142,6 +143,11 @@ class Answer:
     def cut(self) -> bool:
         """Whether the answer ended at its token limit."""
         return self._read().cut
+
+    @property
+    def detail(self) -> Detail | None:
+        """The detail that gave the answer, if `agree` chose it."""
+        return self._read().detail
 
     def _read(self) -> Reading:
         return getattr(self, "_reading", None) or Reading(self.answer)

@@ -24,15 +24,24 @@ class _Column(NamedTuple):
 
 _PROBABILITY = _Column("probability", PROBABILITY, attrgetter("probability"))
 _CUT = _Column("cut", FLAG, lambda answer: None if answer.error else answer.cut)
-_QUESTION, _ANSWER, _ERROR = (_Column(name, TEXT, attrgetter(name)) for name in ("question", "answer", "error"))
+_QUESTION, _ANSWER, _ERROR, _DETAIL = (
+    _Column(name, TEXT, attrgetter(name)) for name in ("question", "answer", "error", "detail")
+)
 
 
 class Records:
     def __init__(
-        self, sources: Sources, questions: Sequence[Question], wide: bool, scores: bool, parquet: bool = False
+        self,
+        sources: Sources,
+        questions: Sequence[Question],
+        wide: bool,
+        scores: bool,
+        parquet: bool = False,
+        details: bool = False,
     ) -> None:
         """Parquet has room for more: the bytes of media, and a mark on each answer that was cut."""
         self.wide, self.scores, self.questions = wide, scores, questions
+        self._details = [_DETAIL] * details
         left_out = {manifest.media_column for manifest in sources.manifests if manifest.holds_bytes and not parquet}
         self.columns: Columns = {name: kind for name, kind in sources.columns.items() if name not in left_out}
         self._carried = list(self.columns)
@@ -47,6 +56,7 @@ class Records:
         else:
             choices = dict.fromkeys(choice for question in questions for choice in question.choices or ())
             own = [_QUESTION, _ANSWER, _PROBABILITY, _ERROR, *[_CUT] * parquet, *map(_score, choices if scores else ())]
+            own += self._details
             self._by_answer = [column._replace(name=self._add_fixed(column.name, column.kind)) for column in own]
 
     def rows(self, findings: Iterable[Finding]) -> Iterator[Row]:
@@ -89,7 +99,7 @@ class Records:
         else:
             columns = [_Column(name, kind, attrgetter("value"))]
         extras = [_PROBABILITY, *map(_score, question.choices if self.scores else ())] if question.choices else [_CUT]
-        columns += [extra._replace(name=f"{name}_{extra.name}") for extra in extras]
+        columns += [extra._replace(name=f"{name}_{extra.name}") for extra in extras + self._details]
         for column in columns:
             if column.name in self.columns:
                 raise SetupError(f"two columns would be named {column.name!r}: give the question {name} another name")

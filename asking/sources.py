@@ -1,9 +1,10 @@
 """The folders, files and manifests on a command line, as one run of items."""
 
 import os
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Self
 
@@ -26,6 +27,12 @@ def split_arguments(first: Path, others: Sequence[str]) -> tuple[list[Path], lis
             if len(text.split()) == 1:
                 raise SetupError(f"there is no folder or file {text}")
     return [first, *map(Path, others[:count])], list(others[count:])
+
+
+def are_few_pictures(items: Iterable[Item]) -> bool:
+    """Starting Ray, or a job on it, would take longer than it saves."""
+    kinds = [item.kind for item in islice(items, _SMALL_JOB_PICTURES + 1)]
+    return len(kinds) <= _SMALL_JOB_PICTURES and "video" not in kinds
 
 
 def _is_source(text: str) -> bool:
@@ -79,6 +86,5 @@ class Sources:
         return type(self)(of_kinds(list(self.files), kinds) if self.files else (), self.manifests)
 
     def is_small_job(self, kinds: Collection[str]) -> bool:
-        """Starting Ray, or a job on it, would take longer than it saves."""
         taken = Sources([file for file in self.files if file.kind in kinds], self.manifests)
-        return len(taken) <= _SMALL_JOB_PICTURES and all(item.kind == "image" for item in taken if item.kind in kinds)
+        return len(taken) <= _SMALL_JOB_PICTURES and are_few_pictures(item for item in taken if item.kind in kinds)

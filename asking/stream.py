@@ -1,10 +1,12 @@
 """Answers about what a program holds in its hands, in order and as they come."""
 
 import contextlib
+import logging
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple, TypeGuard
 
@@ -14,6 +16,7 @@ from PIL import Image
 from pydantic import BaseModel, ValidationError
 
 from ..configs.errors import RequestError, describe
+from ..configs.settings import Detail
 from ..media.content import content_of
 from ..media.pictures import Picture, picture_bytes
 from ..media.reader import ALLOW_ALL, MediaReader, is_local, media_name
@@ -22,9 +25,13 @@ from ..pipeline.answering import Pipeline
 from ..pipeline.batch_input import Line
 from ..pipeline.lines import start_line
 from ..pipeline.responses import Json
+from .agreement import reach_agreement, summary
 from .asked import Asked
 from .folder import MediaFile, find_media, kind_by_name, of_kinds
 from .questions import Answer, Question, Reading
+from .risk import Integers
+
+log = logging.getLogger(__name__)
 
 Medium = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 Media = Medium | Iterable[Medium | tuple[object, Medium]]  # a pair is a caller's id and its item
@@ -52,14 +59,55 @@ def stream_answers(
 
     With a `model`, each answer's value is an instance of it.
     """
+    with contextlib.closing(_stream(pipeline, _sources(media, pipeline), questions, window)) as replies:
+        for file, asked, row in replies:
+            yield _answer(file, asked.answer(row), model)
+
+
+def agreeing_answers(
+    pipeline: Pipeline,
+    media: Media,
+    questions: Sequence[Question],
+    window: int,
+    model: type[BaseModel] | None,
+    agree: float,
+) -> Iterator[Answer]:
+    """Holds all of `media`, and gives its first answer once the last is settled."""
+    sources = list(_sources(media, pipeline))
+    answers: list[list[Answer]] = [[] for _ in sources]
+
+    def ask(detail: Detail, places: Integers) -> Iterator[Json]:
+        for place in places:
+            answers[place].clear()
+        with contextlib.closing(
+            _stream(pipeline, (sources[it] for it in places), questions, window, detail)
+        ) as replies:
+            for place, (file, asked, row) in zip(places.repeat(len(questions)), replies, strict=True):
+                answers[place].append(_answer(file, asked.answer(row | {"detail": detail}), model))
+                yield row
+
+    if sources:
+        report = reach_agreement(ask, [(source.name, source.kind) for _, source in sources], questions, agree)
+        for sentence in summary(report):
+            log.info("%s", sentence)
+    yield from chain.from_iterable(answers)
+
+
+def _stream(
+    pipeline: Pipeline,
+    sources: Iterable[tuple[str, _Source]],
+    questions: Sequence[Question],
+    window: int,
+    detail: Detail | None = None,
+) -> Generator[tuple[str, Asked, Json], None, None]:
     waiting: deque[_Waiting] = deque()
     try:
-        for file, source in _sources(media, pipeline):
-            waiting += _start(pipeline, file, source, questions)
+        for file, source in sources:
+            waiting += _start(pipeline, file, source, questions, detail)
             while waiting and (waiting[0].row.done() or len(waiting) >= window * len(questions)):
-                yield _take_first(waiting, model)
+                yield _take_first(waiting)
         while waiting:
-            yield _take_first(waiting, model)
+            yield _take_first(waiting)
     finally:
         for unanswered in waiting:
             unanswered.row.cancel()
@@ -127,24 +175,29 @@ def _is_picture(data: bytes) -> bool:
     return False
 
 
-def _start(pipeline: Pipeline, file: str, source: _Source, questions: Sequence[Question]) -> Iterator[_Waiting]:
+def _start(
+    pipeline: Pipeline, file: str, source: _Source, questions: Sequence[Question], detail: Detail | None
+) -> Iterator[_Waiting]:
     """One read serves all questions. The next item is read anew, even under the same name."""
     held = {source.url: content_of(source.content)} if isinstance(source.content, bytes) else {}
     reader = MediaReader(ALLOW_ALL, Path.cwd(), held).for_job()
     for question in questions:
         asked = Asked(source._replace(content=None), question)  # the pool holds the bytes for as long as it needs them
-        line = Line(None, fault=source.content) if isinstance(source.content, RequestError) else asked.line()
+        line = Line(None, fault=source.content) if isinstance(source.content, RequestError) else asked.line(detail)
         yield _Waiting(file, asked, start_line(pipeline, 1, line, reader))
 
 
-def _take_first(waiting: deque[_Waiting], model: type[BaseModel] | None) -> Answer:
+def _take_first(waiting: deque[_Waiting]) -> tuple[str, Asked, Json]:
     row = waiting[0].row.result()  # it stays there while we wait, so that an interrupt cancels it too
     assert row
     file, asked, _ = waiting.popleft()
-    given = asked.answer(row)
+    return file, asked, row
+
+
+def _answer(file: str, given: Answer, model: type[BaseModel] | None) -> Answer:
     try:
         value = model.model_validate_json(given.answer) if model and given.answer and not given.cut else given.value
     except ValidationError as error:  # a model's own validators can ask for more than its schema does
         return Answer(file, given.question, error=f"{given.answer} is no valid {error.title}: {describe(error)}")
-    reading = Reading(value, given.scores, given.cut)
+    reading = Reading(value, given.scores, given.cut, given.detail)
     return Answer.read_as(reading, file, given.question, given.answer, given.probability, given.error)

@@ -22,6 +22,7 @@ from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.batch import Batch
 from ..pipeline.responses import Json
 from ..pipeline.runner import OnProgress, Progress, Result
+from .ask_rounds import AnswerRound, Rounds
 
 if TYPE_CHECKING:
     from ..api.dry_run import Estimate
@@ -55,6 +56,7 @@ class Ask:
     wide: bool = False
     scores: bool = False
     as_json: bool = False  # on a stream
+    agree: float | None = None
 
     def here(self, flags: dict[str, Any]) -> Result:
         from ..api.session import Session  # a client of a server has no use for OpenVINO
@@ -63,7 +65,12 @@ class Ask:
         with contextlib.ExitStack() as stack:
             sheet = Sheet(self, stack)
             session = Session.start(settings, stack, self.sources.is_small_job)
-            survey = sheet.begin(Survey(self.sources.of_kinds(session.pipeline.kinds), self.questions))
+            survey = Survey(self.sources.of_kinds(session.pipeline.kinds), self.questions)
+            if self.agree:
+                return sheet.in_rounds(
+                    survey, _ROWS, lambda _, batch, __: session.run(batch, sheet.reader, None, self.on_progress)
+                )
+            sheet.begin(survey)
             pool = session.client.config.settings
             advise(survey, session.pipeline, sheet.reader, pool.disk_cache_bytes if pool.cache_dir else None)
             batch = stack.enter_context(Batch(sheet.requests, sheet.state / _ROWS))
@@ -77,7 +84,9 @@ class Ask:
         rows = state_folder(self.output) / _ROWS if isinstance(self.output, Path) else None
         with contextlib.ExitStack() as stack:
             sheet = Sheet(dataclasses.replace(self, output=io.StringIO()), stack)  # A table would make its folder.
-            sheet.begin(Survey(self.sources.of_kinds(dry_run.pipeline.kinds), self.questions))
+            sheet.begin(
+                Survey(self.sources.of_kinds(dry_run.pipeline.kinds), self.questions, "high" if self.agree else None)
+            )
             return dry_run.estimate(sheet.requests, rows, sheet.reader, limit, sample)
 
 
@@ -92,7 +101,7 @@ class Sheet:
         self._job, self.requests, self.reader = job, scratch / "ask.jsonl", MediaReader(ALLOW_ALL, scratch)
         self._survey = Survey(job.sources, job.questions)
         is_parquet = isinstance(job.output, Path) and job.output.suffix.lower() == ".parquet"
-        records = Records(job.sources, job.questions, job.wide, job.scores, is_parquet)
+        records = Records(job.sources, job.questions, job.wide, job.scores, is_parquet, details=bool(job.agree))
         self._output: Table | Printer
         if isinstance(job.output, Path):
             self._output = Table(job.output, records)
@@ -105,6 +114,13 @@ class Sheet:
         self._survey = survey
         survey.write_requests(self.requests, limit)
         return survey
+
+    def in_rounds(self, survey: Survey, rows_name: str, answer: AnswerRound) -> Result:
+        """The whole of a run with `--agree`."""
+        assert self._job.agree
+        self._survey, rounds = survey, Rounds(survey, self.requests.parent, self.state / rows_name, answer)
+        result = rounds.run(self._job.agree, self._job.limit)
+        return self.tabulate(rounds.rows(), result)
 
     def following(self, batch: Batch) -> OnProgress:
         items = iter(self._survey.sources)

@@ -5,12 +5,16 @@ import dataclasses
 import json
 import tempfile
 from collections.abc import Iterable
-from itertools import chain, islice
+from functools import partial
+from itertools import chain, compress, islice
 from typing import Any
 
+from ..asking.selection import Selection
+from ..asking.sources import are_few_pictures
 from ..asking.survey import Survey
 from ..configs.errors import SetupError
 from ..configs.settings import load_settings
+from ..media.reader import MediaReader
 from ..pipeline.batch import Batch
 from ..pipeline.bodies import CHAT_URL
 from ..pipeline.responses import Json
@@ -35,32 +39,44 @@ def ask_server(job: Ask, remote: Remote, flags: dict[str, Any]) -> Result:
         model = model or remote.call("GET", "/v1/models")["data"][0]
         detail = load_settings(detail=flags["detail"]).detail if flags["detail"] else None
         survey = Survey(job.sources.of_kinds(model["media"]), job.questions, detail)
+        if job.agree:
+            if "fingerprint" not in model:
+                raise SetupError(f"the server at {remote.url} is too old for --agree: upgrade it")
+            return sheet.in_rounds(survey, _SAVED_ROWS, partial(_round, remote, model, sheet.reader, job.on_progress))
         if "fingerprint" not in model:  # Nothing could tell whether a saved answer is still this server's.
             return _all_anew(job, sheet, survey, remote)
         sheet.begin(survey)  # All lines, so that rows past the limit stay.
         batch = stack.enter_context(Batch(sheet.requests, sheet.state / _SAVED_ROWS))
-        rows = sheet.state / _BATCH_ROWS
-        unanswered, show = Unanswered(survey, batch, job.limit, remote, model, sheet.reader), sheet.following(batch)
-
-        def on_progress(progress: Progress) -> None:
-            show(unanswered.within_whole(progress))
-
-        requests = iter(unanswered)
-        first = list(islice(requests, 1))
-        if not first or (survey.sources.is_small_job(model["media"]) and not batch_note(rows).exists()):
-            result = as_chats([*first, *requests], batch, remote, model, on_progress)
-        else:
-            result = _as_batch(chain(first, requests), batch, remote, model, on_progress)
-        result = unanswered.finish(result)
+        unanswered = Unanswered(survey, batch, job.limit, remote, model, sheet.reader)
+        result = _answer(unanswered, survey.sources.is_small_job(model["media"]), sheet.following(batch))
         done = result.progress.total - result.progress.left
         return sheet.tabulate((row for row in batch.rows() if row["line"] <= done), result)
 
 
+def _round(
+    remote: Remote, model: Json, reader: MediaReader, show: OnProgress, survey: Survey, batch: Selection, number: int
+) -> Result:
+    """Each round has a note of its own, so that one which is gone through again leaves a later one's batch alone."""
+    unanswered = Unanswered(survey, batch, None, remote, model, reader, batch.chosen)
+    return _answer(unanswered, are_few_pictures(compress(survey.sources, batch.chosen)), show, f"round-{number}-")
+
+
+def _answer(unanswered: Unanswered, is_small: bool, show: OnProgress, prefix: str = "") -> Result:
+    def on_progress(progress: Progress) -> None:
+        show(unanswered.within_whole(progress))
+
+    batch, remote, model, requests = unanswered.batch, unanswered.remote, unanswered.model, iter(unanswered)
+    first = list(islice(requests, 1))
+    if not first or (is_small and not batch_note(batch.output_path.with_name(prefix + _BATCH_ROWS)).exists()):
+        return unanswered.finish(as_chats([*first, *requests], batch, remote, model, on_progress))
+    return unanswered.finish(_as_batch(chain(first, requests), batch, remote, model, on_progress, prefix))
+
+
 def _as_batch(
-    requests: Iterable[Request], batch: Batch, remote: Remote, model: Json, on_progress: OnProgress
+    requests: Iterable[Request], batch: Batch, remote: Remote, model: Json, on_progress: OnProgress, prefix: str
 ) -> Result:
     """Gives each request a row in `batch`, once the server has answered them all."""
-    rows, begun_on = (batch.output_path.with_name(name) for name in (_BATCH_ROWS, _BATCH_MODEL))
+    rows, begun_on = (batch.output_path.with_name(prefix + name) for name in (_BATCH_ROWS, _BATCH_MODEL))
     with (path := batch.input_path.with_name("new.jsonl")).open("w") as lines, tempfile.TemporaryFile("w+") as marks:
         written = 0
         for request in requests:
@@ -81,6 +97,7 @@ def _as_batch(
                 fingerprints = mark.split() if is_of_one_model and not row["error"] else [None, None]
                 batch.write(row | dict(zip(("fingerprint", "line_fingerprint"), fingerprints, strict=True)))
     rows.unlink()
+    begun_on.unlink(missing_ok=True)
     return result
 
 

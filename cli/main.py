@@ -54,6 +54,10 @@ def ask(
     media_column: Annotated[str | None, typer.Option(metavar="NAME", help="A manifest's paths, URLs or bytes.")] = None,
     wide: Annotated[bool, typer.Option("--wide", help="One row an item, with columns for each question.")] = False,
     scores: Annotated[bool, typer.Option("--scores", help="The probability of every choice.")] = False,
+    agree: Annotated[
+        float | None,
+        typer.Option(metavar="0.95", help="Use less detail, yet give this share of full detail's answers."),
+    ] = None,
     stats: Stats = None,
     limit: Limit = None,
     dry_run: DryRunFlag = False,
@@ -63,22 +67,29 @@ def ask(
 ) -> None:
     """Turn pictures and some questions into a table or a gallery."""
     with user_errors():
+        from ..asking.agreement import check_agree
         from ..asking.sources import Sources, split_arguments
         from .ask import Ask, gather_questions
 
         paths, texts = split_arguments(source, texts or [])
         _check_stats_path(stats, *paths, *filter(None, [output, questions]))
         asked = gather_questions(texts, choices, max_tokens, questions, system)
+        if agree is not None:
+            check_agree(agree, settings["detail"])
         table = None if output == Path("-") else output
         target = table or sys.stdout  # A progress bar redirects it.
         if dry_run:
             if server:
                 raise SetupError("--dry-run does not go with --server: it measures this machine, and reads its caches")
-            job = Ask(Sources.find(paths, media_column), asked, target, limit, lambda _: None, wide, scores)
+            job = Ask(
+                Sources.find(paths, media_column), asked, target, limit, lambda _: None, wide, scores, agree=agree
+            )
+            if agree:
+                console.print("This is the job at full detail. What --agree saves of it depends on the answers.")
             return report_dry_run(partial(job.estimate, settings), limit, stats)
         with progress_bar("uploading" if server else "starting workers") if table else printing() as show:
             sources = Sources.find(paths, media_column)
-            job = Ask(sources, asked, target, limit, show, wide, scores, as_json=output is not None)
+            job = Ask(sources, asked, target, limit, show, wide, scores, as_json=output is not None, agree=agree)
             if server:
                 from .ask_server import ask_server
                 from .remote import Remote
@@ -182,6 +193,11 @@ def _conclude(
     result: "Result", output: Path | None, stats: Path | None, token_limit: str, estimator: Estimator | None = None
 ) -> None:
     print_summary(result.progress, output, token_limit)
+    if "agreement" in result.stats:
+        from ..asking.agreement import summary
+
+        for sentence in summary(result.stats["agreement"]):
+            console.print(sentence)
     if stats:
         stats.write_text(json.dumps(result.stats, indent=2) + "\n")
     if result.progress.left and estimator:

@@ -1,10 +1,10 @@
 """Which of a survey's lines a server has yet to answer. Only this side has the saved rows, so it checks them."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple
 
 from ..asking.items import Item
@@ -41,6 +41,7 @@ class Unanswered:
     remote: Remote
     model: Json  # as /v1/models gives it
     reader: MediaReader
+    chosen: Iterable[object] | None = None  # for each item, whether the batch has its lines, if not all do
     kept: int = 0
     unverified: int = 0  # of those kept: their media could not be read
     _first_fault: str = ""
@@ -74,7 +75,8 @@ class Unanswered:
         return Result(self.within_whole(result.progress), stats)
 
     def _uploads(self) -> Iterator[tuple[Item, Upload]]:
-        items = islice(self.survey.sources, self.limit and -(-self.limit // len(self.survey.questions)))
+        sources = self.survey.sources if self.chosen is None else compress(self.survey.sources, self.chosen)
+        items = islice(sources, self.limit and -(-self.limit // len(self.survey.questions)))
         with ThreadPoolExecutor(_READERS, "reader") as threads:
             while some := list(islice(items, _READERS)):
                 yield from zip(some, threads.map(self._read, some), strict=True)

@@ -35,7 +35,7 @@ def some(replies, places):
 
 
 def invented(seed, items, noise=1.0, sure_and_wrong=0.0, questions=1):
-    """Yes or no. Less detail adds `noise` to the log odds, and turns a share of the answers round with great certainty."""
+    """Yes or no. Less detail adds `noise` to the log odds, and makes a share of the answers sure and wrong."""
     random = np.random.default_rng(seed)
     full = random.normal(0, 3.5, (items, questions))
     turned = (random.random(full.shape).argsort(0) < round(sure_and_wrong * items)) * -np.sign(full) * 12
