@@ -58,7 +58,7 @@ def draws_for(keys: Iterable[str]) -> Floats:
     for key in keys:
         uses[key] += 1
         drawn += blake3(f"agree {uses[key]} {key}".encode(errors="backslashreplace")).digest(8)
-    return np.frombuffer(drawn, "<u4").reshape(-1, 2) / 2.0**32
+    return np.asarray(np.frombuffer(drawn, "<u4").reshape(-1, 2) / 2.0**32)
 
 
 def _allowed(answers: int, agree: float) -> int:
@@ -160,7 +160,7 @@ class Cascade:
         return np.where(self._levels == LOW, low, GRADES + medium)
 
     def _open(self) -> Flags:
-        return np.not_equal(self._levels, FULL)
+        return self._levels < FULL
 
     def _failed(self) -> Flags:
         return np.asarray((self._choices() == FAILED).any(1))

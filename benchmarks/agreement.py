@@ -1,4 +1,4 @@
-"""Records the answers to three closed questions about labelled photos."""
+"""Records answers about labelled photos. From those: what `--agree` gains, and what a precision changes."""
 
 import argparse
 import json
@@ -6,16 +6,23 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.labelled import GROUPS, shuffled
+import numpy as np
+
+from benchmarks.harness import print_table
+from benchmarks.labelled import GROUPS, group, shuffled
 from prefill_pool.api import Pool
+from prefill_pool.asking.cascade import Replies
 from prefill_pool.asking.questions import Answer, Question
+from prefill_pool.asking.risk import margin_of
 from tests.support.samples import REAL_MODEL
+from tests.support.surveys import replay, some
 
 QUESTIONS = [
     Question(name="person", text="Is there a person?", choices=("Yes", "No")),
     Question(name="animal", text="Is there an animal in this picture?", choices=("Yes", "No")),
     Question(name="group", text=f"What is this? Answer with one of: {', '.join(GROUPS)}.", choices=GROUPS),
 ]
+TRUTHS = {"animal": lambda kind: "Yes" if kind == "Animal" else "No", "group": lambda kind: kind}
 DETAILS = {"low": "low", "medium": "medium", "full": "high"}
 PHOTOS_AT_ONCE = 4
 
@@ -56,6 +63,72 @@ def answer(pool, photos):
     return rows
 
 
+def read_alike(*recordings):
+    """The photos that all of them hold."""
+    tables = [{row["file"]: row for row in read(recording)} for recording in recordings]
+    if not (files := [file for file in tables[0] if all(file in table for table in tables)]):
+        raise SystemExit("these recordings have no photo in common")
+    print(f"{len(files)} photos:", *(table[files[0]]["setup"] for table in tables), "", sep="\n")
+    return [[table[file] for file in files] for table in tables]
+
+
+def replies_of(rows, names):
+    scores = [[list(row["scores"][name].values()) for name in names] for row in rows]
+    choices, margins = ([[measure(each) for each in row] for row in scores] for measure in (np.argmax, margin_of))
+    tiles = np.array([row["tiles"] for row in rows])
+    return Replies(np.array(choices), np.array(margins), tiles, tiles)
+
+
+def report_gains(args):
+    recordings, names = read_alike(args.low, args.medium, args.full), [question.name for question in QUESTIONS]
+    tile_s = args.seconds or [np.median([it["seconds"][names[0]] / it["tiles"] for it in rows]) for rows in recordings]
+    print("Seconds a tile at each detail:", *(f"{seconds:.3f}" for seconds in tile_s), "\n")
+    table = []
+    for asked in [*([name] for name in names), names]:
+        replies = [replies_of(rows, asked) for rows in recordings]
+        alone = [f"{np.mean(cheap.choices == replies[-1].choices):.1%}" for cheap in replies[:-1]]
+        for photos in (len(recordings[0]), args.projected):
+            runs = np.array([measure(replies, photos, tile_s, args.agree, seed) for seed in range(args.seeds)])
+            gain, in_tiles, agreement, medium, full = np.median(runs, 0)
+            gains = [
+                f"{gain:.2f}x",
+                "{:.2f} to {:.2f}".format(*np.quantile(runs[:, 0], [0.1, 0.9])),
+                f"{in_tiles:.2f}x",
+            ]
+            agreements = [f"{share:.1%}" for share in (agreement, runs[:, 2].min(), np.mean(runs[:, 2] < args.agree))]
+            table.append([", ".join(asked), *alone, photos, *gains, f"{medium:.0%}", f"{full:.0%}", *agreements])
+    header = ["questions", "low agrees", "medium agrees", "photos", "gain", "in 80% of seeds", "gain in tiles"]
+    print_table([*header, "seen at medium", "at full", "agreement", "lowest", "seeds that miss"], table)
+
+
+def measure(replies, photos, tile_s, agree, seed):
+    if photos != (recorded := len(replies[0].tiles)):
+        drawn = np.random.default_rng(seed).integers(recorded, size=photos)
+        replies = [some(each, drawn) for each in replies]
+    run, tiles = replay(replies, seed, agree), np.array([each.tiles for each in replies])
+    taken, at_full = (run.looked * tiles).sum(1), tiles[-1].sum()
+    return at_full * tile_s[-1] / (taken @ tile_s), at_full / taken.sum(), run.agreement.min(), *run.looked.mean(1)[1:]
+
+
+def compare(args):
+    recordings, table, equal = read_alike(args.first, args.second), [], []
+    kinds = [group(Path(row["file"])) for row in recordings[0]]
+    for question in QUESTIONS:
+        first, second = (replies_of(rows, [question.name]).choices[:, 0] for rows in recordings)
+        equal += list(first == second)
+        row = [question.name, f"{np.mean(first == second):.1%}", "", "", ""]
+        if truth := TRUTHS.get(question.name):
+            known = np.array([kind is not None for kind in kinds])
+            right = [question.choices.index(truth(kind)) for kind in kinds if kind]
+            row[2:] = len(right), *(f"{np.mean(choices[known] == right):.1%}" for choices in (first, second))
+        table.append(row)
+    table.append(["all", f"{np.mean(equal):.1%}", "", "", ""])
+    print_table(
+        ["question", "same choice", "photos with a truth", f"{args.first.stem} right", f"{args.second.stem} right"],
+        table,
+    )
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     steps = parser.add_subparsers(required=True)
@@ -67,6 +140,18 @@ def main():
     step.add_argument("--detail", choices=DETAILS, default="full")
     step.add_argument("--photos", type=int, default=400)
     step.set_defaults(run=record)
+    step = steps.add_parser("replay", help="run --agree over a recording at each detail")
+    for detail in DETAILS:
+        step.add_argument(detail, type=Path)
+    step.add_argument("--agree", type=float, default=0.95)
+    step.add_argument("--seeds", type=int, default=200)
+    step.add_argument("--projected", type=int, default=10_000, metavar="PHOTOS")
+    step.add_argument("--seconds", type=float, nargs=3, help="of a tile at each detail, in place of those recorded")
+    step.set_defaults(run=report_gains)
+    step = steps.add_parser("compare", help="equal choices in two recordings, and the accuracy of each")
+    step.add_argument("first", type=Path)
+    step.add_argument("second", type=Path)
+    step.set_defaults(run=compare)
     args = parser.parse_args()
     args.run(args)
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.releases.inputs import MODELS, OTHER_MODELS, model_digest, write_inputs
+from tests.releases.inputs import AGREEING, MODELS, OTHER_MODELS, model_digest, write_inputs
 from tests.releases.redis_dump import dump_redis
 from tests.support.processes import RedisServer, free_port, wait_for
 
@@ -63,6 +63,12 @@ def store_output_and_caches(release):
 def store_table(release):
     flags = ["--questions", "questions.toml", "--limit", 3, "--model", "sample/tiny", *_POOL]
     release.call("ask", "pictures", "-o", "table.csv", *flags)
+
+
+def store_agreement(release):
+    if "--agree" in (release.folder / "surface.json").read_text():
+        (release.folder / "rows.csv").write_text("n,photo\n" + "".join(f"{n},pictures/a.png\n" for n in range(32)))
+        release.call("ask", *AGREEING, "--model", "sample/tiny")
 
 
 def store_server_state(release):
@@ -120,6 +126,7 @@ def main():
         store_output_and_caches(release)
         store_server_state(release)
         store_table(release)
+        store_agreement(release)
         store_other_families(release)
         check_portable(release)
         shutil.copytree(release.folder, HERE / args.name)

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from prefill_pool.api import Pool
 from prefill_pool.cli.main import app
-from tests.releases.inputs import OTHER_MODELS
+from tests.releases.inputs import AGREEING, OTHER_MODELS
 from tests.releases.redis_dump import restore_redis
 from tests.support.samples import assert_same, cached_tokens, chat, encoded, read_rows, read_table
 from tests.support.server import Server
@@ -76,6 +76,17 @@ def test_ask_goes_on_with_its_table(sample, model):
     for row, wanted in zip(read_table(table), read_table(sample / "anew.csv"), strict=True):
         assert float(row.pop("probability") or 0) == pytest.approx(float(wanted.pop("probability") or 0), abs=1e-3)
         assert row == wanted
+
+
+def test_ask_with_agree_keeps_its_answers_at_every_detail(sample, model):
+    if not (state := sample / ".agreed.csv.ask").exists():
+        pytest.skip("this release had no --agree")
+    before = {path: read_rows(path) for path in state.glob("rows*.jsonl")}
+    command("ask", *AGREEING, "--model", model)
+    assert len(before) == 3
+    for path, rows in before.items():
+        now = read_rows(path)
+        assert all(row in now for row in rows)
 
 
 def test_the_disk_cache_hits(sample, model):
