@@ -10,6 +10,7 @@ from .attention import Floats
 from .tasks import Sampling
 
 _GREEDY_BELOW = 1e-5  # of the temperature
+_ALMOST_ZERO = 1e-300  # It keeps a logarithm finite, and is lost in the rounding of any other draw.
 
 
 def log_softmax(logits: Floats) -> Floats:
@@ -24,7 +25,7 @@ def penalised(logits: Floats, sampling: Sampling, prompt: Collection[int], answe
     for token_id, bias in sampling.logit_bias:
         scores[token_id] += bias
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = list({*prompt, *answer})
+        seen = np.fromiter({*prompt, *answer}, int)
         scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
     if answer and (sampling.frequency_penalty or sampling.presence_penalty):
         counts = Counter(answer)
@@ -34,13 +35,14 @@ def penalised(logits: Floats, sampling: Sampling, prompt: Collection[int], answe
 
 def truncated(scores: Floats, sampling: Sampling) -> NDArray[np.float64]:
     """Divided by the temperature, with minus infinity for the tokens that may not be drawn."""
-    scaled = scores.astype(np.float64) / sampling.temperature
+    scaled = np.divide(scores, sampling.temperature, dtype=np.float64)
     if 0 < sampling.top_k < len(scaled):
         scaled[scaled < np.partition(scaled, -sampling.top_k)[-sampling.top_k]] = -np.inf
     if sampling.top_p < 1:
-        order = np.argsort(-scaled)
-        mass = np.cumsum(np.exp(scaled[order] - scaled.max()))
-        scaled[order[np.searchsorted(mass, sampling.top_p * mass[-1]) + 1 :]] = -np.inf
+        nucleus = _nucleus(scaled, sampling.top_p)
+        kept = scaled[nucleus]
+        scaled.fill(-np.inf)
+        scaled[nucleus] = kept
     if sampling.min_p:
         scaled[scaled < scaled.max() + np.log(sampling.min_p)] = -np.inf
     return scaled
@@ -50,4 +52,24 @@ def pick(scores: Floats, sampling: Sampling, random: np.random.Generator) -> int
     if sampling.temperature < _GREEDY_BELOW:
         return int(scores.argmax())
     # Gumbel noise ties the draw to each token, so rounding elsewhere in the vocabulary cannot shift it.
-    return int((truncated(scores, sampling) + random.gumbel(size=len(scores))).argmax())
+    noisy = truncated(scores, sampling)
+    noisy += _gumbel(random, len(scores))
+    return int(noisy.argmax())
+
+
+def _nucleus(scaled: NDArray[np.float64], top_p: float) -> NDArray[np.intp]:
+    """The fewest tokens that have this share of the mass."""
+    mass = scaled - scaled.max()
+    total = np.exp(mass, out=mass).sum()
+    # Nearly all tokens are so unlikely that together they cannot fill the other share, and they need no sorting.
+    likely = np.flatnonzero(mass >= (1 - top_p) * total / len(mass))
+    order = likely[np.argsort(-scaled[likely])]
+    return order[: np.searchsorted(np.cumsum(mass[order]), top_p * total) + 1]
+
+
+def _gumbel(random: np.random.Generator, count: int) -> NDArray[np.float64]:
+    """What `random.gumbel` draws, -log(-log(1 - uniform)), but with the logarithms in SIMD and in place."""
+    noise = random.random(count)
+    np.log(np.subtract(1, noise, out=noise), out=noise)
+    np.log(np.subtract(_ALMOST_ZERO, noise, out=noise), out=noise)
+    return np.negative(noise, out=noise)
