@@ -97,7 +97,7 @@ def ask(
                 result = ask_server(job, Remote(server, api_key), settings)
             else:
                 result = job.here(settings)
-        estimator = None if server else partial(job.estimate, settings)
+        estimator = None if server or agree else partial(job.estimate, settings)
         _conclude(result, table, stats, "--max-tokens or max_tokens", estimator)
 
 
