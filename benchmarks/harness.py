@@ -1,10 +1,12 @@
 """What the benchmarks share: programs in other environments, photos, batch files and tables."""
 
 import json
+import os
 import platform
 import subprocess
+import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,17 +18,29 @@ from tests.support.processes import COMMAND
 from tests.support.samples import REAL_MODEL, image, messages, write_batch
 
 ROOT = Path(__file__).parent.parent
+# What keeps OpenVINO, NNCF, vLLM and the hub's client from reporting usage or looking for the machine's address.
+QUIET = {
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "NNCF_CI": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "DO_NOT_TRACK": "1",
+}
 
 
 class Rival:
     """A program in an environment of its own, which answers each JSON line with one."""
 
-    def __init__(self, environment: str, *arguments: object) -> None:
+    def __init__(self, environment: str | None, *arguments: object, variables: Mapping[str, str] | None = None) -> None:
+        """`environment` is a folder in `build`, or None for this program's own."""
         started = time.perf_counter()
-        self._log = ROOT / "build" / f"{environment}.log"
-        command = [str(ROOT / "build" / environment / "bin" / "python"), *map(str, arguments)]
+        self._log = ROOT / "build" / f"{environment or 'ours'}.log"
+        python = ROOT / "build" / environment / "bin" / "python" if environment else sys.executable
+        command, env = list(map(str, [python, *arguments])), {**os.environ, **QUIET, **(variables or {})}
         with self._log.open("a") as log:
-            self._process = subprocess.Popen(command, stdin=-1, stdout=-1, stderr=log, text=True, cwd=ROOT)
+            self._process = subprocess.Popen(command, stdin=-1, stdout=-1, stderr=log, text=True, cwd=ROOT, env=env)
         self._reply()
         self.startup_s = time.perf_counter() - started
 

@@ -1,110 +1,130 @@
-"""Times prefill-pool beside optimum-intel, turn by turn on the same cores."""
+"""Races prefill-pool against vLLM and optimum-intel: all are loaded once, and take turns on the same cores."""
 
 import argparse
 import contextlib
 import json
 import random
-import statistics
 import tempfile
-from collections import defaultdict
-from itertools import count
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
-from benchmarks.chart import write_chart
-from benchmarks.harness import ROOT, Rival, machine, print_table, write_photo, write_questions
-from prefill_pool.api import Pool
-from tests.support.processes import RedisServer
+from huggingface_hub import snapshot_download
+
+from benchmarks.contestants.protocol import Request
+from benchmarks.harness import ROOT, Rival, machine, write_photo
+from benchmarks.lineup import COLD, EIGHT, ONE_ANSWER, SIXTEEN_ANSWERS, WORKLOADS, Contestant, lineup
+from benchmarks.report import report
 from tests.support.samples import REAL_MODEL
 
-COLD = "cold, distinct photos"
-SHUFFLED = "8 questions a photo, shuffled"
-WARM = "fresh workers, Redis has embeddings"
-WARM_KV = "fresh workers, Redis has KV too"
-COLD_INT8 = "cold, the peer alone in int8"
-TOPICS = ["colour", "shape", "mood", "season", "place", "subject", "texture", "light"]
-# At our precision the peer is fastest with its defaults. These make it faster still, and its answers less exact.
-PEER_INT8 = ["--int8-weights", "--ov-config", json.dumps({"DYNAMIC_QUANTIZATION_GROUP_SIZE": "256"})]
+# One token of such an answer says something about the photo, so that contestants' answers can be compared.
+QUESTIONS = [
+    f"What is the {topic}? Answer in one word."
+    for topic in ("main subject", "main colour", "shape", "mood", "season", "place", "texture", "time of day")
+]
+ANSWERS_AT_ONCE = {ONE_ANSWER: 1, SIXTEEN_ANSWERS: 16}
+CALIBRATION_PHOTOS = 4
 
-Requests = list[tuple[Path, str]]
-
-
-class Race:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._numbers = folder, count()
-        self.seconds: dict[str, list[tuple[float, float]]] = defaultdict(list)  # a request: the peer's, ours
-
-    def photos(self, how_many: int) -> list[Path]:
-        return [write_photo(self._folder, next(self._numbers)) for _ in range(how_many)]
-
-    def time(self, workload: str, peer: Rival, pool: Pool, requests: Requests, peer_share: int) -> dict[str, Any]:
-        """The peer reuses nothing between requests, so the first `peer_share` tell its time for all."""
-        theirs = peer.ask(requests=[(str(photo), text) for photo, text in requests[:peer_share]])["seconds"]
-        batch = write_questions(self._folder / "in.jsonl", requests)
-        stats = pool.run(batch, self._folder / f"{next(self._numbers)}.jsonl").stats
-        assert stats["requests"]["completed"] == len(requests)
-        self.seconds[workload].append((theirs / peer_share, stats["seconds"]["serving"] / len(requests)))
-        print(f"{workload}: peer {self.seconds[workload][-1][0]:.2f} s, ours {self.seconds[workload][-1][1]:.3f} s")
-        return stats
-
-    def cold(self, workload: str, peer: Rival, pool: Pool, photos: list[Path]) -> None:
-        stats = self.time(workload, peer, pool, [(photo, "What is this?") for photo in photos], len(photos))
-        assert stats["tiles"]["encoded"] == 13 * len(photos)
-
-    def shuffled(self, peer: Rival, pool: Pool, photos: list[Path]) -> None:
-        requests = [(photo, f"What is the {topic}?") for photo in photos for topic in TOPICS]
-        random.Random(0).shuffle(requests)
-        stats = self.time(SHUFFLED, peer, pool, requests, peer_share=2)
-        assert stats["tiles"]["encoded"] == sum(w["tiles_encoded"] for w in stats["workers"]) == 13 * len(photos)
-        assert stats["tiles"]["total"] == 13 * len(requests)
-
-    def warm(self, workload: str, peer: Rival, pool: Pool, photos: list[Path]) -> None:
-        pool.restart_workers()
-        question = f"Is this picture number {next(self._numbers)}?"
-        stats = self.time(workload, peer, pool, [(photo, question) for photo in photos], peer_share=2)
-        assert not stats["tiles"]["encoded"] and bool(stats["prompt_tokens"]["redis_hits"]) == (workload == WARM_KV)
+Turn = dict[str, Any]
 
 
-def start_peer(race: Race, folder_name: str, *options: str) -> Rival:
-    peer = Rival("peer", "benchmarks/peer.py", REAL_MODEL, ROOT / "build" / folder_name, *options)
-    peer.ask(requests=[(str(race.photos(1)[0]), "Warm up.")])
-    return peer
+def photos_in(folder: Path) -> Iterator[Path]:
+    photos = sorted(path for path in folder.resolve().rglob("*") if path.suffix.lower() in (".jpg", ".jpeg", ".png"))
+    random.Random(0).shuffle(photos)
+    yield from photos
+    raise SystemExit(f"{folder} has only {len(photos)} JPEG and PNG files: name a fuller folder, or lower --rounds")
+
+
+def plan(workload: str, photos: Iterator[Path], known: Path, args: argparse.Namespace) -> list[list[Request]]:
+    """The requests of each round. Only `known` has been seen before."""
+    if at_once := ANSWERS_AT_ONCE.get(workload):
+        stories = (Request(str(known), f"Tell story {number} about this picture.") for number in count())
+        return [list(islice(stories, at_once)) for _ in range(args.rounds)]
+    questions = QUESTIONS if workload == EIGHT else QUESTIONS[:1]
+    rounds = []
+    for _ in range(args.rounds):
+        requests = [Request(str(photo), text) for photo in islice(photos, args.photos_a_round) for text in questions]
+        rounds.append(random.Random(0).sample(requests, len(requests)))
+    return rounds
+
+
+def take_turn(rival: Rival, workload: str, requests: Sequence[Request], tokens: int) -> Turn:
+    """`units` is what the seconds bought: requests, or tokens where the workload is decoding."""
+    time.sleep(0.1)  # The threads of the contestant before spin for some milliseconds after their last work.
+    if workload not in ANSWERS_AT_ONCE:
+        return rival.ask(requests=requests, tokens=1) | {"units": len(requests)}
+    # With the prompts cached, the same requests for one token cost all that is not decoding.
+    rival.ask(requests=requests, tokens=1)
+    overhead_s = rival.ask(requests=requests, tokens=1)["seconds"]
+    reply = rival.ask(requests=requests, tokens=1 + tokens)
+    return reply | {"seconds": reply["seconds"] - overhead_s, "units": tokens * len(requests)}
+
+
+def warm_up(rival: Rival, workloads: Sequence[str], photo: Path) -> None:
+    rival.ask(requests=[Request(str(photo), QUESTIONS[0])], tokens=1)
+    if set(workloads) != {COLD}:
+        for at_once in ANSWERS_AT_ONCE.values():
+            rival.ask(requests=[Request(str(photo), f"Warm up {number}.") for number in range(at_once)], tokens=3)
+
+
+def entries(contestants: dict[str, Contestant], args: argparse.Namespace) -> dict[str, list[str]]:
+    """The workloads of each contestant that races."""
+    if unknown := set(args.contestants or ()) - set(contestants):
+        raise SystemExit(f"--contestants has {', '.join(sorted(unknown))}: choose among {', '.join(contestants)}")
+    if args.contestants:
+        return dict.fromkeys(args.contestants, args.workloads)
+    chosen = {name: [w for w in args.workloads if w in entry.workloads] for name, entry in contestants.items()}
+    return {name: workloads for name, workloads in chosen.items() if workloads}
+
+
+def race(args: argparse.Namespace, photos: Iterator[Path], stack: contextlib.ExitStack) -> dict[str, Any]:
+    known = next(photos)
+    contestants = lineup(list(islice(photos, CALIBRATION_PHOTOS)))
+    entered = entries(contestants, args)
+    plans = {workload: plan(workload, photos, known, args) for workload in args.workloads}
+    model = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+    results = {"machine": machine(), "photos": "real" if args.photos else "drawn", "contestants": {}, "turns": []}
+
+    rivals = {}
+    for name, workloads in entered.items():
+        rivals[name] = rival = stack.enter_context(contestants[name].start(model))
+        warm_up(rival, workloads, known)
+        results["contestants"][name] = asdict(contestants[name]) | {"startup_s": rival.startup_s}
+        print(f"{name} started in {rival.startup_s:.0f} s", flush=True)
+
+    for workload, rounds in plans.items():
+        names = [name for name in entered if workload in entered[name]]
+        for number, requests in enumerate(rounds):
+            for name in names[::-1] if number % 2 else names:  # so that a drifting machine favours nobody
+                if contestants[name].slow and number >= args.slow_rounds:
+                    continue
+                turn = take_turn(rivals[name], workload, requests, args.tokens)
+                results["turns"].append({"workload": workload, "round": number, "contestant": name, **turn})
+                args.json.write_text(json.dumps(results))
+                print(f"{workload}, round {number + 1}: {name} took {turn['seconds']:.2f} s", flush=True)
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--photos", type=int, default=2, help="in each round of each cold workload")
+    parser.add_argument("--photos", type=Path, metavar="FOLDER", help="real photos; without it, they are drawn")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
+    parser.add_argument("--contestants", nargs="+", metavar="NAME", help="these enter every chosen workload")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--slow-rounds", type=int, default=2, help="for f32, on a CPU that has bf16")
+    parser.add_argument("--photos-a-round", type=int, default=2)
+    parser.add_argument("--tokens", type=int, default=48, help="timed in each answer of the decoding workloads")
+    parser.add_argument("--json", type=Path, default=ROOT / "build" / "speed.json", help="written after each turn")
     parser.add_argument("--chart", type=Path, help="write an SVG here")
     args = parser.parse_args()
     with contextlib.ExitStack() as stack:
-        race = Race(Path(stack.enter_context(tempfile.TemporaryDirectory())))
-        redis = stack.enter_context(RedisServer())
-        with start_peer(race, "peer-model") as peer, Pool(model=REAL_MODEL, redis=redis.url, workers=2) as pool:
-            startup = f"Start-up: peer {peer.startup_s:.1f} s, ours {pool.stats()['seconds']['startup']:.1f} s"
-            seen: list[Path] = []
-            for _ in range(args.rounds):
-                seen += race.photos(2 * args.photos)
-                race.cold(COLD, peer, pool, seen[-2 * args.photos : -args.photos])
-                race.shuffled(peer, pool, seen[-args.photos :])
-            for _ in range(args.rounds):
-                redis.client.delete(*redis.client.keys("prefill-pool:kv*"))
-                race.warm(WARM, peer, pool, seen)
-                race.warm(WARM_KV, peer, pool, seen)
-            with start_peer(race, "peer-model-int8", *PEER_INT8) as quantised_peer:
-                race.cold(COLD_INT8, quantised_peer, pool, race.photos(args.photos))
-
-    rows, speed_ups = [], {}
-    for workload, rounds in race.seconds.items():
-        theirs, ours = map(statistics.median, zip(*rounds, strict=True))
-        ratios = [pair[0] / pair[1] for pair in rounds]
-        speed_ups[workload] = statistics.median(ratios)
-        spread = f"{min(ratios):.3g} to {max(ratios):.3g}"
-        rows.append([workload, f"{theirs:.2f}", f"{ours:.3g}", f"{speed_ups[workload]:.3g}x", spread])
-    print(f"\n{machine()}\n{startup}\n")
-    print_table(["workload", "peer, s a request", "ours", "speed-up", "range"], rows)
-    if args.chart:
-        write_chart(args.chart, speed_ups)
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        photos = photos_in(args.photos) if args.photos else (write_photo(folder, seed) for seed in count())
+        results = race(args, photos, stack)
+    report(results, args.chart)
 
 
 if __name__ == "__main__":
