@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 from ..configs.errors import SetupError
-from ..configs.settings import Settings
+from ..configs.settings import Settings, is_int8
 from ..media.reader import MediaReader
 from ..models.registry import load_model, load_same_model
 from ..pipeline.answering import Pipeline, load_template
@@ -15,6 +15,7 @@ from ..pipeline.runner import OnProgress, Result, Runner
 from ..pipeline.templates import ChatTemplate
 from ..workers.in_process import start_in_process
 from ..workers.protocol import PoolClient
+from .int8_notices import mentioning_int8, warn_if_int8_is_unused
 
 _LINES_A_WORKER = 256  # in the pool at once
 _OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "served_model_name", "verbose"}  # of a run that joins
@@ -44,6 +45,7 @@ class Session:
             from ..workers.launch import launch_pool  # Ray takes a second to import
 
             client = stack.enter_context(launch_pool(settings, model.id, template.text, began_at_s))
+        warn_if_int8_is_unused(client.config)
         return cls(client, Pipeline(model, template, settings, client.config.precisions, client))
 
     @classmethod
@@ -52,8 +54,9 @@ class Session:
 
         client = stack.enter_context(join_pool(settings))
         pool, given = client.config, {name: getattr(settings, name) for name in settings.model_fields_set}
+        resolved = "int8" if is_int8(pool.precisions.encoder) else pool.precisions.decoder
         for name in {"model", "weights", "device", "encoder_device", "precision"} & given.keys():
-            if given[name] not in (actual := getattr(pool.settings, name), pool.precisions.decoder, "auto"):
+            if given[name] not in (actual := getattr(pool.settings, name), resolved, "auto"):
                 raise SetupError(f"{name} is {given[name]!r}, but the pool {settings.pool!r} has {actual!r}")
         model = load_same_model(pool.model)
         template = load_template(model, settings) if settings.chat_template else ChatTemplate(pool.template)
@@ -67,7 +70,7 @@ class Session:
         # With room for the pool to grow during the run.
         workers = max(2 * len(start.workers), self.client.config.settings.max_workers or 1)
         runner = Runner(batch, self.pipeline, reader, _LINES_A_WORKER * workers)
-        progress = runner.run(limit, on_progress)
+        progress = runner.run(limit, mentioning_int8(self.client.config, on_progress))
         self.client.flush()
         share = self.client.snapshot().since(start, self.client.own_counts - counts_before, progress.seconds)
         return Result(progress, replace(share, notices=[*share.notices, *runner.notices]).document())

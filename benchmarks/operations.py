@@ -21,9 +21,8 @@ from prefill_pool.models.weights import Weights
 from tests.support.samples import REAL_MODEL, drawing
 
 ROUNDS, PROMPT = 7, 880
-PATCHES, WIDTH, LAYERS = 1024, 768, 12
-LINEAR_GFLOP = 2 * (PATCHES * WIDTH * WIDTH * (12 * LAYERS + 1) + 64 * 16 * WIDTH * 576) / 1e9
-ATTENTION_GFLOP = 4 * PATCHES * PATCHES * WIDTH * LAYERS / 1e9
+PATCHES, WIDTH = 1024, 768
+PARTS = FLOAT_LAYERS, INT8_LAYERS, ATTENTION, REST = "float layers", "int8 layers", "attention", "the rest"
 BARE_GFLOP = 2 * PATCHES * WIDTH * 4 * WIDTH * 16 / 1e9
 
 
@@ -50,11 +49,13 @@ def prefill(model: LanguageModel, chunk_tokens: int, read_all: bool = False) -> 
 
 
 def main() -> None:
-    model, precision = load_model(REAL_MODEL), native_precisions()["CPU"][0]
-    device, tile = Profiled("CPU", precision, threads=1), np.array(drawing(0, (512, 512)))
-    encoder, language_model = Encoder(model, device), LanguageModel(model, device, Settings())
-    encoder.warm_up()
-    work = {"bare matmul": bare_matmuls(device), "tile": partial(encoder.encode, tile)}
+    model, native = load_model(REAL_MODEL), native_precisions()["CPU"]
+    precisions = [native[0], *(each for each in native if each == f"int8-{native[0]}")]
+    device, tile = Device("CPU", native[0], threads=1), np.array(drawing(0, (512, 512)))
+    encoders = {each: Encoder(model, Profiled("CPU", each, threads=1)) for each in precisions}
+    language_model = LanguageModel(model, device, Settings())
+    work = {"bare matmul": bare_matmuls(device)}
+    work |= {f"a tile in {each}": partial(encoder.encode, tile) for each, encoder in encoders.items()}
     work |= {f"prefill in chunks of {size}": partial(prefill, language_model, size) for size in (1024, 512, 256, 64)}
     work["prefill, last layer on every row"] = partial(prefill, language_model, 1024, read_all=True)
     times = defaultdict(list)
@@ -65,22 +66,25 @@ def main() -> None:
             times[name].append(time.perf_counter() - started)
     seconds = {name: statistics.median(values) for name, values in times.items()}
 
-    shares: Counter[str] = Counter()
-    for node in encoder._requests[()].profiling_info:
-        kind = {"FullyConnected": "linear layers, GELU fused", "Subgraph": "attention, softmax fused"}
-        shares[kind.get(node.node_type.removesuffix("Compressed"), "the rest")] += node.real_time.total_seconds()
-    ceiling = BARE_GFLOP / seconds["bare matmul"]
-    gflop = {"linear layers, GELU fused": LINEAR_GFLOP, "attention, softmax fused": ATTENTION_GFLOP}
-    rows = [
-        (name, seconds["tile"] * share / shares.total(), gflop.get(name, 0)) for name, share in shares.most_common()
-    ]
-    rows.append(("whole tile", seconds["tile"], sum(gflop.values())))
-    print(f"{machine()}\nA bare matmul on one core: {ceiling:.0f} GFLOP/s\n")
+    columns = [parts_ms(encoder, seconds[f"a tile in {each}"]) for each, encoder in encoders.items()]
+    print(f"{machine()}\nA bare matmul on one core: {BARE_GFLOP / seconds['bare matmul']:.0f} GFLOP/s\n")
     print_table(
-        ["operation", "ms", "GFLOP", "of the bare matmul's rate"],
-        [[name, f"{s * 1e3:.0f}", f"{flop:.0f}", f"{flop / s / ceiling:.0%}"] for name, s, flop in rows],
+        ["ms of a tile", *precisions], [[part, *(f"{column[part]:.0f}" for column in columns)] for part in PARTS]
     )
     print_table(["work", "ms"], [[name, f"{value * 1e3:.0f}"] for name, value in list(seconds.items())[1:]])
+
+
+def parts_ms(encoder: Encoder, tile_s: float) -> Counter[str]:
+    """The median tile, divided as OpenVINO's profile of the last one is."""
+    shares: Counter[str] = Counter()
+    for node in encoder._requests[()].profiling_info:
+        if node.node_type.startswith("FullyConnected"):
+            is_int8 = node.exec_type.lower().endswith("i8") or node.node_type.endswith("Compressed")
+            part = INT8_LAYERS if is_int8 and "int8" in encoder._device.precision else FLOAT_LAYERS
+        else:  # Fused attention takes over ten times as long as any other fused piece.
+            part = ATTENTION if node.node_type == "Subgraph" and node.real_time.total_seconds() > tile_s / 100 else REST
+        shares[part] += node.real_time.total_seconds()
+    return Counter({part: 1e3 * tile_s * share / shares.total() for part, share in shares.items()})
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ def print_devices(settings: Settings) -> None:
         for name, native in node.devices.items():
             chosen = settings.model_copy(update={"device": name, "encoder_device": None})
             precisions = resolve_precisions(nodes, chosen)
-            used = device_fault(node, chosen, precisions) or node.device(name, precisions.decoder, None).precision
+            used = device_fault(node, chosen, precisions) or node.device(name, precisions.encoder, None).precision
             table.add_row(node.address, name, str(len(node.cpus)) if name == "CPU" else "", ", ".join(native), used)
     for part in [table, *failures]:
         out.print(part)

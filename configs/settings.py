@@ -26,7 +26,8 @@ from pydantic_settings import (
 
 from .errors import SetupError, describe
 
-Precision = Literal["f32", "bf16", "f16"]
+Int8Precision = Literal["int8-bf16", "int8-f32"]  # of an encoder, with the type of all that stays in floats
+Precision = Literal["f32", "bf16", "f16", Int8Precision]
 WeightFormat = Literal["stored", "int8"]
 Detail = Literal["low", "medium", "high"]
 DeviceName = Annotated[str, AfterValidator(str.upper)]
@@ -37,6 +38,10 @@ _WORKER_SETTINGS = {
     *("in_process", "address", "pool", "workers", "min_workers", "max_workers"),
     *("scale_down_after_s", "start_timeout_s", "step_timeout_s", "encoder_device", "private_redis_bytes"),
 }
+
+
+def is_int8(precision: Precision) -> bool:
+    return precision.startswith("int8")
 
 
 class Precisions(NamedTuple):
@@ -78,7 +83,7 @@ class Settings(BaseSettings):
     device: DeviceName = "CPU"
     encoder_device: DeviceName | None = None
     attention: Literal["auto", "paged", "plain"] = "auto"
-    precision: Precision | Literal["auto"] = "auto"
+    precision: Literal["auto", "f32", "bf16", "f16", "int8"] = "auto"
     mixed_precision: bool = False
     verbose: bool = False
 

@@ -16,10 +16,14 @@ DTYPES: dict[Precision, np.dtype[np.generic]] = {
     "f32": np.dtype(np.float32),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f16": np.dtype(np.float16),
+    "int8-bf16": np.dtype(ml_dtypes.bfloat16),
+    "int8-f32": np.dtype(np.float32),
 }
 _CAPABILITIES: dict[Precision, str] = {"bf16": "BF16", "f16": "FP16", "f32": "FP32"}  # as `auto` prefers them
 # On a CPU, each size of step gets kernels of about 1 MB. Two caches hold them, and by default keep thousands.
 _KEPT_KERNELS, _KEPT_ONEDNN_KERNELS = 200, 64
+_INT8_GROUP_CHANNELS = 128  # that share a scale, of one token
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -34,11 +38,12 @@ class Device:
 
     def compile(self, graph: ov.Model, **extra: object) -> ov.CompiledModel:
         """Left alone, the plugins quantise activations and the KV cache, which no key would know of."""
+        float_type = self.precision.removeprefix("int8-")
         properties = {
             "PERFORMANCE_HINT": "LATENCY",
-            "INFERENCE_PRECISION_HINT": self.precision,
-            "KV_CACHE_PRECISION": self.precision,
-            "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+            "INFERENCE_PRECISION_HINT": float_type,
+            "KV_CACHE_PRECISION": float_type,
+            "DYNAMIC_QUANTIZATION_GROUP_SIZE": _INT8_GROUP_CHANNELS if self.precision == "int8-f32" else 0,
         }
         if self.name == "CPU":
             properties |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
@@ -61,13 +66,20 @@ class Devices(NamedTuple):
 
 
 def native_precisions() -> dict[str, tuple[Precision, ...]]:
-    """For each device of this machine, the best first."""
+    """For each device of this machine: the floats with the best first, and then int8 in the same order."""
     core = ov.Core()
     found: dict[str, tuple[Precision, ...]] = {}
     for name in core.available_devices:
         capabilities = core.get_property(name, "OPTIMIZATION_CAPABILITIES")
         found[name] = tuple(precision for precision, word in _CAPABILITIES.items() if word in capabilities)
+    if "CPU" in found and _has_vnni():
+        found["CPU"] += ("int8-bf16", "int8-f32") if "bf16" in found["CPU"] else ("int8-f32",)
     return {name: precisions for name, precisions in found.items() if precisions}
+
+
+def _has_vnni() -> bool:
+    """Without these instructions int8 is no faster than floats. OpenVINO lists INT8 for every CPU all the same."""
+    return _CPU_INFO.exists() and not {"avx512_vnni", "avx_vnni"}.isdisjoint(_CPU_INFO.read_text().split())
 
 
 def usable_cpus() -> list[int]:

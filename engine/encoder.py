@@ -42,7 +42,7 @@ class Encoder:
     def _graph(self) -> ov.Model:
         self._weights.check_unchanged()  # reading past the end of a file that was cut would end the process
         with self._weights.shedding():
-            return self._family.encoder_graph()
+            return self._family.encoder_graph(self._device.precision)
 
     def _infer(self, tile: Pixels) -> NDArray[np.float32]:
         given = self._family.encoder_inputs(tile)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import openvino as ov
 from numpy.typing import NDArray
 
-from ..configs.settings import Detail
+from ..configs.settings import Detail, Precision
 from .decoder import Decoder
 from .layout import Item, Kind, Layout, Pixels, Tiling
 
@@ -42,7 +42,7 @@ class Family(Protocol):
     def blank_tile(self) -> Pixels:
         """To warm up with."""
 
-    def encoder_graph(self) -> ov.Model:
+    def encoder_graph(self, precision: Precision) -> ov.Model:
         """From `encoder_inputs` to a [1, tokens, decoder.input_width] embedding."""
 
     def encoder_inputs(self, tile: Pixels) -> dict[str, NDArray[Any]]: ...

@@ -58,9 +58,9 @@ class Layers:
     def tensor(self, name: str) -> NDArray[Any]:
         return self._weights[self._prefix + name]
 
-    def matmul(self, x: Node, matrix: NDArray[Any]) -> Node:
+    def matmul(self, x: Node, matrix: NDArray[Any], int8: bool = False) -> Node:
         """`matrix` is [outputs, inputs], and stays in its stored type: widening it would double a worker's memory."""
-        matrix, scales = self._weights.lend(matrix)
+        matrix, scales = self._weights.lend(matrix, int8)
         widened = op.convert(ov.op.Constant(shared_tensor(matrix), shared_memory=True), "f32")
         if scales is not None:
             return op.matmul(x, op.multiply(widened, floats(scales)), False, True)
@@ -82,9 +82,12 @@ class Layers:
         return op.add(op.multiply(normal, floats(self.tensor(f"{name}.weight"))), floats(self.tensor(f"{name}.bias")))
 
     def rms_norm(self, name: str, x: Node, epsilon: float) -> Node:
-        mean_square = op.reduce_mean(op.power(x, floats([[[2]]])), integers([-1]), True)
-        inverse = op.power(op.sqrt(op.add(mean_square, floats([[[epsilon]]]))), floats([[[-1]]]))
-        return op.multiply(floats(self.tensor(f"{name}.weight")[None, None]), op.multiply(x, inverse))
+        return op.multiply(floats(self.tensor(f"{name}.weight")[None, None]), rms_normal(x, epsilon))
+
+
+def rms_normal(x: Node, epsilon: float) -> Node:
+    mean_square = op.reduce_mean(op.power(x, floats([[[2]]])), integers([-1]), True)
+    return op.multiply(x, op.power(op.sqrt(op.add(mean_square, floats([[[epsilon]]]))), floats([[[-1]]])))
 
 
 def split_heads(x: Node, heads: int, head_size: int) -> Node:

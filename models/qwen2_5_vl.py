@@ -7,10 +7,12 @@ import numpy as np
 import openvino.opset13 as op
 from numpy.typing import NDArray
 
+from ..configs.settings import Precision
 from .checkpoint import Checkpoint
 from .layers import Layers, Node, integers, parameter
 from .layout import Layout, Pixels, Sampling
 from .qwen_vl import NORM_EPSILON, QwenVL, VisionConfig
+from .residual import Norm, residual_stream
 from .weights import Weights
 
 
@@ -50,7 +52,7 @@ class Qwen25VL(QwenVL):
         pairs, step = math.ceil(sampling.count / 2), 2 * sampling.stride_s * self._vision.tokens_per_second
         return Layout(f"<|vision_start|>{'<|video_pad|>' * pairs}<|vision_end|>", pairs, rows, columns, step)
 
-    def _tower(self, layers: Layers, x: Node, rotation: tuple[Node, Node]) -> Node:
+    def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
         members = parameter("members", [-1, self._window_side**2], np.int32)  # the patches of each window
         mask = parameter("mask", [-1, 1, 1, self._window_side**2])
         seats = parameter("seats", [-1], np.int32)  # each patch's place among all windows
@@ -64,10 +66,13 @@ class Qwen25VL(QwenVL):
             in_a_row = op.reshape(mixed, integers([1, self._vision.num_heads, -1, self._head_size]), False)
             return op.gather(in_a_row, seats, integers(2))
 
+        stream = residual_stream(precision, Norm("rms", NORM_EPSILON), self._vision.hidden_size)
+        x = stream.enter(x)
         for index in range(self._vision.depth):
             block = layers.under(f"blocks.{index}")
             mix = None if index in self._vision.fullatt_block_indexes else within_windows
-            x = op.add(x, self._attention(block, block.rms_norm("norm1", x, NORM_EPSILON), rotation, mix))
-            x = op.add(x, block.gated_mlp("mlp", block.rms_norm("norm2", x, NORM_EPSILON)))
-        merged = self._merge_patches(layers.rms_norm("merger.ln_q", x, NORM_EPSILON))
+            x = op.add(x, self._attention(stream, block, x, rotation, mix))
+            gate, up = stream.read(block, "norm2", ["mlp.gate_proj", "mlp.up_proj"], x)
+            x = op.add(x, stream.write(block, "mlp.down_proj", op.multiply(op.swish(gate), up)))
+        merged = self._merge_patches(layers.rms_norm("merger.ln_q", stream.leave(x), NORM_EPSILON))
         return layers.linear("merger.mlp.2", op.gelu(layers.linear("merger.mlp.0", merged), "erf"))

@@ -7,10 +7,12 @@ import numpy as np
 import openvino.opset13 as op
 from numpy.typing import NDArray
 
+from ..configs.settings import Precision
 from .checkpoint import Checkpoint
 from .layers import Layers, Node, parameter
 from .layout import Layout, Pixels, Sampling
 from .qwen_vl import NORM_EPSILON, VIDEO, QwenVL, VisionConfig
+from .residual import Norm, residual_stream
 from .weights import Weights
 
 
@@ -41,21 +43,24 @@ class Qwen3VL(QwenVL):
         text = "".join(f"<{(first + second) / 2:.1f} seconds>{VIDEO}" for first, second in pairs)
         return Layout(text, len(pairs), rows, columns)
 
-    def _tower(self, layers: Layers, x: Node, rotation: tuple[Node, Node]) -> Node:
-        x, features = op.add(x, parameter("positions", [1, -1, self._vision.hidden_size])), list[Node]()
+    def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
+        stream = residual_stream(precision, Norm("layer", NORM_EPSILON), self._vision.hidden_size)
+        x, features = stream.enter(op.add(x, parameter("positions", [1, -1, self._vision.hidden_size]))), list[Node]()
         for index in range(self._vision.depth):
             block = layers.under(f"blocks.{index}")
-            x = op.add(x, self._attention(block, block.layer_norm("norm1", x, NORM_EPSILON), rotation))
-            x = op.add(x, _mlp(block.under("mlp"), block.layer_norm("norm2", x, NORM_EPSILON), "tanh"))
+            x = op.add(x, self._attention(stream, block, x, rotation))
+            [widened] = stream.read(block, "norm2", ["mlp.linear_fc1"], x)
+            x = op.add(x, stream.write(block, "mlp.linear_fc2", stream.gelu(widened)))
             if index in self._vision.deepstack_visual_indexes:
                 merger = layers.under(f"deepstack_merger_list.{self._vision.deepstack_visual_indexes.index(index)}")
-                features.append(_mlp(merger, merger.layer_norm("norm", self._merge_patches(x), NORM_EPSILON), "erf"))
-        merged = self._merge_patches(layers.layer_norm("merger.norm", x, NORM_EPSILON))
-        return op.concat([_mlp(layers.under("merger"), merged, "erf"), *features], -1)
+                merged = self._merge_patches(stream.leave(x))
+                features.append(_project(merger, merger.layer_norm("norm", merged, NORM_EPSILON)))
+        merged = self._merge_patches(layers.layer_norm("merger.norm", stream.leave(x), NORM_EPSILON))
+        return op.concat([_project(layers.under("merger"), merged), *features], -1)
 
 
-def _mlp(layers: Layers, x: Node, gelu: str) -> Node:
-    return layers.linear("linear_fc2", op.gelu(layers.linear("linear_fc1", x), gelu))
+def _project(merger: Layers, x: Node) -> Node:
+    return merger.linear("linear_fc2", op.gelu(merger.linear("linear_fc1", x), "erf"))
 
 
 def _stretch(side: int, count: int) -> NDArray[np.float32]:

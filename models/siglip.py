@@ -6,7 +6,9 @@ import numpy as np
 import openvino.opset13 as op
 from pydantic import BaseModel
 
+from ..configs.settings import Precision
 from .layers import Layers, Node, floats, integers, join_heads, split_heads
+from .residual import Norm, residual_stream
 
 
 class SiglipConfig(BaseModel, frozen=True):
@@ -21,16 +23,17 @@ class SiglipConfig(BaseModel, frozen=True):
     hidden_act: Literal["gelu_pytorch_tanh"] = "gelu_pytorch_tanh"
 
 
-def siglip(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
+def siglip(layers: Layers, config: SiglipConfig, precision: Precision, pixels: Node) -> Node:
     """Normalised [edge, edge, 3] pixels to [1, patches, hidden]."""
-    x = _embed_patches(layers.under("embeddings"), config, pixels)
+    stream = residual_stream(precision, Norm("layer", config.layer_norm_eps), config.hidden_size)
+    x = stream.enter(_embed_patches(layers.under("embeddings"), config, pixels))
     for index in range(config.num_hidden_layers):
         layer = layers.under(f"encoder.layers.{index}")
-        normal = layer.layer_norm("layer_norm1", x, config.layer_norm_eps)
-        x = op.add(x, _attention(layer.under("self_attn"), config, normal))
-        normal = layer.layer_norm("layer_norm2", x, config.layer_norm_eps)
-        x = op.add(x, layer.linear("mlp.fc2", op.gelu(layer.linear("mlp.fc1", normal), "tanh")))
-    return layers.layer_norm("post_layernorm", x, config.layer_norm_eps)
+        projections = stream.read(layer, "layer_norm1", [f"self_attn.{name}_proj" for name in "qkv"], x)
+        x = op.add(x, stream.write(layer, "self_attn.out_proj", _attention(config, *projections)))
+        [widened] = stream.read(layer, "layer_norm2", ["mlp.fc1"], x)
+        x = op.add(x, stream.write(layer, "mlp.fc2", stream.gelu(widened)))
+    return layers.layer_norm("post_layernorm", stream.leave(x), config.layer_norm_eps)
 
 
 def group_squares(x: Node, side: int, square: int, channels: int) -> Node:
@@ -48,10 +51,9 @@ def _embed_patches(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
     return op.add(layers.matmul(patches, kernel), floats(offsets[None]))
 
 
-def _attention(layers: Layers, config: SiglipConfig, x: Node) -> Node:
-    heads = config.num_attention_heads
-    query, key, value = (
-        split_heads(layers.linear(f"{name}_proj", x), heads, config.hidden_size // heads) for name in "qkv"
-    )
-    mixed = op.scaled_dot_product_attention(query, key, value, causal=False)
-    return layers.linear("out_proj", join_heads(mixed, config.hidden_size))
+def _attention(config: SiglipConfig, query: Node, key: Node, value: Node) -> Node:
+    heads, head_size = config.num_attention_heads, config.hidden_size // config.num_attention_heads
+    query = op.multiply(query, floats(head_size**-0.5))  # Here it joins the query's layer, and costs no pass.
+    query, key, value = (split_heads(x, heads, head_size) for x in (query, key, value))
+    mixed = op.matmul(op.softmax(op.matmul(query, key, False, True), 3), value, False, False)
+    return join_heads(mixed, config.hidden_size)

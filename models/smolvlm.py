@@ -12,7 +12,7 @@ from PIL import Image
 from pydantic import BaseModel
 
 from ..configs.errors import RequestError
-from ..configs.settings import Detail
+from ..configs.settings import Detail, Precision
 from .checkpoint import Checkpoint
 from .decoder import Decoder, DecoderConfig
 from .family import Placeholder
@@ -127,11 +127,11 @@ class SmolVLM:
     def blank_tile(self) -> Pixels:
         return np.zeros((self._edge, self._edge, 3), np.uint8)
 
-    def encoder_graph(self) -> ov.Model:
+    def encoder_graph(self, precision: Precision) -> ov.Model:
         layers, vision, scaling = Layers(self._weights, "model."), self._config.vision_config, self._preprocessing
         pixels = parameter("pixels", [self._edge, self._edge, 3], np.uint8)
         normal = normalise(pixels, scaling.image_mean, scaling.image_std, scaling.rescale_factor)
-        patches = siglip(layers.under("vision_model"), vision, normal)
+        patches = siglip(layers.under("vision_model"), vision, precision, normal)
         shuffled = group_squares(patches, self._patches_a_side, self._config.scale_factor, vision.hidden_size)
         return ov.Model([layers.linear("connector.modality_projection.proj", shuffled)], [pixels])
 

@@ -79,9 +79,9 @@ class Weights:
             remember(key, hasher.hexdigest())
         return hasher.hexdigest()
 
-    def lend(self, matrix: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
+    def lend(self, matrix: NDArray[Any], int8: bool) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
         """Values that live as long as this object, for a graph to point at, and in int8 a scale for each row."""
-        if self.format != "int8":
+        if not (int8 or self.format == "int8"):
             self._lent.append(np.ascontiguousarray(matrix))
             return self._lent[-1], None
         values = self._scratch(matrix.size).reshape(matrix.shape)  # in a file, so that they can be let go too

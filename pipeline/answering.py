@@ -52,7 +52,7 @@ class Pipeline:
         self._model, self._template, self._executor = model, template, executor
         self._precision = " and ".join(precisions) + " or others" * settings.mixed_precision
         self.prompts, self._detail = PromptBuilder(model, template, settings.detail), settings.detail
-        self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder == "f32" else 2)
+        self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder.endswith("f32") else 2)
         self.model_name, self.kinds = settings.served_model_name or settings.model, tuple(model.family.placeholders)
         self._model_aliases = {None, self.model_name, settings.model, model.id.source, Path(model.id.source).name}
 

@@ -17,9 +17,9 @@ from ..engine.events import Event, Finished, Prefilled, Wrote
 from ..engine.loop import EngineLoop
 from ..engine.tasks import OnText, Outcome, Task
 from ..models.registry import Model
-from .cluster.placement import Placement
+from .cluster.placement import Placement, offers_int8
 from .in_flight import InFlight, Submitted
-from .local import place_here
+from .local import place_here, this_machine
 from .notices import NoticeLog
 from .protocol import PoolConfig
 from .redis_access import RedisAccess
@@ -34,7 +34,9 @@ _WORKER = "worker-0"
 def start_in_process(settings: Settings, model: Model, template: str, began_at_s: float) -> Iterator["InProcessPool"]:
     redis, placement = RedisAccess.checked(settings.redis), place_here(settings)
     settings = settings.model_copy(update={"redis_kv_bytes": redis.kv_budget_bytes(settings)})
-    config = PoolConfig(settings, model.id, template, placement.devices.precisions)
+    config = PoolConfig(
+        settings, model.id, template, placement.devices.precisions, offers_int8([this_machine()], settings)
+    )
     with contextlib.closing(InProcessPool(config, model, placement, redis, began_at_s)) as pool:
         pool.start()
         yield pool

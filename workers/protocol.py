@@ -19,6 +19,7 @@ class PoolConfig:
     model: ModelId
     template: str
     precisions: Precisions
+    offers_int8: bool = False  # whether its encoders would be faster in int8
 
 
 class PoolClient(Executor, Protocol):

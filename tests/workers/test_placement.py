@@ -77,3 +77,13 @@ def test_the_pool_grows_with_its_queue_and_shrinks_after_a_quiet_spell():
         scaler.observe(queued, running, is_starting=False, now_s=now_s)
         history.append(scaler.wanted)
     assert history == [2, 4, 7, 7, 7, 3, 2]
+
+
+def test_int8_is_for_encoders_and_only_where_every_node_gains():
+    amx = Node("c", "amx-node", (0,), {"CPU": ("bf16", "f32", "int8-bf16", "int8-f32"), "GPU": ("f16", "f32")})
+    vnni = Node("d", "vnni-node", (0,), {"CPU": ("f32", "int8-f32")})
+    assert placed([amx], precision="int8") == ["CPU bf16 + CPU int8-bf16"]
+    assert placed([amx, vnni], precision="int8") == ["CPU f32 + CPU int8-f32"] * 2
+    assert placed([vnni, OLD], 2, precision="int8") == placed([amx, vnni]) == ["CPU f32"] * 2
+    assert placed([amx], precision="int8", encoder_device="GPU") == ["CPU bf16 + GPU f16"]
+    assert "lacks int8-f32" in device_fault(OLD, Settings(precision="int8"), Precisions("f32", "int8-f32"))

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, get_args
 
 from ...configs.errors import SetupError
-from ...configs.settings import Precision, Precisions, Settings
+from ...configs.settings import Int8Precision, Precision, Precisions, Settings, is_int8
 from ...engine.devices import Device, Devices
 
 _DEFAULT_CORES_A_WORKER = 4
@@ -63,19 +63,29 @@ class Placement:
 
 
 def resolve_precisions(nodes: Sequence[Node], settings: Settings) -> Precisions:
-    """`auto` is the best that every node has natively or, if mixing is allowed, that any has."""
+    """`auto` is the best that every node has natively or, if mixing is allowed, that any has.
 
-    def resolve(device: str) -> Precision:
+    `int8` is `auto` too, but for an encoder that would gain from int8.
+    """
+
+    def resolve(device: str, int8: bool) -> Precision:
         offers = [node.devices[name] for node in nodes for name in node.matching(device)]
         if not offers:
             found = "; ".join(f"{', '.join(node.devices)} on {node.address}" for node in nodes)
             raise SetupError(f"no device {device}. Found: {found or 'no node with cores'}")
-        if settings.precision != "auto":
+        if settings.precision != "auto" and settings.precision != "int8":
             return settings.precision
-        enough, longest = any if settings.mixed_precision else all, max(offers, key=len)
-        return next((best for best in longest if enough(best in offer for offer in offers)), longest[0])
+        enough = any if settings.mixed_precision else all
+        floats = max(([each for each in offer if not is_int8(each)] for offer in offers), key=len)
+        wanted = [*get_args(Int8Precision), *floats] if int8 else floats
+        return next((best for best in wanted if enough(best in offer for offer in offers)), floats[0])
 
-    return Precisions(*map(resolve, _device_names(settings)))
+    decoder, encoder = _device_names(settings)
+    return Precisions(resolve(decoder, int8=False), resolve(encoder, int8=settings.precision == "int8"))
+
+
+def offers_int8(nodes: Sequence[Node], settings: Settings) -> bool:
+    return is_int8(resolve_precisions(nodes, settings.model_copy(update={"precision": "int8"})).encoder)
 
 
 def device_fault(node: Node, settings: Settings, precisions: Precisions) -> str | None:

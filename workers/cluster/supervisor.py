@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...models.registry import ModelId
 from ..protocol import PoolConfig
 from .fleet import Fleet, Listener
 from .nodes import NodeRegistry
-from .placement import Node, Placement, capacity, device_fault, place, resolve_precisions
+from .placement import Node, Placement, capacity, device_fault, offers_int8, place, resolve_precisions
 from .runtime import Runtime, now_s
 from .scaling import Scaler
 
@@ -61,7 +62,8 @@ class Supervisor:
         precisions = resolve_precisions(self._nodes.nodes, self._settings)
         if fault := next(filter(None, map(self._redis_fault, self._nodes.nodes)), None):
             raise SetupError(fault)
-        await self._open_fleet(PoolConfig(self._settings, model, template, precisions))
+        has_int8 = offers_int8(self._nodes.nodes, self._settings)
+        await self._open_fleet(PoolConfig(self._settings, model, template, precisions, has_int8))
         self._sift_nodes()
         if self._usable and self._settings.workers and not self._scaler.follows_queue:
             self._check_room(self._settings.workers)
@@ -117,7 +119,7 @@ class Supervisor:
     async def _open_fleet(self, config: PoolConfig) -> None:
         redis = await self._runtime.open_redis(self._settings)
         settings = self._settings.model_copy(update={"redis_kv_bytes": redis.kv_budget_bytes})
-        config = PoolConfig(settings, config.model, config.template, config.precisions)
+        config = replace(config, settings=settings)
         self.fleet, self._redis_notice = Fleet(config, self._runtime, redis.address, self._listener), redis.notice
 
     async def _settle(self) -> None:
