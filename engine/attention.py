@@ -40,7 +40,7 @@ class PagedBackend:
 
     def __init__(self, decoder: Decoder, device: Device, kv_bytes: int | None) -> None:
         config = decoder.config
-        compiled = device.compile(decoder.graph(PagedAttention(config.kv_heads, config.head_size)))
+        compiled = compile_balanced(device, decoder.graph(PagedAttention(config.kv_heads, config.head_size)))
         self._request = compiled.create_infer_request()
         ports = [compiled.input(name) for name in _all_cache_names(config)]
         shapes = [[side.get_length() for side in list(port.partial_shape)[1:]] for port in ports]
@@ -119,6 +119,12 @@ class PlainBackend:
             cache[blocks, :, offsets] = written[0].swapaxes(0, 1)
         final: Floats = hidden[:, 0]
         return final
+
+
+def compile_balanced(device: Device, graph: ov.Model) -> ov.CompiledModel:
+    """A step is hundreds of short operations. With fixed shares of each, all threads would wait for the slowest."""
+    has_threads = device.name == "CPU" and device.threads != 1
+    return device.compile(graph, TBB_PARTITIONER="AUTO") if has_threads else device.compile(graph)
 
 
 def _all_cache_names(config: DecoderConfig) -> list[str]:

@@ -13,7 +13,7 @@ from ..configs.settings import Settings
 from ..models.attention import Window
 from ..models.registry import Model
 from ..models.rotary import Positions
-from .attention import AttentionBackend, Floats, PagedBackend, PlainBackend
+from .attention import AttentionBackend, Floats, PagedBackend, PlainBackend, compile_balanced
 from .devices import Device
 
 log = logging.getLogger(__name__)
@@ -56,7 +56,7 @@ class LanguageModel:
         return logits
 
     def _compile_head(self, device: Device) -> ov.InferRequest:
-        head = device.compile(self._decoder.head_graph()).create_infer_request()
+        head = compile_balanced(device, self._decoder.head_graph()).create_infer_request()
         head.infer([np.zeros((1, self._config.hidden_size), np.float32)])  # the first call packs the weights
         return head
 
