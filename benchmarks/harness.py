@@ -48,7 +48,11 @@ class Rival:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._process.communicate()
+        self.close()
+
+    def close(self) -> None:
+        if self._process.returncode is None:
+            self._process.communicate()
 
     def ask(self, **question: object) -> Any:
         print(json.dumps(question), file=self._process.stdin, flush=True)

@@ -37,13 +37,15 @@ def lineup(calibration: Sequence[Path]) -> dict[str, Contestant]:
 
 
 def _ours() -> dict[str, Contestant]:
-    entered = {"f32": [COLD], FLOAT: WORKLOADS, "int8": [COLD]}
+    """Workers of their own cores encode fastest, but one answer can use all cores only in a single engine."""
     contestants = {}
-    for precision, workloads in entered.items():
-        engine, workers = {"precision": precision, "in_process": True}, {"precision": precision}
-        slow = precision not in (FLOAT, "int8")
-        contestants[f"ours-{precision}"] = Contestant(OURS, precision, engine, workloads, slow=slow)
-        contestants[f"ours-{precision}-ray"] = Contestant(OURS, precision, workers, [], slow=slow)
+    for precision in dict.fromkeys([FLOAT, "f32", "int8"]):
+        encoding, decoding = ([COLD, EIGHT], [ONE_ANSWER]) if precision == FLOAT else ([COLD], [])
+        either = [SIXTEEN_ANSWERS] if precision == FLOAT else []
+        settings, slow = {"precision": precision}, precision not in (FLOAT, "int8")
+        contestants[f"ours-{precision}"] = Contestant(OURS, precision, settings, encoding + either, slow=slow)
+        engine = Contestant(OURS, precision, settings | {"in_process": True}, decoding + either, slow=slow)
+        contestants[f"ours-{precision}-in-process"] = engine
     return contestants
 
 
@@ -54,6 +56,7 @@ def _vllm() -> dict[str, Contestant]:
         "max_model_len": 2048,
         "max_num_batched_tokens": 4096,
         "max_num_seqs": 16,
+        "kv_cache_memory_bytes": 2**28 if FLOAT == "bf16" else 2**29,  # 11,000 tokens; a round has under 4,000
         "block_size": 32,  # With its default of 128, each further question computes more of the picture again.
         "limit_mm_per_prompt": {"image": 1},
         "skip_mm_profiling": True,
@@ -64,7 +67,6 @@ def _vllm() -> dict[str, Contestant]:
     # Its engine runs in the caller's process, which then needs the threading that vLLM would give a worker process.
     variables = {
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_CPU_KVCACHE_SPACE": "1",
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, cpus)),
         "LD_PRELOAD": ":".join(str(library) for library in (allocator, openmp.exists() and openmp) if library),
         "OMP_NUM_THREADS": str(len(cpus)),

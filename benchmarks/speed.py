@@ -80,6 +80,19 @@ def entries(contestants: dict[str, Contestant], args: argparse.Namespace) -> dic
     return {name: workloads for name, workloads in chosen.items() if workloads}
 
 
+def schedule(
+    contestants: dict[str, Contestant], entered: dict[str, list[str]], args: argparse.Namespace
+) -> list[tuple[str, int, str]]:
+    """Each turn's workload, round and contestant. Every other round is reversed, so that drift favours nobody."""
+    return [
+        (workload, number, name)
+        for workload in args.workloads
+        for number in range(args.rounds)
+        for name in (reversed(entered) if number % 2 else entered)
+        if workload in entered[name] and (number < args.slow_rounds or not contestants[name].slow)
+    ]
+
+
 def race(args: argparse.Namespace, photos: Iterator[Path], stack: contextlib.ExitStack) -> dict[str, Any]:
     known = next(photos)
     contestants = lineup(list(islice(photos, CALIBRATION_PHOTOS)))
@@ -88,23 +101,20 @@ def race(args: argparse.Namespace, photos: Iterator[Path], stack: contextlib.Exi
     model = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     results = {"machine": machine(), "photos": "real" if args.photos else "drawn", "contestants": {}, "turns": []}
 
-    rivals = {}
-    for name, workloads in entered.items():
-        rivals[name] = rival = stack.enter_context(contestants[name].start(model))
-        warm_up(rival, workloads, known)
-        results["contestants"][name] = asdict(contestants[name]) | {"startup_s": rival.startup_s}
-        print(f"{name} started in {rival.startup_s:.0f} s", flush=True)
-
-    for workload, rounds in plans.items():
-        names = [name for name in entered if workload in entered[name]]
-        for number, requests in enumerate(rounds):
-            for name in names[::-1] if number % 2 else names:  # so that a drifting machine favours nobody
-                if contestants[name].slow and number >= args.slow_rounds:
-                    continue
-                turn = take_turn(rivals[name], workload, requests, args.tokens)
-                results["turns"].append({"workload": workload, "round": number, "contestant": name, **turn})
-                args.json.write_text(json.dumps(results))
-                print(f"{workload}, round {number + 1}: {name} took {turn['seconds']:.2f} s", flush=True)
+    rivals: dict[str, Rival] = {}
+    for workload, number, name in (turns := schedule(contestants, entered, args)):
+        # A contestant lives from its first workload to its last turn, since even a waiting one takes memory.
+        for newcomer in [n for n in entered if workload in entered[n] and n not in rivals]:
+            rivals[newcomer] = rival = stack.enter_context(contestants[newcomer].start(model))
+            warm_up(rival, entered[newcomer], known)
+            results["contestants"][newcomer] = asdict(contestants[newcomer]) | {"startup_s": rival.startup_s}
+            print(f"{newcomer} started in {rival.startup_s:.0f} s", flush=True)
+        turn = take_turn(rivals[name], workload, plans[workload][number], args.tokens)
+        results["turns"].append({"workload": workload, "round": number, "contestant": name, **turn})
+        args.json.write_text(json.dumps(results))
+        print(f"{workload}, round {number + 1}: {name} took {turn['seconds']:.2f} s", flush=True)
+        if all(later != name for *_, later in turns[len(results["turns"]) :]):
+            rivals[name].close()
     return results
 
 
