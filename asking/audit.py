@@ -21,7 +21,7 @@ from .risk import GRADES, Flags, Floats, Integers
 _STEPS = np.geomspace(0.8, 8, 12)  # as multiples of the step that would do if nothing were caught
 _LONGEST_STEP = 3.0
 _EFFORTS = np.array([*np.geomspace(1.1, 12, 11), np.inf])
-_PRICES = np.geomspace(0.1, 100, 24)
+_PRICES = np.geomspace(0.1, 100, 60)
 _SPARE = 0.1  # A plan aims past the bound, or half of all rounds would fall just short of it.
 
 

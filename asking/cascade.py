@@ -20,6 +20,9 @@ FAILED = -1  # in place of a choice
 
 _MOST_ROUNDS = 20
 _LARGEST_PILOT = 200
+_PILOT_LEAN = 0.5  # to the unsure. With more, it would show too little of the sure answers' risk.
+# Plans take these shares of the estimated risks, since a step too small can be made up for, and one too large cannot.
+_HOPE_IN_MEDIUM, _HOPE_AT_FIRST = 0.5, 0.75
 _WORTHWHILE = 0.6  # A job that must check a larger share of its items, even if all agree, gains nothing in practice.
 
 
@@ -95,7 +98,7 @@ class Cascade:
     def _pilot(self) -> Flags:
         """A first sample, which shows the risks. It leans to the unsure, which are likely to need a closer look."""
         places = np.flatnonzero(~self._failed())
-        order = np.log(self._pilot_draws[places] + 1e-12) + self._replies[LOW].margins[places].min(1)
+        order = np.log(self._pilot_draws[places] + 1e-12) + _PILOT_LEAN * self._replies[LOW].margins[places].min(1)
         pilot = np.zeros(len(self._levels), bool)
         pilot[places[np.argsort(order, kind="stable")[: _pilot_size(len(places))]]] = True
         return pilot
@@ -144,7 +147,10 @@ class Cascade:
             by_level.append(risks(graded(margins[both]), choices[both] != full[both]))
         counts = np.bincount(self._strata(question)[self._open()], minlength=2 * GRADES)
         allowed = _allowed(self._answers(question), self._agree)
-        return self._audits[question].plan(allowed, counts, np.concatenate(by_level), medium)
+        audit, (at_low, at_medium) = self._audits[question], by_level
+        if medium:
+            return audit.plan(allowed, counts, np.append(at_low, _HOPE_IN_MEDIUM * at_medium), medium)
+        return audit.plan(allowed, counts, np.append(at_low, at_medium) * (1 if audit.steps else _HOPE_AT_FIRST))
 
     def _look(self, level: int, which: Flags) -> None:
         if which.any():

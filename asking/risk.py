@@ -18,7 +18,7 @@ GRADES = len(_MARGINS)
 # Each curve falls from its risk at a tie, at its slope, to a floor: the share of answers that are sure and wrong.
 # The floors' weights are hopeful, since a later round makes up for too small a sample, and none for too large a one.
 _FLOORS = {0.001: 0.8, 0.005: 0.12, 0.02: 0.05, 0.06: 0.02, 0.15: 0.007, 0.4: 0.002, 0.8: 0.001}
-_SHAPES = [(tie, slope) for tie in (0.1, 0.3, 0.5, 0.7) for slope in np.geomspace(0.3, 10, 11)]
+_SHAPES = [(tie, slope) for tie in (0.05, 0.1, 0.2, 0.3, 0.5, 0.7) for slope in np.geomspace(0.3, 10, 11)]
 _FALLS = np.array([2 * tie / (1 + np.exp(slope * _MARGINS)) for tie, slope in _SHAPES])
 _CURVES = np.concatenate([floor + (1 - floor) * _FALLS for floor in _FLOORS])  # [curves, grades]
 _PRIOR = np.log(np.repeat(list(_FLOORS.values()), len(_SHAPES)))

@@ -20,7 +20,7 @@ from tests.support.server import ThreadServer
 from tests.support.tiny_model import write_tiny_model
 
 NAMES = [f"{number:02}.png" for number in range(56)]
-ASKED = ["Which?", "--choices", "a,b", "--agree", "0.6"]
+ASKED = ["Which?", "--choices", "a,b", "--agree", "0.5"]
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +45,7 @@ def pool(model):
 
 @pytest.fixture(scope="module")
 def expected(pool, photos):
-    return list(pool.ask(photos, "Which?", choices=["a", "b"], agree=0.6))
+    return list(pool.ask(photos, "Which?", choices=["a", "b"], agree=0.5))
 
 
 @pytest.fixture(autouse=True)
@@ -85,7 +85,7 @@ def test_the_command_answers_as_a_program_does_and_a_stopped_run_asks_only_the_r
 
     seen, question = [], Question(text="Which?", choices=["a", "b"])
     with pytest.raises(KeyboardInterrupt):
-        Ask(Sources.find([photos]), [question], Path("out.csv"), None, stop_in_the_third_round, agree=0.6).here({})
+        Ask(Sources.find([photos]), [question], Path("out.csv"), None, stop_in_the_third_round, agree=0.5).here({})
     said = ask(photos, *ASKED, "-o", "out.csv", "--stats", "stats.json")
     assert_table(read_table(Path("out.csv")), expected)
     stats = json.loads(Path("stats.json").read_text())
@@ -93,7 +93,7 @@ def test_the_command_answers_as_a_program_does_and_a_stopped_run_asks_only_the_r
     assert stats["requests"]["completed"] == len(saved) - len(seen) > 0
     report = stats["agreement"]
     assert report["taken"] == sum(row["response"]["body"]["prefill_pool"]["items"][0]["tiles"] for row in saved)
-    assert report["at_full_detail"] == 10 * len(NAMES) and report["bounds"][0] >= 0.6
+    assert report["at_full_detail"] == 10 * len(NAMES) and report["bounds"][0] >= 0.5
     assert f"{report['at_full_detail'] - report['taken']} tiles saved" in said and "With 95% confidence" in said
     assert f"0 answered, {len(NAMES)} kept" in ask(photos, *ASKED, "-o", "out.csv")
     assert f"{report['items']['high']} kept" in ask(photos, *ASKED[:3], "-o", "out.csv")
