@@ -12,9 +12,11 @@ from ..models.layout import Kind
 
 log = logging.getLogger(__name__)
 
-_PICTURES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
+_JPEGS = (".jpg", ".jpeg", ".jfif", ".mpo")
+_PICTURES = (*_JPEGS, ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif")
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
 MEDIA_ENDINGS = _PICTURES + _VIDEOS
+_SYNOLOGY_THUMBNAILS = "@eaDir"
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ def _walk(folder: Path) -> Iterator[Path]:
         subfolders[:] = [
             sub
             for sub in subfolders
-            if not sub.startswith(".") and not any(place.is_relative_to((here / sub).resolve()) for place in above)
+            if not sub.startswith(".")
+            and sub != _SYNOLOGY_THUMBNAILS
+            and not any(place.is_relative_to((here / sub).resolve()) for place in above)
         ]
         yield from (here / file for file in files if not file.startswith("."))

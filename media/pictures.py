@@ -73,7 +73,7 @@ def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
         try:
             picture = Image.open(io.BytesIO(data), formats=FORMATS)
         except UnidentifiedImageError:
-            raise ValueError(f"it is not one of {', '.join(FORMATS)}" if data else "it is empty") from None
+            raise ValueError(_why_unidentified(data)) from None
         with picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise ValueError(f"its {picture.width} x {picture.height} pixels pass the limit of {MAX_PIXELS:,}")
@@ -85,7 +85,18 @@ def _explaining(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # damaged files make decoders raise nearly anything
-        raise RequestError(f"cannot read {name}: {error}", code="media_error") from None
+        too_large = isinstance(error, Image.DecompressionBombError)  # whose own words speak of an attack
+        cause = f"it has more pixels than the limit of {MAX_PIXELS:,}: scale it down" if too_large else error
+        raise RequestError(f"cannot read {name}: {cause}", code="media_error") from None
+
+
+def _why_unidentified(data: bytes) -> str:
+    """Pillow says the same of a file in no known format as of one whose header its reader turns down."""
+    for format in FORMATS:
+        _, accepts = Image.OPEN.get(format, (None, None))
+        if accepts and accepts(data[:16]) is True:
+            return f"this kind of {format} is not read, or its header is damaged: save it again as 8-bit RGB"
+    return f"it is not one of {', '.join(FORMATS)}" if data else "it is empty"
 
 
 def _upright_rgb(picture: Image.Image, data: bytes | None = None) -> Image.Image:

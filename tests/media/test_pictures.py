@@ -119,3 +119,18 @@ def test_a_small_file_that_declares_a_huge_picture_is_refused():
     header = b"IHDR" + struct.pack(">II", 60000, 60000) + data[24:29]
     with pytest.raises(RequestError, match="limit"):
         _ = Picture(data[:12] + header + struct.pack(">I", zlib.crc32(header)) + data[33:], "x").size
+
+
+@pytest.mark.parametrize("format", ["PNG", "HEIF", "TIFF"])
+def test_where_pillow_refuses_a_size_our_own_limit_is_named(format, monkeypatch):
+    data = file_bytes(UPRIGHT, format)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    with pytest.raises(RequestError, match="more pixels than the limit of 178,000,000"):
+        _ = Picture(data, "x").size
+
+
+def test_a_kind_of_tiff_that_is_not_read_is_told_from_what_is_no_picture():
+    float_rgb = file_bytes(UPRIGHT, "TIFF", tiffinfo={339: (3, 3, 3)})
+    for data, cause in [(float_rgb, "this kind of TIFF is not read"), (b"<html>", "not one of JPEG")]:
+        with pytest.raises(RequestError, match=cause):
+            _ = Picture(data, "x").size
