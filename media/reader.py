@@ -16,6 +16,9 @@ from .origins import FileOrigin, WebOrigin, file_origin, web_origin
 
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
 
+_ANY_SCHEME = re.compile(r"(?!file:)[a-z][a-z0-9+.-]{1,30}:(?=//)|blob:", re.IGNORECASE)
+# How PNG, JPEG, GIF, RIFF, BMP, TIFF, ISO media and Matroska files begin in base64.
+_BARE_BASE64 = re.compile(r"(iVBOR|[/_]9j[/_]|R0lGO|UklGR|Qk|SUkq|TU0A|AAAA|GkXf)[\w+/=\s-]{40,}", re.ASCII)
 _RECENT_ITEMS = 64
 _RECENT_BYTES = 128 << 20
 
@@ -38,6 +41,8 @@ ALLOW_ALL = MediaPolicy(folders=None, hosts=None)
 
 def media_name(url: str) -> str:
     """Fit for a message: short, and without a URL's password or signature."""
+    if not is_local(url.lstrip()):
+        url = url.strip()
     if _scheme(url) == "data":
         return "a data: URL"
     if _scheme(url) in ("http", "https"):
@@ -101,17 +106,31 @@ class MediaReader:
     def lease(self, url: str) -> Lease:
         if url in self.held:
             return Lease(self.held[url])
+        url = self._without_stray_spaces(url)
         try:
             lease = self._lease(url, self.job.asked_at_s if self.job else time.monotonic())
         except RequestError as error:
             raise Unreadable(*error.args) from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
+            if is_local(url) and not self._names_file(url):
+                cause = _misspelling(url) or cause
             kind = RequestError if _scheme(url) == "data" else Unreadable
             raise kind(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
         if self.job:
             self.job.keep(lease)
         return lease
+
+    def _without_stray_spaces(self, url: str) -> str:
+        """A file that is really so named wins, and the end of inline data is data."""
+        bare = url.lstrip() if _scheme(url.lstrip()) == "data" else url.strip()
+        return url if bare == url or (is_local(url) and self._names_file(url)) else bare
+
+    def _names_file(self, url: str) -> bool:
+        try:
+            return self._allowed_path(url).exists()
+        except (OSError, ValueError):
+            return False
 
     def _lease(self, url: str, asked_at_s: float) -> Lease:
         match _scheme(url):
@@ -137,9 +156,19 @@ class MediaReader:
         return path
 
 
+def _misspelling(url: str) -> str | None:
+    """What is wrong with a URL that was taken for a path, but cannot have been meant as one."""
+    if scheme := _ANY_SCHEME.match(url):
+        return f"the scheme {scheme[0]} is not read: use data:, http:, https:, file: or a path"
+    if _BARE_BASE64.fullmatch(url[:1000]):
+        return "it looks like bare base64: put data:;base64, in front of it"
+    return None
+
+
 def _read_inline(url: str) -> bytes:
     header, comma, data = url.partition(",")
     if not comma:
         raise ValueError("it has no comma before its data")
     raw = unquote_to_bytes(data)
-    return base64.urlsafe_b64decode(raw + b"==") if header.lower().endswith(";base64") else raw
+    is_base64 = header.rpartition(";")[2].strip().lower() == "base64"
+    return base64.urlsafe_b64decode(raw + b"==") if is_base64 else raw

@@ -91,3 +91,34 @@ def test_a_policy_holds_through_links_and_redirects(site, tmp_path):
         with pytest.raises(RequestError, match="does not allow"):
             reader.read(refused)
     assert not visits["/photo"]
+
+
+def test_stray_spaces_are_ignored_unless_a_file_is_so_named(tmp_path, site):
+    reader, text = MediaReader(ALLOW_ALL, tmp_path), base64.b64encode(DATA).decode()
+    (tmp_path / "a.png").write_bytes(DATA)
+    for url in [f" data:;base64,{text}\n", f"data:image/png; base64 ,{text}", "\ta.png ", f" {site[0]}/photo\n"]:
+        assert reader.read(url) == DATA
+    (tmp_path / " a.png").write_bytes(b"its own")
+    assert reader.read(" a.png") == b"its own"
+
+
+@pytest.mark.parametrize("policy", [ALLOW_ALL, MediaPolicy(folders=(), hosts=())])
+@pytest.mark.parametrize(
+    "url, cause",
+    [
+        ("s3://bucket/a.png", "the scheme s3: is not read"),
+        (base64.b64encode(b"\x89PNG\r\n" + DATA).decode(), "put data:"),
+        (base64.b64encode(b"\xff\xd8\xff" + DATA * 99).decode(), "put data:"),
+    ],
+    ids=["s3", "PNG", "JPEG"],
+)
+def test_what_was_not_meant_as_a_path_is_told_how_to_be_spelt(tmp_path, policy, url, cause):
+    with pytest.raises(RequestError, match=cause):
+        MediaReader(policy, tmp_path).read(url)
+
+
+def test_spaces_lead_past_no_policy(tmp_path, site):
+    (tmp_path / "a.png").write_bytes(DATA)
+    for url in [f" {tmp_path}/a.png", f" {site[0]}/photo"]:
+        with pytest.raises(RequestError, match=r"media_(folders|hosts)"):
+            MediaReader(MediaPolicy(folders=(tmp_path / "in",), hosts=()), tmp_path / "in").read(url)
