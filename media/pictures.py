@@ -3,15 +3,19 @@
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from pi_heif import register_heif_opener
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..configs.errors import RequestError
+from .mending import mended
+
+T = TypeVar("T")
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 MAX_PIXELS = 178_000_000  # just under where Pillow itself refuses
@@ -41,23 +45,36 @@ class Picture:
     @cached_property
     def size(self) -> tuple[int, int]:
         """From the header alone."""
-        with _opened(self.data, self.name) as picture:
-            return (picture.height, picture.width) if _orientation(picture, self.data) >= 5 else picture.size
+        return self._read(_upright_size)
 
     def frames(self) -> Iterator[Image.Image]:
         """Upright 8-bit RGB, on white. Of an animation or a document, only the first frame."""
-        with _opened(self.data, self.name) as picture:
-            rgb = _upright_rgb(picture, self.data)
-            if rgb.size != self.size:
-                raise ValueError(f"its header gives the size {self.size}, but its pixels {rgb.size}")
-        del picture  # or else it would stay in memory beside `rgb`
+        rgb = self._read(_upright_rgb)
+        if rgb.size != (size := self.size):
+            with _explaining(self.name):
+                raise ValueError(f"its header gives the size {size}, but its pixels {rgb.size}")
         yield rgb
 
     def preview(self, least_pixels: int) -> Image.Image:
         """Like its frame, but smaller where that is quicker to decode."""
-        with _opened(self.data, self.name) as picture:
+
+        def drafted(picture: Image.Image, data: bytes) -> Image.Image:
             picture.draft(None, (least_pixels, least_pixels))
-            return _upright_rgb(picture, self.data)
+            return _upright_rgb(picture, data)
+
+        return self._read(drafted)
+
+    def _read(self, take: Callable[[Image.Image, bytes], T]) -> T:
+        """Only a file that fails as it is gets mended, so mending changes no other's pixels."""
+        with _explaining(self.name):
+            try:
+                with _opened(self.data) as picture:
+                    return take(picture, self.data)
+            except (OSError, ValueError, SyntaxError):
+                if (data := mended(self.data)) is None:
+                    raise
+            with _opened(data) as picture:
+                return take(picture, data)
 
 
 def picture_bytes(picture: Image.Image, name: str) -> bytes:
@@ -68,16 +85,15 @@ def picture_bytes(picture: Image.Image, name: str) -> bytes:
 
 
 @contextlib.contextmanager
-def _opened(data: bytes, name: str) -> Iterator[Image.Image]:
-    with _explaining(name):
-        try:
-            picture = Image.open(io.BytesIO(data), formats=FORMATS)
-        except UnidentifiedImageError:
-            raise ValueError(_why_unidentified(data)) from None
-        with picture:
-            if picture.width * picture.height > MAX_PIXELS:
-                raise ValueError(f"its {picture.width} x {picture.height} pixels pass the limit of {MAX_PIXELS:,}")
-            yield picture
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    try:
+        picture = Image.open(io.BytesIO(data), formats=FORMATS)
+    except UnidentifiedImageError:
+        raise ValueError(_why_unidentified(data)) from None
+    with picture:
+        if picture.width * picture.height > MAX_PIXELS:
+            raise Image.DecompressionBombError
+        yield picture
 
 
 @contextlib.contextmanager
@@ -97,6 +113,10 @@ def _why_unidentified(data: bytes) -> str:
         if accepts and accepts(data[:16]) is True:
             return f"this kind of {format} is not read, or its header is damaged: save it again as 8-bit RGB"
     return f"it is not one of {', '.join(FORMATS)}" if data else "it is empty"
+
+
+def _upright_size(picture: Image.Image, data: bytes) -> tuple[int, int]:
+    return (picture.height, picture.width) if _orientation(picture, data) >= 5 else picture.size
 
 
 def _upright_rgb(picture: Image.Image, data: bytes | None = None) -> Image.Image:

@@ -1,0 +1,79 @@
+"""Mends files that Pillow refuses although all their pixels are there."""
+
+import contextlib
+import io
+import re
+import zlib
+
+from PIL import Image, PngImagePlugin
+
+_PNG_START = b"\x89PNG\r\n\x1a\n"
+_TEXTS = (b"tEXt", b"zTXt", b"iTXt")
+_MAX_TEXTS = 32  # each within Pillow's limit for one, and so together within its limit for all
+_BEARING_ON_PIXELS = (b"tRNS", b"eXIf", b"acTL", b"fcTL", b"fdAT")  # of the chunks that PNG calls ancillary
+
+_START_OF_SCAN = 0xDA
+_SEGMENT = re.compile(rb"\xff{1,64}([^\xff])(..)", re.DOTALL)
+# A marker other than a restart, or the first box of the video that a phone appends.
+_PAST_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]|\x00\x00\x00.ftyp", re.DOTALL)
+
+
+def mended(data: bytes) -> bytes | None:
+    """None where no remedy is known."""
+    if data.startswith(_PNG_START):
+        return _without_bad_metadata(data)
+    return _with_scan_padded(data) if data.startswith(b"\xff\xd8") else None
+
+
+def _without_bad_metadata(png: bytes) -> bytes | None:
+    view, kept, start, texts = memoryview(png), bytearray(_PNG_START), len(_PNG_START), 0
+    while (end := start + 12 + int.from_bytes(png[start : start + 4])) <= len(png):
+        kind, chunk = png[start + 4 : start + 8], view[start:end]
+        if not kind.isalpha():
+            break
+        is_needed = kind[:1].isupper() or kind in _BEARING_ON_PIXELS
+        texts += kind in _TEXTS
+        if is_needed or (kind in _TEXTS and texts <= _MAX_TEXTS and _is_sound_text(kind, chunk)):
+            kept += chunk
+        start = end
+    kept += view[start:]
+    return bytes(kept) if len(kept) < len(png) else None
+
+
+def _is_sound_text(kind: bytes, chunk: memoryview) -> bool:
+    """Such text is worth keeping, since it may hold the picture's orientation."""
+    limit = PngImagePlugin.MAX_TEXT_CHUNK
+    if len(chunk) > limit or zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:]):
+        return False
+    after_keyword = bytes(chunk[8:-4]).partition(b"\0")[2]
+    if kind == b"tEXt" or (kind == b"iTXt" and after_keyword.startswith(b"\0")):  # not compressed
+        return True
+    packed = after_keyword[1:] if kind == b"zTXt" else after_keyword[2:].split(b"\0", 2)[-1]
+    try:
+        return len(zlib.decompressobj().decompress(packed, limit)) < limit
+    except zlib.error:
+        return False
+
+
+def _with_scan_padded(jpeg: bytes) -> bytes | None:
+    """For a JPEG without its end marker, whose decoder reads a few bytes ahead and so finds it cut.
+
+    Adding the marker would make the decoder fill a file that is really cut with grey. With padding instead, such a file
+    still runs out, or else its last pixels depend on what the padding is.
+    """
+    start = 2
+    while segment := _SEGMENT.match(jpeg, start):
+        start = segment.start(2) + int.from_bytes(segment[2])
+        if segment[1][0] == _START_OF_SCAN:
+            past = _PAST_SCAN.search(jpeg, start)
+            scan = jpeg[: past.start()] if past else jpeg
+            with_zeros, with_ones = scan + bytes(16), scan + b"\xff\x00" * 16
+            with contextlib.suppress(OSError):
+                return with_zeros if _checksum_of_pixels(with_zeros) == _checksum_of_pixels(with_ones) else None
+            break
+    return None
+
+
+def _checksum_of_pixels(jpeg: bytes) -> int:
+    with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as picture:
+        return zlib.crc32(picture.tobytes())
