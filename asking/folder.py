@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 _JPEGS = (".jpg", ".jpeg", ".jfif", ".mpo")
 _PICTURES = (*_JPEGS, ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif")
-_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
+_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mts", ".m2ts")
 MEDIA_ENDINGS = _PICTURES + _VIDEOS
 _SYNOLOGY_THUMBNAILS = "@eaDir"
 

@@ -21,7 +21,8 @@ from ..configs.errors import RequestError
 from ..models.layout import Sampling
 from .pictures import MAX_PIXELS
 
-_CONTAINERS = "mov,matroska"  # with MP4 and WebM; others, such as playlists, could name further files
+_CONTAINERS = "mov,matroska,avi,mpegts"  # with MP4 and WebM; others, such as playlists, could name further files
+_MAX_REORDERED_FRAMES = 32
 _TIME_TOLERANCE_S = 0.001  # Matroska rounds times to milliseconds
 _TO_RGB = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT  # the same on every CPU
 
@@ -31,6 +32,10 @@ def sample(duration_s: float, fps: float, max_frames: int) -> Sampling:
     while (count := math.ceil(round(duration_s * fps, 6))) > max_frames:
         fps /= 2
     return Sampling(max(count, 1), 1 / fps, duration_s)
+
+
+class _NoFrame(RequestError):
+    """Decoding began too late to give the first frame that was wanted."""
 
 
 @dataclass
@@ -89,12 +94,28 @@ class Video:
         return self._frames_at(self.sampling.times_s)
 
     def _frames_at(self, times_s: list[float]) -> Iterator[Image.Image]:
-        runs = self._index.runs(times_s)
+        runs, done = self._index.runs(times_s), 0
+        with contextlib.suppress(_NoFrame):
+            for frame in self._frames_of(runs):
+                yield frame
+                done += 1
+        # With intra refresh, a keyframe only begins to renew the picture, and so decoding cannot start at it.
+        if done < len(times_s):
+            times = [time for run in runs for time in run.times]
+            yield from self._frames_of([_Run(0, runs[-1].stop, times[done:])])
+
+    def _frames_of(self, runs: list[_Run]) -> Iterator[Image.Image]:
         with self._opened() as (container, stream):
             packets, passed = _packets(container, stream), 0
+            if _lacks_showing_times(container, stream):
+                times = [time for run in runs for time in run.times]
+                decoded = _decode(stream, islice(packets, runs[-1].stop + _MAX_REORDERED_FRAMES))
+                frames = _shown_at(times, _timed(decoded, self._index.times[self._index.shown]), self.name)
+                yield from (_upright(frame, stream.sample_aspect_ratio or 1) for frame in frames)
+                return
             for run in runs:
                 own, passed = islice(packets, run.start - passed, run.stop - passed), run.stop
-                for frame in _shown_at(run.times, _decode(stream, own)):
+                for frame in _shown_at(run.times, _decode(stream, own), self.name):
                     yield _upright(frame, stream.sample_aspect_ratio or 1)
 
     @cached_property
@@ -104,6 +125,8 @@ class Video:
             times, lengths, is_key, is_hidden = np.fromiter(fields, np.dtype((np.int64, 4))).T
             if any(entry.pos + entry.size > len(self.data) for entry in stream.index_entries):
                 raise ValueError("it is cut short")
+            if container.format.name == "mpegts" and (np.diff(times[is_key != 0]) <= 0).any():
+                raise ValueError("its clock starts again midway, as in joined recordings: convert it to MP4")
             keyframes, by_time = np.flatnonzero(is_key), np.argsort(times, kind="stable")
             if not len(keyframes):
                 raise ValueError("it has no frame to start from")
@@ -116,13 +139,15 @@ class Video:
     @contextlib.contextmanager
     def _opened(self) -> Iterator[tuple[InputContainer, Any]]:
         options = {"format_whitelist": _CONTAINERS, "max_pixels": str(MAX_PIXELS)}
-        cause = "it is not a whole MP4, MOV, WebM or MKV file" if self.data else "it is empty"
+        cause = "it is not a whole MP4, MOV, WebM, MKV, AVI or MPEG-TS file" if self.data else "it is empty"
         try:
             with av.open(io.BytesIO(self.data), "r", options=options, metadata_errors="ignore") as container:
                 cause = ""
                 if (stream := container.streams.best("video")) is None:
                     raise ValueError("it has no video")
                 yield container, stream
+        except _NoFrame:
+            raise
         except Exception as error:  # damaged files make decoders raise nearly anything
             cause = cause or getattr(error, "strerror", None) or str(error)
             raise RequestError(f"cannot read {self.name}: {cause}", code="media_error") from None
@@ -132,20 +157,32 @@ def _packets(container: InputContainer, stream: Any) -> Iterator[Any]:
     return (packet for packet in container.demux(stream) if packet.pts is not None)
 
 
+def _lacks_showing_times(container: InputContainer, stream: Any) -> bool:
+    """AVI stores only the order of decoding, from which FFmpeg can work out the rest for older codecs alone."""
+    return container.format.name == "avi" and stream.name in ("h264", "hevc") and stream.codec_context.has_b_frames
+
+
+def _timed(frames: Iterable[av.VideoFrame], times: Iterable[int]) -> Iterator[av.VideoFrame]:
+    """A decoder gives frames in the order of showing, so from the clip's start they can be counted off."""
+    for frame, time in zip(frames, times, strict=False):
+        frame.pts = int(time)
+        yield frame
+
+
 def _decode(stream: Any, packets: Iterable[Any]) -> Iterator[av.VideoFrame]:
     stream.codec_context.flush_buffers()
     for packet in chain(packets, [None]):  # None brings out the frames that the decoder holds back
         yield from stream.decode(packet)
 
 
-def _shown_at(times: Iterable[int], frames: Iterator[Any]) -> Iterator[av.VideoFrame]:
+def _shown_at(times: Iterable[int], frames: Iterator[Any], name: str) -> Iterator[av.VideoFrame]:
     """Some packets give no frame, and then the one before stays on show."""
     shown, coming = None, next(frames, None)
     for time in times:
         while coming and coming.pts <= time:
             shown, coming = coming, next(frames, None)
         if shown is None:
-            raise ValueError("a frame of it cannot be decoded")
+            raise _NoFrame(f"cannot read {name}: a frame of it cannot be decoded", code="media_error")
         yield shown
     deque(frames, maxlen=0)  # the next run counts on all packets having been taken
 

@@ -21,6 +21,9 @@ KINDS = {
     "mov": dict(format="mov", codec="libx265"),
     "webm": dict(format="webm", codec="libvpx-vp9"),
     "mkv": dict(format="matroska", codec="libx264"),
+    "avi": dict(format="avi", codec="mpeg4"),
+    "avi with reordered frames": dict(format="avi", codec="libx264"),
+    "ts": dict(format="mpegts", codec="libx264"),
 }
 STEP = 20
 
@@ -144,3 +147,25 @@ print(count, pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].sp
 def test_lossless_frames_keep_their_pixels():
     frames = Video(clip_bytes(footage(3), **LOSSLESS), "clip", 1, 8).frames()
     assert [frame.tobytes() for frame in frames] == [frame.tobytes() for frame in footage(3)]
+
+
+def test_a_clip_with_intra_refresh_shows_the_frames_of_a_plain_decoding():
+    options = {"x264-params": "intra-refresh=1:keyint=10:bframes=0:scenecut=0"}
+    data = clip_bytes(footage(60, (160, 48)), 10, adjust=lambda stream: setattr(stream, "options", options))
+    every_frame = list(Video(data, "clip", 10, 64).frames())
+    assert list(Video(data, "clip", 1, 64).frames()) == every_frame[::10]
+
+
+@pytest.mark.parametrize("codec", ["mpeg4", "libx264"])
+def test_an_avi_with_b_frames_shows_them_in_order(codec):
+    options = {"bf": "2"} | ({"qmin": "1", "qmax": "1"} if codec == "mpeg4" else {})  # or it blurs the numbers
+    data = clip_bytes(
+        numbered(40), 10, format="avi", codec=codec, adjust=lambda stream: setattr(stream, "options", options)
+    )
+    assert numbers_shown(data, fps=10) == list(range(40))
+    assert numbers_shown(data, fps=2) == list(range(0, 40, 5))
+
+
+def test_joined_transport_streams_are_not_shuffled_together():
+    with pytest.raises(RequestError, match="clock starts again"):
+        numbers_shown(clip_bytes(numbered(9), format="mpegts") * 2)
