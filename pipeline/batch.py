@@ -4,17 +4,15 @@ import contextlib
 import json
 import logging
 import os
-import shutil
 import sqlite3
-import tempfile
 import zlib
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from ..configs.errors import RequestError, SetupError
-from .batch_input import Line, parse_line, raw_lines
+from .batch_input import Line, file_fault, open_input, parse_line, raw_lines
 from .batch_output import OutputFile
 from .planner import kinship
 from .responses import Json
@@ -51,7 +49,9 @@ class Batch:
     def __init__(self, input_path: Path, output_path: Path) -> None:
         self.input_path, self.output_path = input_path, output_path
         with contextlib.ExitStack() as stack, self._naming_files():
-            self._input = stack.enter_context(_open_seekable(input_path))
+            self._input = stack.enter_context(open_input(input_path))
+            if fault := file_fault(self._input):
+                raise SetupError(f"{input_path} {fault}")
             if output_path.exists() and output_path.samefile(input_path):
                 raise SetupError(f"the output {output_path} is the input: name another file")
             self._index = stack.enter_context(contextlib.closing(sqlite3.connect("")))  # an unnamed temporary file
@@ -150,8 +150,6 @@ class Batch:
             row = (number, offset, len(raw), zlib.crc32(raw), *identity, *kinship(line.body))
             self._index.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
             total += 1
-        if not total:
-            raise SetupError(f"{self.input_path} holds no requests")
         return total
 
     def _index_output(self) -> None:
@@ -171,14 +169,3 @@ class Batch:
             raise SetupError(f"{error.filename or self.output_path}: {error.strerror}") from None
         except sqlite3.OperationalError as error:
             raise SetupError(f"cannot keep the batch's index in the temporary folder: {error}") from None
-
-
-def _open_seekable(path: Path) -> BinaryIO:
-    file = path.open("rb")
-    if file.seekable():
-        return file
-    with file:  # a pipe
-        copy = tempfile.TemporaryFile()  # noqa: SIM115  (the caller closes it)
-        shutil.copyfileobj(file, copy)
-    copy.seek(0)
-    return copy

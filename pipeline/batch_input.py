@@ -1,16 +1,28 @@
 """A batch file in OpenAI's format, read line by line."""
 
+import codecs
+import contextlib
+import gzip
+import os
+import shutil
+import tempfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from pydantic_core import from_json
 
-from ..configs.errors import RequestError
+from ..configs.errors import RequestError, SetupError
 
 MAX_LINE_BYTES = 128 << 20
 _MAX_VALUES = 2_000_000
 _FIELDS = {"custom_id", "method", "url", "body"}
+_GZIP_START = b"\x1f\x8b"
+_WIDE_STARTS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE, b"{\0", b"\0{", b"\0\0\0{")
+_BLANK = b"\xef\xbb\xbf \t\r\n"
 
 
 @dataclass(frozen=True)
@@ -23,6 +35,53 @@ class Line:
     fault: RequestError | None = None
 
 
+def open_input(path: Path) -> BinaryIO:
+    """Lines are read by their offsets, so a pipe or a gzip file is first copied to a temporary file."""
+    file = path.open("rb")
+    is_packed = file.peek(2).startswith(_GZIP_START)
+    if file.seekable() and not is_packed:
+        return file
+    with file, contextlib.ExitStack() as on_failure:
+        copy = on_failure.enter_context(tempfile.TemporaryFile())
+        try:
+            shutil.copyfileobj(gzip.GzipFile(fileobj=file) if is_packed else file, copy)
+            copy.seek(0)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise SetupError(f"{path} is not a whole gzip file: {error}") from None
+        except OSError as error:
+            raise SetupError(f"cannot copy {path} to the temporary folder: {error.strerror}") from None
+        on_failure.pop_all()
+    return copy
+
+
+def file_fault(file: BinaryIO) -> str | None:
+    """Why it is no batch file at all, in words to follow its name. Any other fault fails only its own line."""
+    _, _, first = next(raw_lines(file), (0, 0, b""))
+    file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+    start, end = first.strip(_BLANK), file.read().rstrip(_BLANK)
+    file.seek(0)
+    if not first:
+        return "holds no requests"
+    if first.startswith(_GZIP_START):
+        kind = "packed with gzip"
+    elif first.startswith(_WIDE_STARTS):
+        kind = "in UTF-16 or UTF-32"
+    elif start.startswith(b"[") and end.endswith(b"]") and _is_one_value(file, start):
+        kind = "a JSON array"
+    elif start == b"{" and end.endswith(b"\n}"):
+        kind = "indented JSON"
+    else:
+        return None
+    return f"is {kind}, but a batch file must be JSON lines in UTF-8: one whole request on each line"
+
+
+def _is_one_value(file: BinaryIO, first_line: bytes) -> bool:
+    """A first line that closes its own bracket, with more lines after it, is only one bad line among others."""
+    has_more_lines = len(list(islice(raw_lines(file), 2))) > 1
+    file.seek(0)
+    return not (has_more_lines and first_line.endswith(b"]"))
+
+
 def raw_lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
     """Each line that is not blank, with its number and offset. Of one past the limit, only a start that shows it."""
     offset = number = 0
@@ -31,7 +90,7 @@ def raw_lines(file: BinaryIO) -> Iterator[tuple[int, int, bytes]]:
         while rest and not rest.endswith(b"\n"):
             rest = file.readline(1 << 20)
             length += len(rest)
-        if raw.strip(b"\xef\xbb\xbf \t\r\n"):
+        if raw.strip(_BLANK):
             yield number, offset, raw
         offset += length
 

@@ -13,7 +13,7 @@ from typing import Self
 from ..configs.settings import Settings
 from ..media.reader import UPLOAD_ID
 from ..pipeline.batch import Batch
-from ..pipeline.batch_input import parse_line, raw_lines
+from ..pipeline.batch_input import file_fault, parse_line, raw_lines
 
 _UPLOAD_URL = re.compile(f'"({UPLOAD_ID.pattern})["#]'.encode())
 
@@ -59,7 +59,8 @@ class BatchFolder:
         if not self.input.exists():
             return f"{self.input.name} is gone from the state folder"
         with self.input.open("rb") as file:
-            return None if next(raw_lines(file), None) else f"{self.input.name} holds no requests"
+            fault = file_fault(file)  # an upload is never unpacked, since a small one could fill the disk
+        return fault and f"{self.input.name} {fault}"
 
     def keep_uploads(self, files: Path) -> None:
         """Links each file that the input names. One that is not there fails its lines."""
@@ -74,7 +75,7 @@ class BatchFolder:
 
     def sort_rows(self) -> None:
         """For a batch whose job did not get that far."""
-        if self.rows_bytes and self.input.exists():
+        if self.rows_bytes and not self.input_fault():
             with Batch(self.input, self.rows) as batch:
                 batch.finish()
 
