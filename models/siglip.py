@@ -45,6 +45,8 @@ def group_squares(x: Node, side: int, square: int, channels: int) -> Node:
 
 def _embed_patches(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
     """The patches do not overlap, so their convolution is one matmul."""
+    if spare := config.image_size % config.patch_size:  # A convolution never reaches these last rows and columns.
+        pixels = op.slice(pixels, integers([0, 0]), integers([config.image_size - spare] * 2), integers([1, 1]))
     kernel = layers.tensor("patch_embedding.weight").transpose(0, 2, 3, 1).reshape(config.hidden_size, -1)
     offsets = layers.tensor("position_embedding.weight").astype(np.float32) + layers.tensor("patch_embedding.bias")
     patches = group_squares(pixels, config.image_size, config.patch_size, channels=3)
