@@ -17,6 +17,7 @@ from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
 from .bodies import ChatBody, CommonBody, MediaPart, Message, TextPart, VideoPart
+from .system_messages import History, keep_system_messages
 from .templates import ChatTemplate
 
 # Set after each character of users' text that could begin a special token, until the template's own special tokens
@@ -86,7 +87,7 @@ class PromptBuilder:
 
     def choice_tokens(self, body: ChatBody, choices: Sequence[str]) -> tuple[tuple[int, ...], ...]:
         """Each choice as the template would write it in a reply, up to the end token."""
-        history, variables = self._plain(body.messages), self._variables(body)
+        history, variables = self._history(body.messages, body), self._variables(body)
         lead = self._render(history, True, variables)
         found: dict[tuple[int, ...], str] = {}
         for choice in choices:
@@ -107,7 +108,7 @@ class PromptBuilder:
         """The white space that the template puts between its prompt and a reply's text."""
         if not body.asks_for_reply:
             return ""
-        history, variables = self._plain(body.messages), self._variables(body)
+        history, variables = self._history(body.messages, body), self._variables(body)
         before_text = self._render([*history, _reply(_END)], False, variables).rpartition(_END)[0]
         lead = before_text.removeprefix(self._render(history, True, variables))
         return lead if lead.isspace() else ""
@@ -151,7 +152,10 @@ class PromptBuilder:
     def _pieces(self, messages: Sequence[Message], body: CommonBody) -> list[str]:
         """The rendered text, with an item's placeholder at each odd place."""
         parts = media_parts(messages)
-        text = self._chat_text(body) if isinstance(body, ChatBody) else self._render(self._plain(messages), False, {})
+        if isinstance(body, ChatBody):
+            text = self._chat_text(body)
+        else:
+            text = self._render(self._history(messages, body), False, {})
         pieces = self._placeholder_pattern.split(text)
         if pieces[1::2] != [self._placeholder(part).text for part in parts]:
             fault = f"placed {len(pieces) // 2} of {len(parts)} images and videos, or changed their order"
@@ -159,7 +163,7 @@ class PromptBuilder:
         return pieces
 
     def _chat_text(self, body: ChatBody) -> str:
-        history, variables = self._plain(body.messages), self._variables(body)
+        history, variables = self._history(body.messages, body), self._variables(body)
         if body.continue_final_message:
             if not isinstance(body.messages[-1].content[-1], TextPart):
                 raise RequestError("continue_final_message: the final message must end with text")
@@ -196,7 +200,17 @@ class PromptBuilder:
             raise RequestError(f"{part.type}: this model does not take {part.kind}; SmolVLM2 and Qwen-VL do")
         return self.family.placeholders[part.kind]
 
-    def _plain(self, messages: Sequence[Message]) -> list[dict[str, Any]]:
+    def _history(self, messages: Sequence[Message], body: CommonBody) -> History:
+        """The messages in a form of which the template drops no system message."""
+        chat = body if isinstance(body, ChatBody) else None
+        asks_for_reply, variables = (chat.asks_for_reply, self._variables(chat)) if chat else (False, {})
+        return keep_system_messages(
+            self._plain(messages),
+            lambda history: self._render(history, asks_for_reply, variables),
+            continues_last=bool(chat and chat.continue_final_message),
+        )
+
+    def _plain(self, messages: Sequence[Message]) -> History:
         """Messages as transformers hands them to a template."""
 
         def part(given: TextPart | MediaPart) -> dict[str, str]:
@@ -215,7 +229,7 @@ class PromptBuilder:
             for message in messages
         ]
 
-    def _render(self, messages: list[dict[str, Any]], ask_for_reply: bool, variables: dict[str, Any]) -> str:
+    def _render(self, messages: History, ask_for_reply: bool, variables: dict[str, Any]) -> str:
         return self._template.render(
             messages=messages, add_generation_prompt=ask_for_reply, **self._tokenizer.named_tokens, **variables
         )

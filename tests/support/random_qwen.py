@@ -15,6 +15,11 @@ TEMPLATE = (
     "{{ part.text if part.type == 'text' else '<|vision_start|><|' + part.type + '_pad|><|vision_end|>' }}"
     "{% endfor %}<|im_end|>\n{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
 )
+# Qwen3-VL's published template writes a system message only if it comes first. The checkpoints keep the one above,
+# since stored answers have its text in their fingerprints.
+QWEN3_TEMPLATE = TEMPLATE.replace(
+    "in messages", "in messages[:1] + messages[1:] | rejectattr('role', 'eq', 'system') | list"
+)
 NAMES = ["endoftext", "im_start", "im_end", "vision_start", "vision_end", "image_pad", "video_pad"]
 TOKEN_IDS = dict(bos_token_id=256, eos_token_id=258, vision_start_token_id=259, vision_end_token_id=260)
 TOKEN_IDS |= dict(image_token_id=261, video_token_id=262)
