@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from importlib.util import find_spec
 from typing import Any
 
 import typer
@@ -15,6 +16,7 @@ CANNOT_GO_ON, STOPPED = 2, 130  # exit statuses
 
 _ECHO_S = 1  # `timeout` and other wrappers deliver one signal twice.
 _REPEAT_S = 0.05
+_PORTABLE_COMMANDS = {"cache", "devices", "scale", "stats"}  # The others lock files, as only POSIX systems can.
 
 
 class _Stop:
@@ -64,6 +66,7 @@ class Program(typer.Typer):
         status: Any = 0
         try:
             try:
+                _check_system(sys.argv[1:])
                 stop.listen()
                 _secure_streams()
                 super().__call__(*arguments, **options)
@@ -83,6 +86,12 @@ class Program(typer.Typer):
                 sys.stdout.flush()
             os._exit(status)
         sys.exit(status)
+
+
+def _check_system(words: list[str]) -> None:
+    is_portable = not words or words[0] in {*_PORTABLE_COMMANDS, "--version"} or "--help" in words
+    if not is_portable and not find_spec("fcntl"):
+        raise OSError("Windows is not supported: prefill-pool runs on Linux, so use WSL 2 or a Linux container")
 
 
 class _Stream(io.FileIO):

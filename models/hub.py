@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
 
 from ..configs.errors import SetupError
@@ -36,5 +37,18 @@ def download(name: str, files: list[str], commit: str | None) -> Path:
     try:
         return Path(snapshot_download(name, revision=commit, allow_patterns=files, tqdm_class=_DownloadNotices))
     except Exception as error:  # the hub's client raises errors of many unrelated kinds
-        cause = str(error).strip().partition("\n")[0]
-        raise SetupError(f"model {name!r} is not a folder, and the hub did not give it: {cause}") from None
+        raise SetupError(f"model {name!r} is not a folder, and the hub did not give it: {_reason(error)}") from None
+
+
+def _reason(error: Exception) -> str:
+    """A refusal's first line has only its status, which is 401 for a mistyped name too."""
+    if not isinstance(error, HfHubHTTPError) and isinstance(error.__cause__, HfHubHTTPError):
+        error = error.__cause__  # The client blames the connection for some refusals, such as a token's 403.
+    if not isinstance(error, HfHubHTTPError):
+        return str(error).strip().partition("\n")[0]
+    said = " ".join(str(error).split())
+    if isinstance(error, GatedRepoError):
+        return f"{said} Accept the model's terms on its page, and set HF_TOKEN."
+    if isinstance(error, RepositoryNotFoundError):
+        return f"{said} Check the spelling, or set HF_TOKEN if the model is private."
+    return said
