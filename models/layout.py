@@ -75,6 +75,7 @@ class Layout:
     rows: int  # of tokens, in each tile
     columns: int
     time_step: float = 0.0  # in positions, between tiles that no text separates
+    size: tuple[int, int] = (0, 0)  # the width and height in pixels that a picture or a frame is resized to
 
     @property
     def tile_tokens(self) -> int:

@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -114,7 +115,10 @@ class QwenVL(ABC):
 
     def layout(self, item: Item, tiling: Tiling) -> Layout:
         columns, rows = self._grid(item.size, tiling)
-        return self._video_layout(item.sampling, rows, columns) if item.sampling else Layout(PICTURE, 1, rows, columns)
+        layout = (
+            self._video_layout(item.sampling, rows, columns) if item.sampling else Layout(PICTURE, 1, rows, columns)
+        )
+        return replace(layout, size=(columns * self._token_edge, rows * self._token_edge))
 
     def tiles(self, item: Item, tiling: Tiling) -> Iterator[Pixels]:
         """Each is [2, height, width, 3]. A picture, or a last frame on its own, is there twice."""

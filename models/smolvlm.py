@@ -109,9 +109,11 @@ class SmolVLM:
         return Tiling(split and detail != "low", asked.longest_edge or usual_edge)
 
     def layout(self, item: Item, tiling: Tiling) -> Layout:
-        text = _video_text(item.sampling) if item.sampling else _picture_text(*self._grid(item.size, tiling))
+        rows, columns = self._grid(item.size, tiling)
+        text = _video_text(item.sampling) if item.sampling else _picture_text(rows, columns)
+        size = max(1, columns) * self._edge, max(1, rows) * self._edge
         side = self._patches_a_side // self._config.scale_factor
-        return Layout(text, text.count("<image>"), side, side)
+        return Layout(text, text.count("<image>"), side, side, size=size)
 
     def tiles(self, item: Item, tiling: Tiling) -> Iterator[Pixels]:
         """Each is [edge, edge, 3]: a frame's crops if it is split, then a view of the whole."""

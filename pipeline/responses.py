@@ -102,7 +102,7 @@ def _accounting(tasks: Sequence[Task], outcomes: Sequence[Outcome], completion_t
     prompts = [task.prompt.token_ids for task in tasks]
     prompt_tokens = sum(map(len, prompts))
     items = [
-        {"hash": span.digest, "tiles": len(sources), "encoded": sources.count("encoded")}
+        {"hash": span.digest, "tiles": len(sources), "encoded": sources.count("encoded"), "size": [*span.layout.size]}
         for task, outcome in zip(tasks, outcomes, strict=True)
         for span, sources in zip(task.prompt.spans, outcome.tiles, strict=True)
     ]
