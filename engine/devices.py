@@ -23,6 +23,8 @@ _CAPABILITIES: dict[Precision, str] = {"bf16": "BF16", "f16": "FP16", "f32": "FP
 # On a CPU, each size of step gets kernels of about 1 MB. Two caches hold them, and by default keep thousands.
 _KEPT_KERNELS, _KEPT_ONEDNN_KERNELS = 200, 64
 _INT8_GROUP_CHANNELS = 128  # that share a scale, of one token
+# Published models' activations pass f16's 65,504. A GPU divides them by this, and makes up for it later.
+_F16_ACTIVATIONS_SCALE = 8.0
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
@@ -45,6 +47,8 @@ class Device:
             "KV_CACHE_PRECISION": float_type,
             "DYNAMIC_QUANTIZATION_GROUP_SIZE": _INT8_GROUP_CHANNELS if self.precision == "int8-f32" else 0,
         }
+        if float_type == "f16":
+            properties["ACTIVATIONS_SCALE_FACTOR"] = _F16_ACTIVATIONS_SCALE
         if self.name == "CPU":
             properties |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
             properties |= {"INFERENCE_NUM_THREADS": self.threads or 0}
