@@ -53,7 +53,7 @@ class DryRun:
             pool, self.pipeline = session.client.config, session.pipeline.through(_NoPool())
             self._model, self._settings, self._precisions = load_same_model(pool.model), pool.settings, pool.precisions
         else:
-            self._model, self._settings = load_model(settings.model, settings.weights), settings
+            self._model, self._settings = load_model(settings.model, settings.weights, settings.revision), settings
             self._precisions = place_here(settings).devices.precisions
             template = load_template(self._model, settings)
             self.pipeline = Pipeline(self._model, template, settings, self._precisions, _NoPool())

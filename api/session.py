@@ -36,7 +36,7 @@ class Session:
     def launch(cls, settings: Settings, stack: contextlib.ExitStack, is_small: IsSmall | None = None) -> "Session":
         """A small job runs in this process, unless the settings say anything about workers."""
         began_at_s = time.time()
-        model = load_model(settings.model, settings.weights)
+        model = load_model(settings.model, settings.weights, settings.revision)
         template = load_template(model, settings)
         client: PoolClient
         if settings.in_process or (settings.leaves_workers_open and is_small and is_small(model.family.placeholders)):
@@ -58,6 +58,10 @@ class Session:
         for name in {"model", "weights", "device", "encoder_device", "precision"} & given.keys():
             if given[name] not in (actual := getattr(pool.settings, name), resolved, "auto"):
                 raise SetupError(f"{name} is {given[name]!r}, but the pool {settings.pool!r} has {actual!r}")
+        if settings.revision not in (None, pool.settings.revision, pool.model.commit):
+            raise SetupError(
+                f"revision is {settings.revision!r}, but the pool {settings.pool!r} has {pool.model.commit!r}"
+            )
         model = load_same_model(pool.model)
         template = load_template(model, settings) if settings.chat_template else ChatTemplate(pool.template)
         merged = pool.settings.model_copy(update={name: given[name] for name in _OWN_SETTINGS & given.keys()})

@@ -49,7 +49,7 @@ def clear(**flags: Any) -> None:
 
 
 @app.command()
-@with_pool_flags(*_PLACES, "model", "weights", "device", "precision", "detail")
+@with_pool_flags(*_PLACES, "model", "revision", "weights", "device", "precision", "detail")
 def export(
     paths: Annotated[list[Path], typer.Argument(metavar="FILE", help="Pictures, videos, or folders of them.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.safetensors")],

@@ -66,6 +66,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="PREFILL_POOL_", env_ignore_empty=True, extra="forbid", frozen=True)
 
     model: str = Field("HuggingFaceTB/SmolVLM-500M-Instruct", min_length=1)
+    revision: str | None = Field(None, min_length=1)
     served_model_name: str | None = Field(None, min_length=1)
     chat_template: UserPath | None = None
     detail: Detail = "high"

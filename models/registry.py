@@ -70,13 +70,15 @@ def load_same_model(wanted: ModelId) -> Model:
     return model
 
 
-def load_model(name: str, weight_format: WeightFormat = "stored", commit: str | None = None) -> Model:
+def load_model(name: str, weight_format: WeightFormat = "stored", revision: str | None = None) -> Model:
     """Reads the config first, so that an unsupported model is refused before its weights are downloaded."""
-    recent = Checkpoint.recent(name, commit)
+    recent = Checkpoint.recent(name, revision)
     try:
-        preview = recent or Checkpoint.fetch(name, CONFIG_FILES, commit)
+        preview = recent or Checkpoint.fetch(name, CONFIG_FILES, revision)
     except SetupError as error:
         raise SetupError(f"{error}\nSupported: {_SUPPORTED}") from None
+    if revision and not preview.commit:
+        raise SetupError(f"model {name!r} is a folder, which has no revision {revision!r}: leave revision out")
     config = preview.json("config.json")
     if (model_type := config.get("model_type")) not in _FAMILIES:
         raise SetupError(f"model {name!r} has the unsupported type {model_type!r}. Supported: {_SUPPORTED}")
@@ -94,7 +96,7 @@ def load_model(name: str, weight_format: WeightFormat = "stored", commit: str | 
     digests = family.vision_digest(), family.decoder.digest()
     model_id = ModelId(source, checkpoint.commit, weight_format, weights.loaded_bytes, *digests)
     model = Model(model_id, checkpoint, weights, family, _end_tokens(checkpoint), _start_reading_tokenizer(checkpoint))
-    if checkpoint.commit and not (recent or commit):
+    if checkpoint.commit and not (recent or revision):
         _ = model.tokenizer  # offline, the hub's client may hand over half a download, which must not be remembered
         checkpoint.remember_as_newest(name)
     return model

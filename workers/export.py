@@ -21,7 +21,7 @@ from .redis_access import RedisAccess
 class Exporter:
     def __init__(self, settings: Settings) -> None:
         redis = RedisAccess.checked(settings.redis)
-        self._model, self._detail = load_model(settings.model, settings.weights), settings.detail
+        self._model, self._detail = load_model(settings.model, settings.weights, settings.revision), settings.detail
         devices, self._wake = place_here(settings).devices, threading.Event()
         self._supply = TileSupply(self._model, devices, settings, redis.tier, self._wake.set)
         self.kinds = tuple(self._model.family.placeholders)

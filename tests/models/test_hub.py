@@ -67,4 +67,4 @@ def refusing_hub(monkeypatch, tmp_path):
 )
 def test_a_refusal_keeps_the_hubs_reason(name, revision, reason):
     with pytest.raises(SetupError, match=reason):
-        load_model(name, commit=revision)
+        load_model(name, revision=revision)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from prefill_pool.api import Pool
 from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cache.inventory import clear, holdings
 from prefill_pool.configs.errors import SetupError
@@ -15,6 +16,7 @@ from prefill_pool.configs.user_cache import user_cache_folder
 from prefill_pool.models import checkpoint, hub, weights
 from prefill_pool.models.memo import recall, remember
 from prefill_pool.models.registry import load_model, load_same_model
+from tests.support.samples import assert_same, chat
 from tests.support.tiny_model import write_tiny_model
 
 
@@ -145,3 +147,16 @@ def test_a_folder_beats_a_remembered_hub_id(fake_hub, folder, tmp_path, monkeypa
     load_model("some/model")
     own = shutil.copytree(folder, tmp_path / "some" / "model")
     assert load_model("some/model").checkpoint.folder == own
+
+
+def test_a_revision_answers_as_its_files_do_and_is_not_taken_for_the_newest(fake_hub, folder):
+    def answer(**settings):
+        with Pool(in_process=True, precision="f32", **settings) as pool:
+            return pool.answer(chat("Hi"))
+
+    tagged = write_tiny_model(folder.with_name("v1"), seed=1)
+    assert load_model("some/model").id.commit == "first"
+    assert_same([answer(model="some/model", revision="v1")], [answer(model=str(tagged))])
+    assert load_model("some/model").id.commit == "first"
+    with pytest.raises(SetupError, match="is a folder"):
+        answer(model=str(tagged), revision="v1")
