@@ -39,6 +39,10 @@ class Survey:
     def about(self, item: Item) -> list[Asked]:
         return [Asked(item, template.about(item), item.key) for template in self._templates]
 
+    def items_within(self, limit: int | None) -> int | None:
+        """How many items hold the first `limit` answers."""
+        return limit and -(-limit // len(self.questions))
+
     def write_requests(self, path: Path, limit: int | None = None) -> None:
         """Media that a manifest holds as bytes are saved beside `path`, once for all their lines."""
         lines = (asked.line(self.detail) for item in self._saving_data(path.parent) for asked in self.about(item))

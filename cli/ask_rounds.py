@@ -36,7 +36,7 @@ class Rounds:
     def run(self, agree: float, limit: int | None) -> Result:
         """With a `limit`, the job is the items that hold the first so many answers."""
         survey, began_s = self._survey, time.monotonic()
-        items = [(it.key, it.kind) for it in islice(survey.sources, limit and -(-limit // len(survey.questions)))]
+        items = [(it.key, it.kind) for it in islice(survey.sources, survey.items_within(limit))]
         report = reach_agreement(self._ask, items, survey.questions, agree)
         progress = Progress(
             survey.total,

@@ -76,7 +76,7 @@ class Unanswered:
 
     def _uploads(self) -> Iterator[tuple[Item, Upload]]:
         sources = self.survey.sources if self.chosen is None else compress(self.survey.sources, self.chosen)
-        items = islice(sources, self.limit and -(-self.limit // len(self.survey.questions)))
+        items = islice(sources, self.survey.items_within(self.limit))
         with ThreadPoolExecutor(_READERS, "reader") as threads:
             while some := list(islice(items, _READERS)):
                 yield from zip(some, threads.map(self._read, some), strict=True)

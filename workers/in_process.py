@@ -32,11 +32,10 @@ _WORKER = "worker-0"
 
 @contextlib.contextmanager
 def start_in_process(settings: Settings, model: Model, template: str, began_at_s: float) -> Iterator["InProcessPool"]:
-    redis, placement = RedisAccess.checked(settings.redis), place_here(settings)
+    redis, here = RedisAccess.checked(settings.redis), this_machine()
+    placement = place_here(settings, here)
     settings = settings.model_copy(update={"redis_kv_bytes": redis.kv_budget_bytes(settings)})
-    config = PoolConfig(
-        settings, model.id, template, placement.devices.precisions, offers_int8([this_machine()], settings)
-    )
+    config = PoolConfig(settings, model.id, template, placement.devices.precisions, offers_int8([here], settings))
     with contextlib.closing(InProcessPool(config, model, placement, redis, began_at_s)) as pool:
         pool.start()
         yield pool

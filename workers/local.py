@@ -22,9 +22,9 @@ def this_machine() -> Node:
     return Node("", "this machine", tuple(cpus), native_precisions())
 
 
-def place_here(settings: Settings) -> Placement:
+def place_here(settings: Settings, here: Node | None = None) -> Placement:
     """On all cores. They are not pinned, since the process is the caller's."""
-    here = this_machine()
+    here = here or this_machine()
     precisions = resolve_precisions([here], settings)
     if fault := device_fault(here, settings, precisions):
         raise SetupError(fault)
