@@ -67,6 +67,7 @@ class Lease(NamedTuple):
 
     content: Content
     origin: FileOrigin | WebOrigin | None = None
+    page: int | None = None  # that the URL names, from 1; `content` is the whole document all the same
 
 
 class _Job:
