@@ -25,6 +25,7 @@ class Span:
     tiling: Tiling
     layout: Layout
     tile_starts: tuple[int, ...]
+    pages: int = 1  # of the document that it is a page of; only the response tells it
 
     @property
     def end(self) -> int:

@@ -103,6 +103,7 @@ def _accounting(tasks: Sequence[Task], outcomes: Sequence[Outcome], completion_t
     prompt_tokens = sum(map(len, prompts))
     items = [
         {"hash": span.digest, "tiles": len(sources), "encoded": sources.count("encoded"), "size": [*span.layout.size]}
+        | ({"pages": span.pages} if span.pages > 1 else {})
         for task, outcome in zip(tasks, outcomes, strict=True)
         for span, sources in zip(task.prompt.spans, outcome.tiles, strict=True)
     ]
