@@ -15,6 +15,7 @@ class GrowingCompletion:
     def __init__(self, goal: Generate, index: int, model: Model, prompt: set[int], matcher: Matcher | None) -> None:
         self._goal, self._tokenizer, self._prompt, self._matcher = goal, model.tokenizer, prompt, matcher
         self._end_tokens = {*goal.stop_token_ids, *(() if goal.ignore_eos else model.end_tokens)}
+        self._unwritten_ends = self._end_tokens & model.end_tokens if goal.include_stop else self._end_tokens
         seed = None if goal.seed is None else goal.seed % 2**64
         self._random = np.random.default_rng([seed, index] if index and seed is not None else seed)
         self._tokens: list[int] = []
@@ -91,13 +92,16 @@ class GrowingCompletion:
         self._scored.append(Sampled(token_id, float(logprobs[token_id]), top))
 
     def _whole_text(self) -> str:
-        has_end_token = bool(self._tokens) and self._tokens[-1] in self._end_tokens
+        has_end_token = bool(self._tokens) and self._tokens[-1] in self._unwritten_ends
         text = self._tokenizer.decode(self._tokens[: -1 if has_end_token else None], self._goal.skip_special_tokens)
         return text.removeprefix(self._goal.grammar.lead) if self._goal.grammar else text
 
     def _text(self) -> tuple[str, bool]:
         """Up to the first stop string, and whether there is one."""
         text = self._whole_text()
-        found = (text.find(stop, max(0, self._characters_before_stops + 1 - len(stop))) for stop in self._goal.stop)
-        cuts = [cut for cut in found if cut >= 0]
+        cuts = [
+            start + len(stop) if self._goal.include_stop else start
+            for stop in self._goal.stop
+            if (start := text.find(stop, max(0, self._characters_before_stops + 1 - len(stop)))) >= 0
+        ]
         return text[: min(cuts, default=None)], bool(cuts)

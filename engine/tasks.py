@@ -70,6 +70,7 @@ class Generate:
     grammar: Grammar | None = None
     stop: tuple[str, ...] = ()
     stop_token_ids: tuple[int, ...] = ()
+    include_stop: bool = False  # in the text: the stop string or token that ended it, but never the model's end token
     min_tokens: int = 0
     ignore_eos: bool = False
     skip_special_tokens: bool = True

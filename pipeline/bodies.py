@@ -111,6 +111,7 @@ class CommonBody(Record):
 
 
 class ChatBody(CommonBody):
+    harmless = CommonBody.harmless | {"spaces_between_special_tokens"}  # A byte-level tokenizer never adds any.
     neutral: ClassVar = {
         "stream": (False,),
         "top_k": (-1,),
@@ -119,8 +120,7 @@ class ChatBody(CommonBody):
         "best_of": (1,),
         "length_penalty": (1,),
         "bad_words": ([],),
-        "spaces_between_special_tokens": (True,),
-        **dict.fromkeys(["echo", "use_beam_search", "add_special_tokens", "include_stop_str_in_output"], (False,)),
+        **dict.fromkeys(["echo", "use_beam_search", "add_special_tokens"], (False,)),
     }
 
     messages: Messages
@@ -136,6 +136,7 @@ class ChatBody(CommonBody):
     min_tokens: Whole = Field(0, ge=0)
     stop: list[Annotated[Label, Field(min_length=1)]] = Field([], max_length=16)
     stop_token_ids: list[int] = Field([], max_length=_MAX_LISTED)
+    include_stop_str_in_output: Flag = False
     ignore_eos: Flag = False
     skip_special_tokens: Flag = True
     logprobs: bool = False

@@ -31,6 +31,7 @@ def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) ->
         grammar=body.form.grammar(prompts.reply_lead(body)) if body.form else None,
         stop=tuple(body.stop),
         stop_token_ids=tuple(body.stop_token_ids),
+        include_stop=body.include_stop_str_in_output,
         min_tokens=body.min_tokens,
         ignore_eos=body.ignore_eos,
         skip_special_tokens=body.skip_special_tokens,

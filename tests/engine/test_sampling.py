@@ -14,6 +14,7 @@ from tests.parity.logits_cases import ANSWER, CASES, PROMPT, logits_of
 from tests.support.samples import assert_same, chat, image, words
 
 END = 257
+WITH_STOP = {"skip_special_tokens": False, "include_stop_str_in_output": True}
 
 
 def ids(response):
@@ -89,6 +90,11 @@ def test_several_answers_take_one_prefill_whether_or_not_there_is_room_for_lanes
         ({"ignore_eos": True, "skip_special_tokens": False, "stop": "of_"}, "<end_", "stop", 1),
         ({"logit_bias": {"97": 100}, "stop_token_ids": [97]}, "", "stop", 1),
         ({"logit_bias": {"97": 100}, "stop": "a", "min_tokens": 2}, "aa", "stop", 3),
+        (WITH_STOP | {"stop": ["</doctag>", "<end_of_utterance>"]}, "", "stop", 1),
+        (WITH_STOP | {"ignore_eos": True, "stop": ["ance", "of_"]}, "<end_of_", "stop", 1),
+        (WITH_STOP | {"logit_bias": {"258": 100}, "stop": "<image><image>"}, "<image><image>", "stop", 2),
+        (WITH_STOP | {"logit_bias": {"258": 100}, "stop_token_ids": [258]}, "<image>", "stop", 1),
+        (WITH_STOP | {"logit_bias": {"258": 100}, "spaces_between_special_tokens": False}, "<image>" * 4, "length", 4),
     ],
 )
 def test_where_an_answer_ends(rig, fields, text, reason, tokens):

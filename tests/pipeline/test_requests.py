@@ -90,6 +90,7 @@ def test_the_fingerprint_follows_all_that_decides_the_answer(rig, new_rig, tmp_p
     changes += [{name: 2} for name in ("n", "top_k", "min_tokens", "frequency_penalty", "presence_penalty")]
     changes += [dict(min_p=0.5), dict(repetition_penalty=2), dict(logit_bias={"5": 1}), dict(logit_bias={"5": 2})]
     changes += [dict(stop_token_ids=[5]), dict(ignore_eos=True), dict(skip_special_tokens=False)]
+    changes += [dict(stop="x", include_stop_str_in_output=True)]
     changes += [dict(guided_regex="a"), dict(guided_regex="b"), dict(continue_final_message=True)]
     changes += [dict(guided_json={"properties": dict.fromkeys(order, True)}) for order in ("ab", "ba")]
     bodies = [body | change for change in changes] + [chat(image(2), "Hi"), chat(image(1), "Ho")]
