@@ -6,6 +6,7 @@ from ..models.registry import Model
 from .attention import Floats
 from .grammars import Matcher
 from .logits import log_softmax, penalised, pick
+from .repetition import RepetitionDetector
 from .tasks import Completion, FinishReason, Generate, Sampled
 
 
@@ -21,6 +22,8 @@ class GrowingCompletion:
         self._tokens: list[int] = []
         self._scored: list[Sampled] = []
         self._characters_before_stops = 0  # those of the first `min_tokens`
+        self._detector = RepetitionDetector(goal.repetition) if goal.repetition else None
+        self._first_repeated_token: int | None = None
         self._finish_reason: FinishReason | None = None if goal.max_tokens else "length"
 
     @property
@@ -42,7 +45,11 @@ class GrowingCompletion:
 
     def result(self) -> Completion:
         assert self._finish_reason
-        return Completion(self._text()[0], len(self._tokens), tuple(self._scored), self._finish_reason)
+        repeats_from = None
+        if self._finish_reason == "repetition":
+            kept = self._tokenizer.decode(self._tokens[: self._first_repeated_token], self._goal.skip_special_tokens)
+            repeats_from = len(kept.rstrip("\ufffd"))
+        return Completion(self._text()[0], len(self._tokens), tuple(self._scored), self._finish_reason, repeats_from)
 
     def settled_text(self) -> str:
         """Without an end that may yet become a stop string, or another character."""
@@ -79,8 +86,12 @@ class GrowingCompletion:
             has_ended = self._matcher.is_complete
         if self._goal.stop and len(self._tokens) <= self._goal.min_tokens:
             self._characters_before_stops = len(self._whole_text())
+        if self._detector:  # Never beside a grammar, so tokens come one at a time.
+            self._first_repeated_token = self._detector.add(self._tokenizer.token_bytes(token_ids[-1]))
         if has_ended or (self._goal.stop and self._text()[1]):
             self._finish_reason = "stop"
+        elif self._first_repeated_token and len(self._tokens) >= self._goal.min_tokens:
+            self._finish_reason = "repetition"
         elif len(self._tokens) == self._goal.max_tokens:
             self._finish_reason = "length"
 

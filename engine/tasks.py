@@ -13,7 +13,7 @@ from ..models.layout import Layout, Tiling
 
 TileSource = Literal["prefix_hits", "local_hits", "redis_hits", "disk_hits", "encoded"]
 TokenSource = Literal["local_hits", "redis_hits", "computed"]
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "repetition"]
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,16 @@ class Grammar:
 
 
 @dataclass(frozen=True)
+class Repetition:
+    """An answer is in a loop once it ends in `min_count` copies of one pattern of tokens."""
+
+    max_pattern_size: int
+    min_pattern_size: int
+    min_count: int
+    doctags: bool = False  # Coordinates do not count, and what real pages repeat must go on for longer.
+
+
+@dataclass(frozen=True)
 class Generate:
     max_tokens: int
     sampling: Sampling = Sampling()
@@ -73,6 +83,7 @@ class Generate:
     include_stop: bool = False  # in the text: the stop string or token that ended it, but never the model's end token
     min_tokens: int = 0
     ignore_eos: bool = False
+    repetition: Repetition | None = None
     skip_special_tokens: bool = True
     logprobs: bool = False
     top_logprobs: int = 0
@@ -120,6 +131,7 @@ class Completion:
     token_count: int
     scored: tuple[Sampled, ...]  # each token, if `logprobs` was asked for
     finish_reason: FinishReason
+    repeats_from: int | None = None  # in a loop: the character of `text` where its pattern's second copy begins
 
 
 @dataclass(frozen=True)

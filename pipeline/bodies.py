@@ -18,6 +18,7 @@ MAX_FRAMES = 768
 MEDIA_FIELDS = ("image_url", "video_url")
 MAX_PARTS = 4096  # messages of a request, and parts of a message
 _MAX_LISTED = 1024  # biased tokens, stop tokens or tools
+_MAX_PATTERN_TOKENS = 4096
 _GUIDED_FIELDS = {"guided_choice": "choice", "guided_json": "json", "guided_regex": "regex"}  # vLLM's older names
 
 TokenIds = Annotated[list[int], Field(min_length=1, fail_fast=True)]
@@ -98,6 +99,25 @@ class ProcessorOptions(VideoOptions):
     max_pixels: Whole | None = Field(default=None, ge=1, le=1 << 30)
 
 
+class RepetitionDetection(Record):
+    """vLLM's, with `doctags` added."""
+
+    max_pattern_size: Whole = Field(default=0, ge=0, le=_MAX_PATTERN_TOKENS)  # 0 turns it off
+    min_pattern_size: Whole = Field(default=0, ge=0)
+    min_count: Whole = Field(default=0, ge=0, le=1 << 20)
+    doctags: Flag = False
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> "RepetitionDetection":
+        if self.min_pattern_size > self.max_pattern_size:
+            raise ValueError("min_pattern_size is more than max_pattern_size")
+        if self.max_pattern_size and self.min_count < 2:
+            raise ValueError("max_pattern_size needs a min_count of at least 2")
+        if not self.max_pattern_size and self.doctags:
+            raise ValueError("doctags needs max_pattern_size and min_count")
+        return self
+
+
 class CommonBody(Record):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"}
@@ -138,6 +158,7 @@ class ChatBody(CommonBody):
     stop_token_ids: list[int] = Field([], max_length=_MAX_LISTED)
     include_stop_str_in_output: Flag = False
     ignore_eos: Flag = False
+    repetition_detection: RepetitionDetection = RepetitionDetection()
     skip_special_tokens: Flag = True
     logprobs: bool = False
     top_logprobs: Whole = Field(0, ge=0, le=20)
@@ -181,7 +202,7 @@ class ChatBody(CommonBody):
             raise ValueError("give either continue_final_message or add_generation_prompt")
         if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
             raise ValueError('tools are never called: give tool_choice: "none", and response_format for typed output')
-        endings = ("stop", "stop_token_ids", "min_tokens", "ignore_eos")
+        endings = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "repetition_detection")
         if self.form:
             self._refuse(endings, "a schema or regex, which decides where the answer ends")
         if self.choices:

@@ -3,9 +3,9 @@
 from dataclasses import asdict
 
 from ..configs.errors import RequestError
-from ..engine.tasks import Embed, Generate, Goal, Prompt, Sampling, Score
+from ..engine.tasks import Embed, Generate, Goal, Prompt, Repetition, Sampling, Score
 from ..models.registry import Model
-from .bodies import Body, ChatBody, EmbeddingsBody
+from .bodies import Body, ChatBody, EmbeddingsBody, RepetitionDetection
 from .prompts import PromptBuilder
 
 DEFAULT_MAX_TOKENS = 256
@@ -17,9 +17,9 @@ def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) ->
     limit = body.token_limit
     if body.choices and limit != 0:
         return Score(prompts.choice_tokens(body, body.choices))
-    if limit is None:
+    if limit is None or limit == model.context_tokens:  # docling's client says the latter for "as many as fit"
         room = model.context_tokens - len(prompt.token_ids)
-        limit = max(1, min(DEFAULT_MAX_TOKENS, room), body.min_tokens)
+        limit = max(1, min(limit or DEFAULT_MAX_TOKENS, room), body.min_tokens)
     _check_token_ids(body, model.family.decoder.config.vocab_size)
     sampling = {name: getattr(body, name) for name in Sampling.__annotations__}
     sampling["logit_bias"] = tuple(sorted(body.logit_bias.items()))
@@ -34,6 +34,7 @@ def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) ->
         include_stop=body.include_stop_str_in_output,
         min_tokens=body.min_tokens,
         ignore_eos=body.ignore_eos,
+        repetition=_repetition(body.repetition_detection),
         skip_special_tokens=body.skip_special_tokens,
         logprobs=body.logprobs,
         top_logprobs=body.top_logprobs,
@@ -55,8 +56,13 @@ def asked_for(body: Body, goal: Goal) -> list[object]:
 
 def _options(goal: Generate) -> dict[str, object]:
     options = vars(goal) | vars(goal.sampling) | {"grammar": goal.grammar and asdict(goal.grammar)}
+    options["repetition"] = goal.repetition and asdict(goal.repetition)
     del options["sampling"]
     return options
+
+
+def _repetition(asked: RepetitionDetection) -> Repetition | None:
+    return Repetition(**asked.model_dump()) if asked.max_pattern_size else None
 
 
 def _check_token_ids(body: ChatBody, vocabulary: int) -> None:

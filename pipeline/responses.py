@@ -27,7 +27,8 @@ def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Token
         length = sum(completion.token_count for completion in answer.completions)
         for completion in answer.completions:
             logprobs = token_logprobs(completion.scored, tokenizer) if body.logprobs else None
-            add_choice(completion.text, finish_reason=completion.finish_reason, logprobs=logprobs)
+            loop = {} if completion.repeats_from is None else {"repeats_from": completion.repeats_from}
+            add_choice(completion.text, finish_reason=completion.finish_reason, logprobs=logprobs, **loop)
     else:
         assert isinstance(answer, Scored) and isinstance(task.goal, Score) and body.choices
         shares = choice_probabilities(task.goal.choices, answer.logprobs)

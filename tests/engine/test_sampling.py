@@ -79,6 +79,11 @@ def test_several_answers_take_one_prefill_whether_or_not_there_is_room_for_lanes
     assert [choice["index"] for choice in got["choices"]] == [0, 1, 2, 3]
 
 
+def test_a_limit_of_the_whole_context_is_as_many_tokens_as_fit(rig):
+    [task] = rig.prepare(chat("Hi", max_tokens=rig.model.context_tokens)).tasks
+    assert len(task.prompt.token_ids) + task.goal.max_tokens == rig.model.context_tokens
+
+
 @pytest.mark.parametrize(
     "fields, text, reason, tokens",
     [
