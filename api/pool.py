@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from ..asking.questions import Answer, Question, questions_from
 from ..asking.stream import Media, agreeing_answers, stream_answers
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import load_settings
+from ..media.pages import PageRanges
 from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.batch import Batch
 from ..pipeline.bodies import CHAT_URL
@@ -57,21 +58,24 @@ class Pool:
         system: str | None = None,
         schema: dict[str, Any] | type[BaseModel] | None = None,
         agree: float | None = None,
+        pages: str | Iterable[int] | None = None,
     ) -> Iterator[Answer]:
         """One answer for each item and question, in that order.
 
         `media` is a folder, one item, or any number of items or of pairs `(id, item)`.
         `schema` is a JSON schema, or a pydantic model, whose instance each answer's `value` then is.
         With `agree`, pictures get only the detail that it takes for that share of answers to equal full detail's.
+        With `pages`, such as "all", "1-3,7" or [1, 2], each of those pages of a PDF or TIFF is an item.
         """
         questions = questions_from([question, *more_questions], choices, max_tokens, system, schema)
         model = schema if isinstance(schema, type) else None
+        ranges = None if pages is None else PageRanges.of(pages)
         if agree is None:
-            return self._ask(media, questions, model)
+            return self._ask(media, questions, model, ranges)
         check_agree(agree)
         if isinstance(media, Iterator):
             raise SetupError("agree needs all items at once, and an iterator may never end: give list(media)")
-        return agreeing_answers(self._pipeline, media, questions, self._window(), model, agree)
+        return agreeing_answers(self._pipeline, media, questions, self._window(), model, agree, ranges)
 
     def answer(self, body: dict[str, Any], url: str = CHAT_URL) -> dict[str, Any]:
         """Answers one request body, or raises `RequestError`. Calls from several threads run side by side."""
@@ -99,9 +103,13 @@ class Pool:
         self._resources.close()
 
     def _ask(
-        self, media: Media, questions: Sequence[Question], model: type[BaseModel] | None = None
+        self,
+        media: Media,
+        questions: Sequence[Question],
+        model: type[BaseModel] | None = None,
+        pages: PageRanges | None = None,
     ) -> Iterator[Answer]:
-        return stream_answers(self._pipeline, media, questions, self._window(), model)
+        return stream_answers(self._pipeline, media, questions, self._window(), model, pages)
 
     def _window(self) -> int:
         return _ITEMS_A_WORKER * max(1, len(self._client.snapshot().workers))

@@ -15,9 +15,11 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ValidationError
 
-from ..configs.errors import RequestError, describe
+from ..configs.errors import RequestError, SetupError, describe
 from ..configs.settings import Detail
+from ..media.addresses import page_url
 from ..media.content import content_of
+from ..media.pages import PageRanges, is_pdf, page_count
 from ..media.pictures import Picture, picture_bytes
 from ..media.reader import ALLOW_ALL, MediaReader, is_local, media_name
 from ..models.layout import Kind
@@ -44,6 +46,8 @@ class _Source(NamedTuple):
     url: str
     kind: Kind
     content: bytes | RequestError | None = None  # None if the URL leads to it
+    document: str | None = None  # the URL of the file that it is a page of
+    reader: MediaReader | None = None  # that has read it already
 
 
 class _Waiting(NamedTuple):
@@ -53,13 +57,18 @@ class _Waiting(NamedTuple):
 
 
 def stream_answers(
-    pipeline: Pipeline, media: Media, questions: Sequence[Question], window: int, model: type[BaseModel] | None = None
+    pipeline: Pipeline,
+    media: Media,
+    questions: Sequence[Question],
+    window: int,
+    model: type[BaseModel] | None = None,
+    pages: PageRanges | None = None,
 ) -> Iterator[Answer]:
     """Reads `media` at most `window` items ahead. Closing the iterator cancels those.
 
-    With a `model`, each answer's value is an instance of it.
+    With a `model`, each answer's value is an instance of it. With `pages`, each of those is an item.
     """
-    with contextlib.closing(_stream(pipeline, _sources(media, pipeline), questions, window)) as replies:
+    with contextlib.closing(_stream(pipeline, _sources(media, pipeline, pages), questions, window)) as replies:
         for file, asked, row in replies:
             yield _answer(file, asked.answer(row), model)
 
@@ -71,9 +80,10 @@ def agreeing_answers(
     window: int,
     model: type[BaseModel] | None,
     agree: float,
+    pages: PageRanges | None = None,
 ) -> Iterator[Answer]:
     """Holds all of `media`, and gives its first answer once the last is settled."""
-    sources = list(_sources(media, pipeline))
+    sources = [(file, source._replace(reader=None)) for file, source in _sources(media, pipeline, pages)]
     answers: list[list[Answer]] = [[] for _ in sources]
 
     def ask(detail: Detail, places: Integers) -> Iterator[Json]:
@@ -101,9 +111,13 @@ def _stream(
     detail: Detail | None = None,
 ) -> Generator[tuple[str, Asked, Json], None, None]:
     waiting: deque[_Waiting] = deque()
+    document, reader = None, None
     try:
         for file, source in sources:
-            waiting += _start(pipeline, file, source, questions, detail)
+            # One read serves all questions and pages. The next item is read anew, even under the same name.
+            if source.reader or not (reader and document and source.document == document):
+                document, reader = source.document, source.reader or _reader(source)
+            waiting += _start(pipeline, file, source, questions, detail, reader)
             while waiting and (waiting[0].row.done() or len(waiting) >= window * len(questions)):
                 yield _take_first(waiting)
         while waiting:
@@ -113,15 +127,56 @@ def _stream(
             unanswered.row.cancel()
 
 
-def _sources(media: Media, pipeline: Pipeline) -> Iterator[tuple[str, _Source]]:
+def _sources(media: Media, pipeline: Pipeline, pages: PageRanges | None) -> Iterator[tuple[str, _Source]]:
+    for file, source in _files(media, pipeline, with_pdfs=pages is not None):
+        if pages and source.kind == "image" and not isinstance(source.content, RequestError):
+            yield from _pages(file, source, pages)
+        else:
+            yield file, source
+
+
+def _files(media: Media, pipeline: Pipeline, with_pdfs: bool) -> Iterator[tuple[str, _Source]]:
     if isinstance(media, str | os.PathLike) and os.path.isdir(media):  # noqa: PTH112  (Path's raises on a long URL)
-        for file in of_kinds(find_media(Path(media)), pipeline.kinds):
+        found = find_media(Path(media))
+        for file in of_kinds(found if with_pdfs else _without_pdfs(found, media), pipeline.kinds):
             yield file.name, _Source(file.name, file.url, file.kind)
         return
     for index, item in enumerate(_items(media)):
         id_, medium = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
         source = _source(medium, f"item {index}", "video" in pipeline.kinds)
         yield source.name if id_ is None else str(id_), source
+
+
+def _without_pdfs(files: list[MediaFile], folder: object) -> list[MediaFile]:
+    others = [file for file in files if not file.name.lower().endswith(".pdf")]
+    if not others:
+        raise SetupError(f'{folder} holds no pictures or videos, only PDFs: give pages="all" to read those')
+    if len(others) < len(files):
+        log.warning('Passing over %d .pdf: give pages="all" to read them', len(files) - len(others))
+    return others
+
+
+def _pages(file: str, source: _Source, pages: PageRanges) -> Iterator[tuple[str, _Source]]:
+    source = source._replace(reader=(reader := _reader(source)))
+    try:
+        lease = reader.lease(source.url)
+        count = page_count(lease.content, media_name(source.url)) if lease.page is None else 1
+    except RequestError as error:
+        yield file, source._replace(content=RequestError(*error.args))  # without the traceback, which holds the file
+        return
+    if count == 1:
+        yield file, source
+        return
+    if not any(pages.within(count)):
+        log.warning("Passing over %s: it has only %d pages", file, count)
+    for page in pages.within(count):
+        name, url = page_url(source.name, page), page_url(source.url, page)
+        yield page_url(file, page), source._replace(name=name, url=url, document=source.url)
+
+
+def _reader(source: _Source) -> MediaReader:
+    held = {source.document or source.url: content_of(source.content)} if isinstance(source.content, bytes) else {}
+    return MediaReader(ALLOW_ALL, Path.cwd(), held).for_job()
 
 
 def _items(media: Media) -> Iterable[object]:
@@ -171,18 +226,21 @@ def _unreadable(name: str, cause: str) -> RequestError:
 
 def _is_picture(data: bytes) -> bool:
     with contextlib.suppress(RequestError):
-        return bool(Picture(data, "").size)
+        return is_pdf(data) or bool(Picture(data, "").size)
     return False
 
 
 def _start(
-    pipeline: Pipeline, file: str, source: _Source, questions: Sequence[Question], detail: Detail | None
+    pipeline: Pipeline,
+    file: str,
+    source: _Source,
+    questions: Sequence[Question],
+    detail: Detail | None,
+    reader: MediaReader,
 ) -> Iterator[_Waiting]:
-    """One read serves all questions. The next item is read anew, even under the same name."""
-    held = {source.url: content_of(source.content)} if isinstance(source.content, bytes) else {}
-    reader = MediaReader(ALLOW_ALL, Path.cwd(), held).for_job()
     for question in questions:
-        asked = Asked(source._replace(content=None), question)  # the pool holds the bytes for as long as it needs them
+        # The pool holds the bytes for as long as it needs them.
+        asked = Asked(source._replace(content=None, reader=None), question)
         line = Line(None, fault=source.content) if isinstance(source.content, RequestError) else asked.line(detail)
         yield _Waiting(file, asked, start_line(pipeline, 1, line, reader))
 

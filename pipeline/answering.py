@@ -15,6 +15,7 @@ from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Precisions, Settings
 from ..engine.tasks import Executor, Goal, OnText, Outcome, Prompt, Task
+from ..media.pages import Shown
 from ..media.reader import Lease, MediaReader
 from ..models.registry import Model
 from .batch_input import Line
@@ -86,17 +87,17 @@ class Pipeline:
         body = parse_body(url, raw_body)
         self.check_model(body.model)
         if isinstance(body, EmbeddingsBody) and body.input:
-            prompts, leases = [self.prompts.from_input(given, body) for given in body.input], dict[str, Lease]()
+            prompts, shown = [self.prompts.from_input(given, body) for given in body.input], dict[str, Shown]()
         else:
-            prompt, leases = self.prompts.from_messages(body.messages or [], body, reader)
+            prompt, shown = self.prompts.from_messages(body.messages or [], body, reader)
             prompts = [prompt]
         tasks = tuple(Task(new_id(), prompt, self._goal(body, prompt)) for prompt in prompts)
         for task in tasks:
             if not task.prompt.token_ids:
                 raise RequestError("the chat template wrote an empty prompt", code="template_error")
             self.prompts.check_fits(len(task.prompt.token_ids), task.extra_tokens)
-        media = {item: lease.content.data for item, lease in leases.items()}
-        return Prepared(body, tasks, media, self._fingerprint(body, tasks), tuple(leases.values()))
+        media = {item: it.content.data for item, it in shown.items()}
+        return Prepared(body, tasks, media, self._fingerprint(body, tasks), tuple(it.lease for it in shown.values()))
 
     def fingerprint(self, body: Body, prompt: Prompt) -> str:
         """That `body` has if this is its prompt."""

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -12,7 +13,8 @@ from ..configs.settings import Detail
 from ..engine.tasks import Prompt, Span
 from ..media.items import open_item
 from ..media.limits import MAX_MEDIA_BYTES
-from ..media.reader import Lease, MediaReader, media_name
+from ..media.pages import Shown, shown_by
+from ..media.reader import MediaReader, media_name
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
@@ -34,6 +36,7 @@ class PlacedItem(NamedTuple):
     name: str
     tiling: Tiling
     layout: Layout
+    pages: int = 1
 
 
 def media_parts(messages: Sequence[Message]) -> list[MediaPart]:
@@ -59,19 +62,19 @@ class PromptBuilder:
 
     def from_messages(
         self, messages: Sequence[Message], body: CommonBody, reader: MediaReader
-    ) -> tuple[Prompt, dict[str, Lease]]:
+    ) -> tuple[Prompt, dict[str, Shown]]:
         """The prompt, and by digest the very bytes that its digests were taken from."""
         pieces = self._pieces(messages, body)
-        leases: dict[str, Lease] = {}
+        media: dict[str, Shown] = {}
         items: list[PlacedItem] = []
         for part in media_parts(messages):
-            item, lease = self.read_item(part, body, reader)
+            item, shown = self.read_item(part, body, reader)
             items.append(item)
-            leases[item.digest] = lease
-            if sum(len(lease.content.data) for lease in leases.values()) > MAX_MEDIA_BYTES:
+            media[item.digest] = shown
+            if sum(len(shown.content.data) for shown in media.values()) > MAX_MEDIA_BYTES:
                 raise RequestError(f"its media pass the limit of {MAX_MEDIA_BYTES >> 20} MiB", 413, "too_large")
             self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
-        return self._fill(pieces, items, body), leases
+        return self._fill(pieces, items, body), media
 
     def from_items(self, messages: Sequence[Message], items: Sequence[PlacedItem], body: CommonBody) -> Prompt:
         """Reads no media: `items` stand for it."""
@@ -136,18 +139,19 @@ class PromptBuilder:
         own_detail = "high" if source.detail in ("auto", "original") else source.detail
         return self.family.tiling(part.kind, asked, self._detail if is_left_open else own_detail)
 
-    def read_item(self, part: MediaPart, body: CommonBody, reader: MediaReader) -> tuple[PlacedItem, Lease]:
+    def read_item(self, part: MediaPart, body: CommonBody, reader: MediaReader) -> tuple[PlacedItem, Shown]:
         tiling = self.tiling(part, body)
-        lease, name = reader.lease(part.source.url), media_name(part.source.url)
-        with lease.content.lock:
-            digest = lease.content.digest(tiling.options)
+        name = media_name(part.source.url)
+        shown = shown_by(reader.lease(part.source.url), name)
+        with shown.content.lock:
+            digest = shown.content.digest(tiling.options)
             with self._layouts_lock:  # even a lookup reorders the cache
                 layout = self._layouts.get(digest)
             if layout is None:
-                layout = self.family.layout(open_item(lease.content.data, name, tiling), tiling)
+                layout = self.family.layout(open_item(shown.content.data, name, tiling), tiling)
                 with self._layouts_lock:
                     self._layouts[digest] = layout
-        return PlacedItem(digest, name, tiling, layout), lease
+        return PlacedItem(digest, name, tiling, layout, shown.pages), shown
 
     def _pieces(self, messages: Sequence[Message], body: CommonBody) -> list[str]:
         """The rendered text, with an item's placeholder at each odd place."""
@@ -192,7 +196,10 @@ class PromptBuilder:
         tile_sizes = (item.layout.tile_tokens for item in items for _ in range(item.layout.tiles))
         token_ids, tile_starts = self._tokenize("".join(pieces), tile_sizes)
         starts = iter(tile_starts)
-        spans = (Span(*item, tuple(next(starts) for _ in range(item.layout.tiles))) for item in items)
+        spans = (
+            Span(digest, name, tiling, layout, tuple(islice(starts, layout.tiles)), pages)
+            for digest, name, tiling, layout, pages in items
+        )
         return Prompt(token_ids, tuple(spans), body.cache_salt)
 
     def _placeholder(self, part: MediaPart) -> Placeholder:

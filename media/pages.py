@@ -1,0 +1,123 @@
+"""A page of a PDF or TIFF becomes a picture file of its own, which is all that keys and workers ever see."""
+
+import contextlib
+import io
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from cachetools import LRUCache
+from PIL import Image, ImageChops
+
+from ..configs.errors import RequestError
+from .content import Content, content_of
+from .page_ranges import PageRanges
+from .pdf_process import Pdf
+from .reader import Lease, Unreadable
+from .tiff_pages import Tiff, is_tiff
+
+__all__ = ["DOCUMENT_ENDINGS", "PageRanges", "Shown", "is_pdf", "page_count", "shown_by"]
+
+DOCUMENT_ENDINGS = (".pdf", ".tif", ".tiff")
+MAX_PAGES = 100_000
+_REMEMBERED_PAGES = 16  # of each document, since the questions about a page come together
+
+
+class Shown(NamedTuple):
+    """What a URL shows the model."""
+
+    content: Content  # the file itself, or the picture of its page
+    pages: int  # that the file has
+    lease: Lease  # of the file
+
+
+def is_pdf(data: bytes) -> bool:
+    """Viewers allow some text before the header. A picture or video that mentions it has a zero byte by then."""
+    before, header, _ = data[:1024].partition(b"%PDF-")
+    return bool(header) and b"\0" not in before and not before.startswith((b"\xff\xd8", b"GIF8", b"\x1aE\xdf\xa3"))
+
+
+def page_count(content: Content, name: str) -> int:
+    """1 for what is no document."""
+    if not (is_pdf(content.data) or is_tiff(content.data)):
+        return 1
+    with _explaining(name):
+        return _document(content).page_count()
+
+
+def shown_by(lease: Lease, name: str) -> Shown:
+    content, page = lease.content, lease.page
+    count = page_count(content, name)
+    with _explaining(name):
+        if page is not None and not 1 <= page <= count:
+            raise ValueError(f"it has only {count} page{'s' * (count > 1)}, and the first is 1")
+        if is_pdf(content.data) and page is None and count > 1:
+            raise ValueError(f"it has {count} pages: name one by adding #page=1 to #page={count} to its URL")
+        if is_pdf(content.data) or (page and count > 1):
+            content = content_of(_document(content).picture_file(page or 1))
+    return Shown(content, count, lease)
+
+
+class _Document:
+    """Remembers what is wrong, too: finding that out can take as long as the time limit."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self._lock = data, threading.Lock()
+        self._opened: Pdf | Tiff | str | None = None
+        self._pages: LRUCache[int, bytes | str] = LRUCache(_REMEMBERED_PAGES)
+
+    def page_count(self) -> int:
+        return self._open().page_count
+
+    def picture_file(self, page: int) -> bytes:
+        opened = self._open()
+        with self._lock:
+            if page not in self._pages:
+                try:
+                    self._pages[page] = _lossless_file(opened.draw(page))
+                except ValueError as error:
+                    self._pages[page] = str(error)
+            if isinstance(drawn := self._pages[page], str):
+                raise ValueError(drawn)
+            return drawn
+
+    def _open(self) -> Pdf | Tiff:
+        with self._lock:
+            if self._opened is None:
+                try:
+                    self._opened = Pdf(self._data) if is_pdf(self._data) else Tiff(self._data, MAX_PAGES)
+                except ValueError as error:
+                    self._opened = str(error)
+        if isinstance(self._opened, str):
+            raise ValueError(self._opened)
+        if self._opened.page_count > MAX_PAGES:
+            raise ValueError(f"it has more pages than the limit of {MAX_PAGES:,}: split it")
+        return self._opened
+
+
+_documents: WeakKeyDictionary[Content, _Document] = WeakKeyDictionary()
+_documents_lock = threading.Lock()
+
+
+def _document(content: Content) -> _Document:
+    with _documents_lock:
+        return _documents.setdefault(content, _Document(content.data))
+
+
+def _lossless_file(page: Image.Image) -> bytes:
+    """Most pages are grey, and one channel is three times as quick to pack as three."""
+    red, green, blue = page.split()
+    is_grey = not (ImageChops.difference(red, green).getbbox() or ImageChops.difference(red, blue).getbbox())
+    (red if is_grey else page).save(file := io.BytesIO(), "PNG", compress_level=1)
+    return file.getvalue()
+
+
+@contextlib.contextmanager
+def _explaining(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise RequestError(f"cannot read {name}: {error}", code="media_error") from None
+    except OSError as error:
+        raise Unreadable(f"cannot read {name}: {error}", 500, "media_error") from None
