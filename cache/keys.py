@@ -32,8 +32,9 @@ def canonical(value: object) -> str:
     return json.dumps(value, sort_keys=True, separators=(",", ":"))
 
 
-def item_digest(file_bytes: bytes, options: Mapping[str, object]) -> str:
-    return digest("item digest", file_bytes, canonical(options))
+def item_digest(file_bytes: bytes, options: Mapping[str, object], correction: str = "") -> str:
+    """`correction` names what a release got wrong about such a file, and so retires what was made of it then."""
+    return digest("item digest", file_bytes, canonical(options), *filter(None, [correction]))
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..asking.items import Item
 from ..asking.survey import Survey
 from ..cache.keys import canonical, digest
+from ..media.corrections import correction_of, corrections_by_name
 from ..media.reader import MediaReader, is_local, media_name
 from ..pipeline.batch import Batch, IndexedLine
 from ..pipeline.responses import Json
@@ -31,6 +32,12 @@ class Request(NamedTuple):
     line_fingerprint: str  # with the file's name in place of its bytes
 
 
+def _marks_of_correction(upload: Upload) -> Json:
+    """A field that servers ignore. With it, neither a saved row nor a batch from before the correction matches."""
+    correction = correction_of(upload.data or b"")
+    return {"metadata": {"correction": correction}} if correction else {}
+
+
 @dataclass
 class Unanswered:
     """Iterate once. It uploads only the media that its requests need, from the bytes that their fingerprints cover."""
@@ -49,10 +56,11 @@ class Unanswered:
     def __iter__(self) -> Iterator[Request]:
         lines, detail = islice(self.batch.indexed_lines(by_kin=False), self.limit), self.survey.detail
         for item, upload in self._uploads():
-            url = None
+            url, marks = None, _marks_of_correction(upload)
             for asked, line in zip(self.survey.about(item), lines, strict=False):
-                fingerprint = self._fingerprint(asked.question.body(upload.file_id, item.kind, detail))
-                by_name = self._fingerprint(asked.question.body(item.name, item.kind, detail))
+                fingerprint = self._fingerprint(asked.question.body(upload.file_id, item.kind, detail) | marks)
+                named = asked.question.body(item.name, item.kind, detail)
+                by_name = self._fingerprint(named, *corrections_by_name(item.name))
                 if upload.fault and self._was_answered_as(line, by_name):
                     self.kept, self.unverified = self.kept + 1, self.unverified + 1
                     self._first_fault = self._first_fault or upload.fault
@@ -60,7 +68,7 @@ class Unanswered:
                     self.kept += 1
                 else:
                     url = url or upload.send(self.remote)
-                    body = asked.question.body(url, item.kind, detail)
+                    body = asked.question.body(url, item.kind, detail) | marks
                     yield Request(line.number, self.batch.read(line).custom_id, body, fingerprint, by_name)
 
     def within_whole(self, progress: Progress) -> Progress:
@@ -85,8 +93,8 @@ class Unanswered:
         upload = Upload.read(item.url, self.reader)
         return upload if is_local(item.url) else replace(upload, url=media_name(item.url))
 
-    def _fingerprint(self, body: Json) -> str:
-        return digest("chat on a server", self.model["fingerprint"], canonical(body))
+    def _fingerprint(self, body: Json, *corrections: str) -> str:
+        return digest("chat on a server", self.model["fingerprint"], canonical(body), *corrections)
 
     def _was_answered_as(self, line: IndexedLine, line_fingerprint: str) -> bool:
         return bool(line.answered_as) and self.batch.earlier_row(line).get("line_fingerprint") == line_fingerprint

@@ -8,12 +8,13 @@ from weakref import WeakValueDictionary
 
 from ..cache.disk import DiskTier
 from ..cache.entry import Entry
-from ..cache.keys import Key, Producer, item_digest
+from ..cache.keys import Key, Producer
 from ..cache.memory import MemoryTier
 from ..cache.redis_tier import RedisTier
 from ..cache.store import EmbeddingStore, Hit, Tier
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
+from ..media.content import digest_of
 from ..media.items import open_item
 from ..models.registry import Model
 from .devices import Devices
@@ -113,7 +114,7 @@ class TileSupply:
 
     def _decode(self, span: Span, salt: str, read_media: ReadMedia) -> DecodedItem:
         data = read_media(span.digest)
-        if item_digest(data, span.tiling.options) != span.digest:
+        if digest_of(data, span.tiling.options) != span.digest:
             raise RequestError(f"the bytes of {span.name} are not those that were hashed", 500, "internal_error")
         item = open_item(data, span.name, span.tiling)
         if self._family.layout(item, span.tiling) != span.layout:

@@ -7,6 +7,12 @@ from weakref import WeakValueDictionary
 from blake3 import blake3
 
 from ..cache.keys import canonical, item_digest
+from .corrections import correction_of
+
+
+def digest_of(data: bytes, options: Mapping[str, object]) -> str:
+    """The one way from a file to its item digest, for drivers and workers alike."""
+    return item_digest(data, options, correction_of(data))
 
 
 class Content:
@@ -18,7 +24,7 @@ class Content:
     def digest(self, options: Mapping[str, object]) -> str:
         with self.lock:
             if (key := canonical(options)) not in self._digests:
-                self._digests[key] = item_digest(self.data, options)
+                self._digests[key] = digest_of(self.data, options)
             return self._digests[key]
 
 

@@ -1,28 +1,22 @@
 """Mends files that Pillow refuses although all their pixels are there."""
 
-import contextlib
-import io
-import re
 import zlib
 
-from PIL import Image, PngImagePlugin
+from PIL import PngImagePlugin
+
+from .jpeg_ends import JPEG_START, with_end_mended
 
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
 _MAX_TEXTS = 32  # each within Pillow's limit for one, and so together within its limit for all
 _BEARING_ON_PIXELS = (b"tRNS", b"eXIf", b"acTL", b"fcTL", b"fdAT")  # of the chunks that PNG calls ancillary
 
-_START_OF_SCAN = 0xDA
-_SEGMENT = re.compile(rb"\xff{1,64}([^\xff])(..)", re.DOTALL)
-# A marker other than a restart, or the first box of the video that a phone appends.
-_PAST_SCAN = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]|\x00\x00\x00.ftyp", re.DOTALL)
-
 
 def mended(data: bytes) -> bytes | None:
     """None where no remedy is known."""
     if data.startswith(_PNG_START):
         return _without_bad_metadata(data)
-    return _with_scan_padded(data) if data.startswith(b"\xff\xd8") else None
+    return with_end_mended(data) if data.startswith(JPEG_START) else None
 
 
 def _without_bad_metadata(png: bytes) -> bytes | None:
@@ -53,27 +47,3 @@ def _is_sound_text(kind: bytes, chunk: memoryview) -> bool:
         return len(zlib.decompressobj().decompress(packed, limit)) < limit
     except zlib.error:
         return False
-
-
-def _with_scan_padded(jpeg: bytes) -> bytes | None:
-    """For a JPEG without its end marker, whose decoder reads a few bytes ahead and so finds it cut.
-
-    Adding the marker would make the decoder fill a file that is really cut with grey. With padding instead, such a file
-    still runs out, or else its last pixels depend on what the padding is.
-    """
-    start = 2
-    while segment := _SEGMENT.match(jpeg, start):
-        start = segment.start(2) + int.from_bytes(segment[2])
-        if segment[1][0] == _START_OF_SCAN:
-            past = _PAST_SCAN.search(jpeg, start)
-            scan = jpeg[: past.start()] if past else jpeg
-            with_zeros, with_ones = scan + bytes(16), scan + b"\xff\x00" * 16
-            with contextlib.suppress(OSError):
-                return with_zeros if _checksum_of_pixels(with_zeros) == _checksum_of_pixels(with_ones) else None
-            break
-    return None
-
-
-def _checksum_of_pixels(jpeg: bytes) -> int:
-    with Image.open(io.BytesIO(jpeg), formats=["JPEG"]) as picture:
-        return zlib.crc32(picture.tobytes())

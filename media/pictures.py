@@ -2,17 +2,21 @@
 
 import contextlib
 import io
+import math
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import IO, TypeVar
 
-import numpy as np
 from pi_heif import register_heif_opener
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, ImageFile, UnidentifiedImageError
 
 from ..configs.errors import RequestError
+from .camera_raw import is_camera_raw
+from .geometry import Geometry
+from .grey_levels import with_8_bit_levels
+from .jpeg_ends import without_zero_fill
 from .mending import mended
 
 T = TypeVar("T")
@@ -22,16 +26,6 @@ MAX_PIXELS = 178_000_000  # just under where Pillow itself refuses
 
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 warnings.filterwarnings("ignore", module=r"PIL\.")  # what it warns of is either read all the same or refused here
-
-_UPRIGHT = {
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
 
 
 @dataclass(frozen=True)
@@ -67,20 +61,31 @@ class Picture:
     def _read(self, take: Callable[[Image.Image, bytes], T]) -> T:
         """Only a file that fails as it is gets mended, so mending changes no other's pixels."""
         with _explaining(self.name):
+            _refuse_camera_raw(io.BytesIO(self.data))
+            data = without_zero_fill(self.data) or self.data
             try:
-                with _opened(self.data) as picture:
-                    return take(picture, self.data)
+                with _opened(data) as picture:
+                    return take(picture, data)
             except (OSError, ValueError, SyntaxError):
-                if (data := mended(self.data)) is None:
+                if (whole := mended(data)) is None:
                     raise
-            with _opened(data) as picture:
-                return take(picture, data)
+            with _opened(whole) as picture:
+                return take(picture, whole)
 
 
 def picture_bytes(picture: Image.Image, name: str) -> bytes:
-    """A file with the very pixels that the picture's own file would give."""
+    """A file with the very pixels that the picture's own file would give. Of a TIFF, those of the current frame.
+
+    What only that file can tell, such as an AVIF's crop box, is lost once Pillow has loaded the pixels.
+    """
     with _explaining(name):
-        _upright_rgb(picture).save(file := io.BytesIO(), "BMP")
+        data = None
+        if isinstance(picture, ImageFile.ImageFile) and picture.tile and (source := picture.fp):
+            _refuse_camera_raw(source)
+            if picture.format == "AVIF":
+                source.seek(0)
+                data = source.read()
+        _upright_rgb(picture, data).save(file := io.BytesIO(), "BMP")
     return file.getvalue()
 
 
@@ -115,39 +120,25 @@ def _why_unidentified(data: bytes) -> str:
     return f"it is not one of {', '.join(FORMATS)}" if data else "it is empty"
 
 
+def _refuse_camera_raw(file: IO[bytes]) -> None:
+    if is_camera_raw(file):
+        raise ValueError("camera RAW is not read: develop it, and save it as JPEG or TIFF")
+
+
+def _geometry(picture: Image.Image, data: bytes | None) -> Geometry:
+    geometry = Geometry.of(picture, data)
+    if geometry.stretched_size and math.prod(geometry.stretched_size) > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    return geometry
+
+
 def _upright_size(picture: Image.Image, data: bytes) -> tuple[int, int]:
-    return (picture.height, picture.width) if _orientation(picture, data) >= 5 else picture.size
+    return _geometry(picture, data).size
 
 
-def _upright_rgb(picture: Image.Image, data: bytes | None = None) -> Image.Image:
-    turn = _UPRIGHT.get(_orientation(picture, data))
-    return _to_rgb(picture) if turn is None else _to_rgb(picture).transpose(turn)
-
-
-def _orientation(picture: Image.Image, data: bytes | None) -> int:
-    if picture.format == "TIFF":  # its decoder turns it
-        return 1
-    try:
-        # PNG's own getexif decodes the whole file in search of a late chunk.
-        needless_search = picture.format == "PNG" and data is not None and b"eXIf" not in data
-        exif = Image.Image.getexif(picture) if needless_search else picture.getexif()
-        orientation = exif.get(ExifTags.Base.Orientation)
-        return int(orientation) if orientation in _UPRIGHT else 1
-    except Exception:  # broken metadata is no reason to refuse good pixels
-        return 1
-
-
-def _to_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith(("I", "F")):  # Pillow would clip these
-        tags = getattr(picture, "tag_v2", {})  # of a TIFF
-        white = 1.0 if picture.mode == "F" else 4095 if tags.get(ExifTags.Base.BitsPerSample) == (12,) else 65535
-        values = np.asarray(picture)
-        grey = np.rint(np.clip(np.nan_to_num(values) * np.float32(255 / white), 0, 255)).astype(np.uint8)
-        if tags.get(ExifTags.Base.PhotometricInterpretation) == 0:  # zero is white
-            grey = 255 - grey
-        if "transparency" in picture.info:
-            grey[values == picture.info["transparency"]] = 255
-        picture = Image.fromarray(grey)
+def _upright_rgb(picture: Image.Image, data: bytes | None) -> Image.Image:
+    geometry = _geometry(picture, data)
+    picture = with_8_bit_levels(picture)
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")
+    return geometry.applied_to(picture.convert("RGB"))

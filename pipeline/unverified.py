@@ -8,6 +8,7 @@ from itertools import islice, product
 from PIL import Image
 
 from ..configs.errors import RequestError
+from ..media.corrections import corrections_by_name
 from ..media.reader import MediaReader, Unreadable
 from ..models.family import Family
 from ..models.layout import Layout, Tiling
@@ -59,6 +60,8 @@ class PartialCheck:
                 raise ValueError("an item has changed")
             tiling = self._prompts.tiling(part, body)
             layouts = self._picture_layouts(tiling) if part.kind == "image" else []
+            if corrections_by_name(part.source.url):  # The recorded digest may be from before a correction.
+                layouts = []
             fitting = (layout for layout in layouts if layout.tiles == item["tiles"])
             yield [found] if found else [PlacedItem(item["hash"], _GUESSED, tiling, layout) for layout in fitting]
 

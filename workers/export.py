@@ -5,11 +5,11 @@ import threading
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cache.keys import item_digest
 from ..configs.settings import Settings
 from ..engine.items import PromptTiles
 from ..engine.tasks import Prompt, Span
 from ..engine.tiles import CLAIM_POLL_S, TileSupply
+from ..media.content import digest_of
 from ..media.items import open_item
 from ..models.layout import Kind, Tiling
 from ..models.registry import load_model
@@ -52,4 +52,4 @@ class Exporter:
         tiling = self._model.family.tiling(kind, Tiling(), self._detail)
         layout = self._model.family.layout(open_item(data, name, tiling), tiling)
         starts = tuple(tile * layout.tile_tokens for tile in range(layout.tiles))
-        return Span(item_digest(data, tiling.options), name, tiling, layout, starts)
+        return Span(digest_of(data, tiling.options), name, tiling, layout, starts)
