@@ -31,7 +31,7 @@ _POOL_FLAGS = {
     "cache_dir": _pool_flag(Path, "DIR", "Keep embeddings on disk too, on each node."),
     "prefix_cache": _pool_flag(bool, "", "Reuse the KV of prompts' common beginnings."),
     "detail": _pool_flag(str, "low|medium|high", "For images that give none. low is one tile."),
-    "address": _pool_flag(str, "ADDRESS", "A Ray cluster. Without it, RAY_ADDRESS or a private Ray."),
+    "address": _pool_flag(str, "HOST:PORT", "A Ray cluster. Without it, RAY_ADDRESS or a private Ray."),
     "pool": _pool_flag(str, "NAME", "The pool that `serve` keeps, or that a run joins."),
     "verbose": _pool_flag(bool, "", "Show Ray's and the workers' logs."),
 }
