@@ -15,6 +15,7 @@ from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Precisions, Settings
 from ..engine.tasks import Executor, Goal, OnText, Outcome, Prompt, Task
+from ..media.corrections import corrections_by_name
 from ..media.pages import Shown
 from ..media.reader import Lease, MediaReader
 from ..models.registry import Model
@@ -71,7 +72,8 @@ class Pipeline:
 
     def line_fingerprint(self, line: Line) -> str:
         """Of all that decides a line's answer, with its media's names in place of their bytes."""
-        return digest("line", canonical([line.url, line.body]), *self._system)
+        asked = canonical([line.url, line.body])
+        return digest("line", asked, *self._system, *corrections_by_name(asked))
 
     @cached_property
     def _system(self) -> tuple[str, ...]:

@@ -41,6 +41,7 @@ def as_the_release():
         mock.patch.object(Content, "digest", lambda self, options: digest_of(self.data, options)),  # without its memo
         mock.patch("prefill_pool.cli.unanswered.correction_of", lambda _: ""),
         mock.patch("prefill_pool.cli.unanswered.corrections_by_name", lambda _: []),
+        mock.patch("prefill_pool.pipeline.answering.corrections_by_name", lambda _: []),
         mock.patch.object(Picture, "size", property(lambda self: released_pixels(self.data).size)),
         mock.patch.object(Picture, "frames", lambda self: iter([released_pixels(self.data)])),
     ):
@@ -115,7 +116,7 @@ def test_in_an_output(run, assert_corrected):
     assert {name for name in FILES if new[name]["id"] == old[name]["id"]} == {*ORDINARY}
 
 
-@pytest.mark.parametrize("has_line_fingerprints", [False])
+@pytest.mark.parametrize("has_line_fingerprints", [True, False])
 def test_a_row_that_cannot_be_checked_goes_if_its_files_ending_is_of_a_corrected_kind(
     run, tmp_path, has_line_fingerprints
 ):
