@@ -164,14 +164,15 @@ def _pages(file: str, source: _Source, pages: PageRanges) -> Iterator[tuple[str,
     except RequestError as error:
         yield file, source._replace(content=RequestError(*error.args))  # without the traceback, which holds the file
         return
-    if count == 1:
+    is_picture = lease.page is not None or (count == 1 and not is_pdf(lease.content.data))
+    if not is_picture and not any(pages.within(count)):
+        log.warning("Passing over %s: its last page is %d", file, count)
+    elif count == 1:
         yield file, source
-        return
-    if not any(pages.within(count)):
-        log.warning("Passing over %s: it has only %d pages", file, count)
-    for page in pages.within(count):
-        name, url = page_url(source.name, page), page_url(source.url, page)
-        yield page_url(file, page), source._replace(name=name, url=url, document=source.url)
+    else:
+        for page in pages.within(count):
+            name, url = page_url(source.name, page), page_url(source.url, page)
+            yield page_url(file, page), source._replace(name=name, url=url, document=source.url)
 
 
 def _reader(source: _Source) -> MediaReader:

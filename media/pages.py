@@ -22,6 +22,7 @@ __all__ = ["DOCUMENT_ENDINGS", "PageRanges", "Shown", "is_pdf", "page_count", "s
 DOCUMENT_ENDINGS = (".pdf", ".tif", ".tiff")
 MAX_PAGES = 100_000
 _REMEMBERED_PAGES = 16  # of each document, since the questions about a page come together
+_LINGER_S = 20.0
 
 
 class Shown(NamedTuple):
@@ -56,6 +57,8 @@ def shown_by(lease: Lease, name: str) -> Shown:
             raise ValueError(f"it has {count} pages: name one by adding #page=1 to #page={count} to its URL")
         if is_pdf(content.data) or (page and count > 1):
             content = content_of(_document(content).picture_file(page or 1))
+    if page and count > 1:
+        _latest.keep(lease)
     return Shown(content, count, lease)
 
 
@@ -96,6 +99,25 @@ class _Document:
         return self._opened
 
 
+class _Latest:
+    """A client that asks for one page after another holds no lease in between, so the latest is kept for a while."""
+
+    def __init__(self) -> None:
+        self._lease: Lease | None = None
+        self._timer = threading.Timer(0, self.forget)
+
+    def keep(self, lease: Lease) -> None:
+        self._timer.cancel()
+        self._lease = lease
+        self._timer = timer = threading.Timer(_LINGER_S, self.forget)
+        timer.daemon = True
+        timer.start()
+
+    def forget(self) -> None:
+        self._lease = None
+
+
+_latest = _Latest()
 _documents: WeakKeyDictionary[Content, _Document] = WeakKeyDictionary()
 _documents_lock = threading.Lock()
 

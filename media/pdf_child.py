@@ -1,17 +1,19 @@
 """The program that runs pdfium, which can crash or spin on a bad file. `pdf_process.py` starts it and talks to it.
 
 It holds one document open, and draws each page in a fork of itself. So a page that fails takes nothing with it, and
-no page's pixels depend on what was drawn before. It imports nothing of ours, so that it starts quickly.
+no page's pixels depend on what was drawn before. It imports little, so that it starts quickly.
 """
 
 import contextlib
 import os
 import resource
+import select
 import signal
 import sys
+from io import BufferedReader, FileIO
 from typing import Any, BinaryIO
 
-LONGEST_EDGE_PIXELS = 2048  # what SmolVLM and granite-docling resize to
+_LONGEST_EDGE_PIXELS = 2048  # what SmolVLM and granite-docling resize to
 _LEAST_STRIP_WIDTH_PIXELS = 1024  # or else a till receipt would be too narrow to read
 _MOST_STRIP_LENGTH_PIXELS = 16384
 _MAX_SQUARE_POINTS = 178_000_000  # the largest picture that is read, at one pixel a point
@@ -37,8 +39,10 @@ def receive(pipe: BinaryIO) -> tuple[str, str, bytes]:
     return verb, rest, payload
 
 
-def serve(requests: BinaryIO, replies: BinaryIO) -> None:
+def serve(requests: BufferedReader, replies: BinaryIO) -> None:
     import pypdfium2  # type: ignore[import-untyped]
+
+    from . import pdf_gaps  # noqa: F401  (here, so that no fork has to import it)
 
     pypdfium2.raw.FPDF_SetSystemFontInfo(None)  # They differ from node to node.
     document = None
@@ -46,7 +50,7 @@ def serve(requests: BinaryIO, replies: BinaryIO) -> None:
         verb, rest, payload = receive(requests)
         if verb == "draw":
             page, max_cpu_s = rest.split()
-            _draw_in_fork(document, int(page), float(max_cpu_s), replies)
+            _draw_in_fork(document, int(page), float(max_cpu_s), requests, replies)
             continue
         if document is not None:
             document.close()
@@ -79,15 +83,23 @@ def _open(data: bytes) -> Any:
             raw.FPDF_ERR_SECURITY: "it is encrypted in a way that only its own viewer opens: save an unprotected copy",
         }
         raise Refusal(causes.get(error.err_code, "this PDF is damaged or cut short, or has no pages")) from None
+    # pdfium would make do with what is there, and draw pages without their content.
+    if b" obj" in data[max(0, data.rfind(b"%%EOF")) :] and not raw.FPDF_DocumentHasValidCrossReferenceTable(document):
+        raise Refusal("this PDF is cut short: copy or download it again")
     # Looking for the last page finds all on the way, which each fork would otherwise do for itself.
     raw.FPDF_GetPageSizeByIndexF(document, len(document) - 1, raw.FS_SIZEF())
     return document
 
 
-def _draw_in_fork(document: Any, page: int, max_cpu_s: float, replies: BinaryIO) -> None:
+def _draw_in_fork(document: Any, page: int, max_cpu_s: float, requests: BufferedReader, replies: BinaryIO) -> None:
+    has_ended, while_alive = os.pipe()  # The first can be read once the fork is gone.
     if fork := os.fork():
+        os.close(while_alive)
+        if has_ended not in select.select([requests.fileno(), has_ended], [], [])[0] and not requests.peek():
+            os.kill(fork, signal.SIGKILL)  # Our parent has ended.
+        os.close(has_ended)
         if status := os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]):
-            if status == -signal.SIGKILL:  # by somebody else, and so perhaps in the middle of its reply
+            if status == -signal.SIGKILL:  # and so perhaps in the middle of its reply
                 sys.exit(1)
             send(replies, f"ended {status}")
         return
@@ -107,6 +119,8 @@ def _draw_in_fork(document: Any, page: int, max_cpu_s: float, replies: BinaryIO)
 def _draw(document: Any, number: int) -> tuple[str, bytes]:
     from pypdfium2 import PdfBitmap, PdfiumError, raw
 
+    from .pdf_gaps import gaps
+
     document.init_forms()
     try:
         page = document[number - 1]
@@ -120,6 +134,10 @@ def _draw(document: Any, number: int) -> tuple[str, bytes]:
     if document.formenv:
         raw.FPDF_RemoveFormFieldHighlight(document.formenv)
         raw.FPDF_FFLDraw(document.formenv, *whole_page)
+    if raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS:  # to check its annotations too
+        page = document[number - 1]
+    if gap := next(gaps(page), None):
+        raise Refusal(gap)
     return f"pixels {width} {height}", bytes(bitmap.buffer)
 
 
@@ -129,15 +147,14 @@ def _size_in_pixels(width_points: float, height_points: float) -> tuple[int, int
     if not 0 < short * long <= _MAX_SQUARE_POINTS:
         size = f"{width_points:,.0f} by {height_points:,.0f} points"
         raise Refusal(f"this page is {size}, and the limit is {_MAX_SQUARE_POINTS:,} square points: scale it down")
-    scale = min(max(LONGEST_EDGE_PIXELS / long, _LEAST_STRIP_WIDTH_PIXELS / short), _MOST_STRIP_LENGTH_PIXELS / long)
+    scale = min(max(_LONGEST_EDGE_PIXELS / long, _LEAST_STRIP_WIDTH_PIXELS / short), _MOST_STRIP_LENGTH_PIXELS / long)
     return max(1, round(width_points * scale)), max(1, round(height_points * scale))
 
 
 if __name__ == "__main__":
-    sys.path += sys.argv[1:]
     for inherited in (signal.SIGPROF, signal.SIGCHLD):  # Ray's processes ignore some signals, and so would we.
         signal.signal(inherited, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     with contextlib.suppress(EOFError, BrokenPipeError):  # The parent has ended.
-        serve(sys.stdin.buffer, sys.stdout.buffer)
+        serve(BufferedReader(FileIO(0)), sys.stdout.buffer)

@@ -16,9 +16,14 @@ from PIL import Image
 from . import pdf_child
 
 # Processor time, so that a busy machine fails no page that an idle one draws.
-MAX_CPU_S = 15.0
+MAX_CPU_S = 10.0
 MAX_MEMORY_BYTES = 2 << 30  # besides the document itself
 _MAX_CHILDREN = 8
+_MAX_SLOW_PAGES_IN_A_ROW = 3  # or else a thousand such pages would hold up a job for hours
+
+
+class _TooSlow(ValueError):
+    pass
 
 
 class Pdf:
@@ -26,15 +31,24 @@ class Pdf:
 
     def __init__(self, data: bytes) -> None:
         self._data, self._token = data, object()  # Children know it by the token, which does not keep it alive.
+        self._slow_pages_in_a_row = 0
         weakref.finalize(self, _let_go, self._token).atexit = False
         with _child_for(self._token) as child:
             self.page_count = child.open(self._token, data)
 
     def draw(self, page: int) -> Image.Image:
+        if self._slow_pages_in_a_row >= _MAX_SLOW_PAGES_IN_A_ROW:
+            fault = f"{self._slow_pages_in_a_row} of its pages in a row took longer than the limit of {MAX_CPU_S:g} s"
+            raise ValueError(f"{fault}, so this one was not tried: ask for it without them")
         with _child_for(self._token) as child:
             if child.holds is not self._token:
                 child.open(self._token, self._data)
-            size, pixels = child.ask("drawing this page", f"draw {page} {MAX_CPU_S}")
+            try:
+                size, pixels = child.ask("drawing this page", f"draw {page} {MAX_CPU_S}")
+            except _TooSlow:
+                self._slow_pages_in_a_row += 1
+                raise
+        self._slow_pages_in_a_row = 0
         width, height = map(int, size.split())
         return Image.frombytes("RGB", (width, height), pixels, "raw", "BGR")
 
@@ -67,12 +81,12 @@ class _Child:
             self.end()
             if status >= 0 or -status in (signal.SIGKILL, signal.SIGTERM):
                 raise OSError(f"the process that draws PDFs ended with status {status}") from None
-            raise ValueError(_why_ended(doing, status)) from None
+            raise _why_ended(doing, status) from None
         except BaseException:  # After an interrupt, its next reply would answer the wrong question.
             self.end()
             raise
         if verb in ("refused", "ended"):
-            raise ValueError(rest if verb == "refused" else _why_ended(doing, int(rest)))
+            raise ValueError(rest) if verb == "refused" else _why_ended(doing, int(rest))
         return rest, payload
 
     def end_if_dead(self) -> None:
@@ -89,15 +103,20 @@ class _Child:
 
 def _start() -> subprocess.Popen[bytes]:
     """It ends when its input does. In a session of its own, a Ctrl-C that is meant for a notebook's cell misses it."""
-    command = [sys.executable, "-I", "-S", pdf_child.__file__, *filter(os.path.isabs, map(str, sys.path))]
-    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", pdf_child.__name__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, map(str, sys.path)))},
+        start_new_session=True,
+    )
 
 
-def _why_ended(doing: str, status: int) -> str:
+def _why_ended(doing: str, status: int) -> ValueError:
     if status == -signal.SIGPROF:
-        return f"{doing} takes longer than the limit of {MAX_CPU_S:g} s"
+        return _TooSlow(f"{doing} takes longer than the limit of {MAX_CPU_S:g} s")
     # pdfium stops itself in the same way for both.
-    return f"{doing} needs more memory than the limit of {MAX_MEMORY_BYTES >> 20} MiB, or the file is damaged"
+    return ValueError(f"{doing} needs more memory than the limit of {MAX_MEMORY_BYTES >> 20} MiB, or it is damaged")
 
 
 _children: list[_Child] = []  # the least recently used first

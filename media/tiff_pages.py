@@ -5,10 +5,11 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from PIL import Image, UnidentifiedImageError
+from PIL import Image
 
 from ..configs.errors import RequestError
-from .pictures import MAX_PIXELS, picture_bytes
+from .camera_raw import is_camera_raw
+from .pictures import MAX_PIXELS, Picture, picture_bytes
 
 
 class _Form(NamedTuple):
@@ -41,22 +42,26 @@ class Tiff:
         """It counts no further than one past `max_pages`."""
         self._data, self._form = data, _FORMS[data[:4]]
         self._directories = list(self._find_pages(max_pages + 1))
-        self.page_count = max(1, len(self._directories))
+        # Camera RAW has directories for its previews, and is refused as one picture.
+        self.page_count = 1 if is_camera_raw(io.BytesIO(data)) else max(1, len(self._directories))
 
     def draw(self, page: int) -> Image.Image:
         """Pillow's own `seek` walks the file from its start, and keeps some of what it met on the way."""
         form = self._form
-        link = struct.pack(form.order + form.offset, self._directories[page - 1])
+        header = self._data[: form.first_link_at] + struct.pack(form.order + form.offset, self._directories[page - 1])
         try:
-            picture = Image.open(_Relinked(self._data, self._data[: form.first_link_at] + link), formats=["TIFF"])
+            picture = Image.open(_Relinked(self._data, header), formats=["TIFF"])
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
         except Image.DecompressionBombError:
             raise ValueError(f"it has more pixels than the limit of {MAX_PIXELS:,}: scale it down") from None
-        except (UnidentifiedImageError, OSError, OverflowError):
+        except Exception:  # damaged files make Pillow raise nearly anything
             raise ValueError("this page is damaged, cut off, or of a kind of TIFF that is not read") from None
         try:
-            return Image.open(io.BytesIO(picture_bytes(picture, "it")))
+            drawn = Image.open(io.BytesIO(picture_bytes(picture, "it")))
+            if drawn.getcolors(1):  # Pillow leaves a page blank if libtiff refuses it, unless it truly is the first.
+                return next(Picture(header + self._data[len(header) :], "it").frames())
+            return drawn
         except RequestError as error:
             raise ValueError(error.message.removeprefix("cannot read it: ")) from None
 

@@ -14,7 +14,7 @@ from ..engine.tasks import Prompt, Span
 from ..media.items import open_item
 from ..media.limits import MAX_MEDIA_BYTES
 from ..media.pages import Shown, shown_by
-from ..media.reader import MediaReader, media_name
+from ..media.reader import Lease, MediaReader, media_name
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
@@ -71,6 +71,8 @@ class PromptBuilder:
             item, shown = self.read_item(part, body, reader)
             items.append(item)
             media[item.digest] = shown
+            if sum(len(file.data) for file in {shown.lease.content for shown in media.values()}) > MAX_MEDIA_BYTES:
+                media[item.digest] = shown._replace(lease=Lease(shown.content))  # Its page is all that it needs.
             if sum(len(shown.content.data) for shown in media.values()) > MAX_MEDIA_BYTES:
                 raise RequestError(f"its media pass the limit of {MAX_MEDIA_BYTES >> 20} MiB", 413, "too_large")
             self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
