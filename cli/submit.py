@@ -4,14 +4,14 @@ import contextlib
 import json
 import tempfile
 import time
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from blake3 import blake3
+from cachetools import LRUCache
 
-from ..configs.errors import SetupError
-from ..media.reader import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local
+from ..configs.errors import RequestError, SetupError
+from ..media.reader import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local, upload_url
 from ..pipeline.batch import Batch
 from ..pipeline.batch_input import parse_line
 from ..pipeline.bodies import CHAT_URL, MEDIA_FIELDS
@@ -56,11 +56,19 @@ def batch_note(output_path: Path) -> Path:
 
 def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
     """The input with local media replaced by uploads, and each line under its own number. Returns its hash."""
-    reader, hasher, written = MediaReader(ALLOW_ALL, batch.input_path.absolute().parent), blake3(), 0
+    reader, hasher, written = MediaReader(ALLOW_ALL, batch.input_path.absolute().parent).for_job(), blake3(), 0
+    file_ids: LRUCache[str, str] = LRUCache(1 << 18)  # of the documents that were sent
 
-    @lru_cache(maxsize=1 << 18)
     def uploaded(url: str) -> str:
-        return Upload.read(url, reader).send(remote)
+        try:
+            document, page = reader.locate(url)
+        except RequestError:  # its line will fail on the server
+            return Upload.read(url, reader).send(remote)
+        if document not in file_ids:
+            upload = Upload.read(url, reader)
+            upload.send(remote)
+            file_ids[document] = upload.file_id
+        return upload_url(file_ids[document], document if page else url, page)
 
     for number, raw in batch.raw_lines():
         line = parse_line(raw)

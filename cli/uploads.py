@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from ..configs.errors import RequestError
-from ..media.reader import MediaReader
+from ..media.addresses import split_page
+from ..media.reader import MediaReader, upload_url
 from .remote import NotFound, Remote
 
 _SAFE_LIFETIME_S = 24 * 3600  # An upload with less left is sent again.
@@ -20,21 +21,25 @@ class Upload:
     file_id: str
     data: bytes | None
     fault: str | None = None  # why it has no data
+    page: int | None = None  # that the URL names; `data` is the whole document
 
     @classmethod
     def read(cls, url: str, reader: MediaReader) -> Self:
         try:
-            content = reader.lease(url).content
+            lease = reader.lease(url)
         except RequestError as error:
             # No file has this id, so a request then fails on the server, under the file's name.
             return cls(url, "file-0", None, error.message)
-        return cls(url, f"file-{content.checksum}", content.data)
+        return cls(url, f"file-{lease.content.checksum}", lease.content.data, page=lease.page)
 
     def send(self, remote: Remote) -> str:
         """Unless the server has it already. Returns the URL by which a request names it there."""
-        if self.data is not None and not self._is_on(remote):
-            remote.upload(io.BytesIO(self.data), Path(self.url).name, "vision")
-        return f"{self.file_id}#{self.url}"
+        if self.data is None:
+            return f"{self.file_id}#{self.url}"
+        name = split_page(self.url)[0] if self.page else self.url
+        if not self._is_on(remote):
+            remote.upload(io.BytesIO(self.data), Path(name).name, "vision")
+        return upload_url(self.file_id, name, self.page)
 
     def _is_on(self, remote: Remote) -> bool:
         with contextlib.suppress(NotFound):

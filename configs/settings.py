@@ -44,6 +44,13 @@ def is_int8(precision: Precision) -> bool:
     return precision.startswith("int8")
 
 
+def _bucket_prefix(url: str) -> str:
+    parts = url.removesuffix("/").split("/")[2:]
+    if not re.fullmatch(r"(?i:s3|gs|az)://[\w$.-]+(/[^\x00-\x1f]*)?", url) or {"", ".", ".."} & {*parts}:
+        raise ValueError("write it as s3://BUCKET/FOLDER, gs://... or az://..., without a doubled slash, . or ..")
+    return url
+
+
 class Precisions(NamedTuple):
     """What `precision` comes to on the devices in use."""
 
@@ -106,6 +113,7 @@ class Settings(BaseSettings):
     state_dir: UserPath = Field(Path("~/.local/state/prefill-pool"), validate_default=True)
     media_folders: tuple[UserPath, ...] = ()
     media_hosts: tuple[Annotated[str, AfterValidator(str.lower)], ...] = ()
+    media_prefixes: tuple[Annotated[str, AfterValidator(_bucket_prefix)], ...] = ()
     max_request_bytes: ByteSize = ByteSize(64 * MIB)
     max_upload_bytes: ByteSize = ByteSize(8192 * MIB)
     body_timeout_s: PositiveFloat = 30

@@ -1,7 +1,17 @@
 """How a URL names an object in a bucket, a member of an archive, or a page of a document."""
 
+import re
+from itertools import islice
+from urllib.parse import unquote
+
 BUCKET_SCHEMES = ("s3://", "gs://", "az://")
 ARCHIVE_ENDINGS = (".zip", ".tar")
+
+_MEMBER_MARK = re.compile("#member=")
+_MAX_MEMBER_MARKS = 4  # that are tried as the end of an archive's name
+_BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]{0,254}")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_SIGNED_QUERY = re.compile(r"\?(?=(?:[^#?]*&)?(?:x-amz-|x-goog-|sig=|signature=|awsaccesskeyid=))[^#]*", re.IGNORECASE)
 
 
 def is_bucket(url: str) -> bool:
@@ -14,3 +24,53 @@ def member_url(archive_url: str, member: str) -> str:
 
 def page_url(document_url: str, page: int) -> str:
     return f"{document_url}#page={page}"
+
+
+def split_page(url: str) -> tuple[str, str | None]:
+    """The document, and what stands for its page. This goes by the text alone: a file may really be so named."""
+    mark = url.rfind("#")
+    return (url[:mark], url[mark + 6 :]) if mark >= 0 and url.startswith("#page=", mark) else (url, None)
+
+
+def page_number(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,9}", text) or not int(text):
+        raise ValueError(f"#page= takes one page's number, from 1, and not {text[:20]!r}")
+    return int(text)
+
+
+def member_splits(url: str) -> list[tuple[str, str]]:
+    """Each way to read the URL as an archive and its member, with the shortest archive first."""
+    return [(url[: mark.start()], url[mark.end() :]) for mark in islice(_MEMBER_MARK.finditer(url), _MAX_MEMBER_MARKS)]
+
+
+def local_path(url: str) -> str:
+    if url[:5].lower() != "file:":
+        return url
+    return unquote(url[5:].removeprefix("//").removeprefix("localhost"), errors="surrogateescape")
+
+
+def split_bucket(url: str) -> tuple[str, str]:
+    """As ("s3://bucket", "its/key"), without a slash at the end. A key is literal: nothing in it is an escape."""
+    bucket, _, key = url[5:].partition("/")
+    if not is_bucket(url):
+        raise ValueError("it does not start with s3://, gs:// or az://")
+    if not _BUCKET.fullmatch(bucket):
+        raise ValueError("it names no bucket: write s3://BUCKET/KEY, and give credentials in the environment")
+    if key and {"", ".", ".."} & {*key.removesuffix("/").split("/")}:
+        raise ValueError("a key with a doubled slash, or with . or .. as a folder, is not supported")
+    if _CONTROL_CHARACTER.search(key):
+        raise ValueError("a key must be UTF-8 without control characters")
+    return url[:5].lower() + bucket, key.removesuffix("/")
+
+
+def is_under(url: str, prefix_url: str) -> bool:
+    (bucket, key), (prefix_bucket, prefix) = split_bucket(url), split_bucket(prefix_url)
+    return bucket == prefix_bucket and (not prefix or f"{key}/".startswith(f"{prefix}/"))
+
+
+def without_secrets(bucket_url: str) -> str:
+    """No password or signature belongs in a bucket's URL, but people paste them there."""
+    scheme, rest = bucket_url[:5], bucket_url[5:2000]
+    if {":", "@"} & {*rest.partition("/")[0]}:
+        rest = rest.rpartition("@")[2]  # a secret key may hold a slash
+    return scheme + _SIGNED_QUERY.sub("", rest)

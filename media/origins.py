@@ -1,4 +1,4 @@
-"""The files and URLs that requests are using, each with what was last read from it.
+"""The files, URLs and members that requests are using, each with what was last read from it.
 
 A read serves a request only if it began after that request was made, or if its origin shows that nothing has changed.
 An origin is forgotten as soon as nothing refers to it.
@@ -10,17 +10,22 @@ import os
 import stat
 import threading
 import time
+from collections.abc import Callable, Hashable
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 from weakref import WeakValueDictionary
 
 from ..cache.file_identity import file_identity, is_settled
 from ..configs.errors import RequestError
+from . import buckets
+from .archive_index import ArchiveIndex
+from .archives import Archive, archive_key, read_member
 from .content import Content, content_of
 from .limits import check_size
 
-if TYPE_CHECKING:
-    from .downloads import Version
+# Given the version that is held, it returns newer bytes and their version, or None if there are none.
+Fetch = Callable[[Any], tuple[bytes, Any] | None]
 
 
 class FileOrigin:
@@ -43,41 +48,59 @@ class FileOrigin:
             return self._content
 
 
-class WebOrigin:
-    def __init__(self, url: str, allowed_hosts: tuple[str, ...] | None) -> None:
-        self._url, self._allowed_hosts, self._lock = url, allowed_hosts, threading.Lock()
+class RemoteOrigin:
+    """A web server's URL, or an object in a bucket."""
+
+    def __init__(self, fetch: Fetch) -> None:
+        self._fetch, self._lock = fetch, threading.Lock()
         self._content: Content | None = None
-        self._version: Version | None = None
+        self._version: object = None
         self._began_s = -math.inf
         self._failure: Exception | None = None
         self._failed_s = -math.inf
 
-    def read(self, asked_at_s: float, name: str) -> Content:
+    def read(self, asked_at_s: float) -> Content:
         waiting_since_s = time.monotonic()
         with self._lock:
             if not (self._content and asked_at_s < self._began_s):
                 if self._failure and waiting_since_s < self._failed_s:  # or else each would sit out its own timeouts
                     raise copy.copy(self._failure)
-                self._download(name)
+                self._download()
             assert self._content
             return self._content
 
-    def _download(self, name: str) -> None:
-        from .downloads import download  # its HTTP client is slow to import
-
+    def _download(self) -> None:
         began_s = time.monotonic()
         try:
-            changed = download(self._url, name, self._allowed_hosts, self._version)
+            changed = self._fetch(self._version)
         except (ValueError, RequestError) as error:
             self._failure, self._failed_s = copy.copy(error), time.monotonic()  # without the traceback's bytes
             raise
         if changed:
-            self._content, self._version = content_of(changed.data), changed.version
+            self._content, self._version = content_of(changed[0]), changed[1]
         self._began_s = began_s
 
 
+class MemberOrigin:
+    def __init__(self, name: str) -> None:
+        self._name, self._lock = name, threading.Lock()
+        self._content: Content | None = None
+        self._index: ArchiveIndex | None = None
+
+    def read(self, archive: Archive, asked_at_s: float) -> Content:
+        """It is given its archive each time, so that it keeps no downloaded one in memory."""
+        with self._lock:
+            if changed := read_member(archive, self._name, asked_at_s, self._index):
+                self._content, self._index = content_of(changed[0]), changed[1]
+            assert self._content
+            return self._content
+
+
+Origin = FileOrigin | RemoteOrigin | MemberOrigin
+
 _files: WeakValueDictionary[Path, FileOrigin] = WeakValueDictionary()
-_urls: WeakValueDictionary[tuple[str, tuple[str, ...] | None], WebOrigin] = WeakValueDictionary()
+_urls: WeakValueDictionary[tuple[str, tuple[str, ...] | None], RemoteOrigin] = WeakValueDictionary()
+_members: WeakValueDictionary[tuple[Hashable, str], MemberOrigin] = WeakValueDictionary()
 _lock = threading.Lock()
 
 
@@ -86,7 +109,19 @@ def file_origin(path: Path) -> FileOrigin:
         return _files.setdefault(path, FileOrigin(path))
 
 
-def web_origin(url: str, allowed_hosts: tuple[str, ...] | None) -> WebOrigin:
+def web_origin(url: str, name: str, allowed_hosts: tuple[str, ...] | None) -> RemoteOrigin:
     """Readers with other rules share no download, since a redirect may lead where only one of them may go."""
+    from .downloads import download  # its HTTP client is slow to import
+
     with _lock:
-        return _urls.setdefault((url, allowed_hosts), WebOrigin(url, allowed_hosts))
+        return _urls.setdefault((url, allowed_hosts), RemoteOrigin(partial(download, url, name, allowed_hosts)))
+
+
+def object_origin(url: str) -> RemoteOrigin:
+    with _lock:
+        return _urls.setdefault((url, None), RemoteOrigin(partial(buckets.fetch, url)))
+
+
+def member_origin(archive: Archive, name: str) -> MemberOrigin:
+    with _lock:
+        return _members.setdefault((archive_key(archive), name), MemberOrigin(name))

@@ -4,15 +4,28 @@ import base64
 import re
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import unquote, unquote_to_bytes
 
 from ..configs.errors import RequestError
+from .addresses import (
+    is_bucket,
+    is_under,
+    local_path,
+    member_splits,
+    page_number,
+    page_url,
+    split_page,
+    without_secrets,
+)
+from .archives import Archive, has_member
+from .buckets import StorageError, is_object
 from .content import Content, content_of
-from .origins import FileOrigin, WebOrigin, file_origin, web_origin
+from .origins import FileOrigin, Origin, RemoteOrigin, file_origin, member_origin, object_origin, web_origin
 
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
 
@@ -29,32 +42,45 @@ class Unreadable(RequestError):
 
 @dataclass(frozen=True)
 class MediaPolicy:
-    """Which files and hosts a request may name. None allows all."""
+    """Which files, hosts and objects a request may name. None allows all."""
 
     folders: tuple[Path, ...] | None
     hosts: tuple[str, ...] | None
     uploads: Path | None = None  # where a URL like `file-1a2b#its name` is found
+    prefixes: tuple[str, ...] | None = ()  # of buckets
 
 
-ALLOW_ALL = MediaPolicy(folders=None, hosts=None)
+ALLOW_ALL = MediaPolicy(folders=None, hosts=None, prefixes=None)
 
 
 def media_name(url: str) -> str:
     """Fit for a message: short, and without a URL's password or signature."""
     if not is_local(url.lstrip()):
-        url = url.strip()
+        url = url.lstrip() if is_bucket(url.lstrip()) else url.strip()
     if _scheme(url) == "data":
         return "a data: URL"
-    if _scheme(url) in ("http", "https"):
+    url, page = split_page(url)
+    file_id, _, name = url.partition("#")
+    if name and UPLOAD_ID.fullmatch(file_id):
+        url = name[:-1] if name.endswith("#") and split_page(name[:-1])[1] is not None else name
+    elif is_bucket(url):
+        url = without_secrets(url)
+    elif not is_local(url):
+        url, mark, member = url.partition("#member=")
         scheme, _, rest = url.partition("?")[0].partition("//")
         host, slash, path = rest.partition("/")
-        url = f"{scheme}//{host.rpartition('@')[2]}{slash}{path}"
-    file_id, _, name = url.partition("#")
-    return (name if name and UPLOAD_ID.fullmatch(file_id) else url)[:300]
+        url = f"{scheme}//{host.rpartition('@')[2]}{slash}{path}{mark}{member}"
+    return url[:300] + ("" if page is None else f"#page={page[:100]}")
+
+
+def upload_url(file_id: str, name: str, page: int | None) -> str:
+    """A last # keeps a name that ends like a page from being read as one."""
+    url = f"{file_id}#{name}"
+    return page_url(url, page) if page else url + "#" * (split_page(url)[1] is not None)
 
 
 def is_local(url: str) -> bool:
-    return _scheme(url) not in ("data", "http", "https")
+    return _scheme(url) not in ("data", "http", "https") and not is_bucket(url)
 
 
 def _scheme(url: str) -> str:
@@ -66,28 +92,35 @@ class Lease(NamedTuple):
     """While one is kept, other requests for its file or URL share its content."""
 
     content: Content
-    origin: FileOrigin | WebOrigin | None = None
+    origin: Origin | None = None
     page: int | None = None  # that the URL names, from 1; `content` is the whole document all the same
 
 
-class _Job:
-    """Lines that were all asked for at one time. Those about one item come together, so the latest leases are kept."""
+class _Recent:
+    """The latest leases, kept so that the next lines about the same item need not read it again."""
 
     def __init__(self) -> None:
-        self.asked_at_s = time.monotonic()
-        self._recent: dict[object, Lease] = {}  # by origin, the oldest first
+        self._leases: dict[object, Lease] = {}  # by origin, the oldest first
         self._lock = threading.Lock()
 
     def keep(self, lease: Lease) -> None:
         with self._lock:
-            self._recent.pop(lease.origin, None)
-            self._recent[lease.origin] = lease
-            while len(self._recent) > 2 and self._holds_too_much():  # two of any size, for lines that compare them
-                del self._recent[next(iter(self._recent))]
+            self._leases.pop(lease.origin, None)
+            self._leases[lease.origin] = lease
+            while len(self._leases) > 2 and self._holds_too_much():  # two of any size, for lines that compare them
+                del self._leases[next(iter(self._leases))]
 
     def _holds_too_much(self) -> bool:
-        held_bytes = sum(len(lease.content.data) for lease in self._recent.values())
-        return len(self._recent) > _RECENT_ITEMS or held_bytes > _RECENT_BYTES
+        held_bytes = sum(len(lease.content.data) for lease in self._leases.values())
+        return len(self._leases) > _RECENT_ITEMS or held_bytes > _RECENT_BYTES
+
+
+class _Job:
+    """Lines that were all asked for at one time. Those about one item come together."""
+
+    def __init__(self) -> None:
+        self.asked_at_s = time.monotonic()
+        self.items, self.web_archives = _Recent(), _Recent()
 
 
 @dataclass(frozen=True)
@@ -105,62 +138,132 @@ class MediaReader:
         return self.lease(url).content.data
 
     def lease(self, url: str) -> Lease:
+        # Once begun, a lease is a job of its own, so that it looks at an archive once.
+        job = self.job or _Job()
+        document, page = self._locate(url, job)
+        if document in self.held:
+            return Lease(self.held[document], page=page)
+        with self._explaining(document):
+            lease = self._lease_document(document, job)
+        job.items.keep(lease)
+        return lease._replace(page=page)
+
+    def locate(self, url: str) -> tuple[str, int | None]:
+        """The URL of the whole document, and the page of it that is named."""
+        return self._locate(url, self.job or _Job())
+
+    def _locate(self, url: str, job: _Job) -> tuple[str, int | None]:
+        """Whatever is really so named wins, over stray spaces and over a page."""
         if url in self.held:
-            return Lease(self.held[url])
-        url = self._without_stray_spaces(url)
+            return url, None
+        bare = url.lstrip() if _scheme(url.lstrip()) == "data" else url.strip()  # the end of inline data is data
+        with self._explaining(bare):
+            if bare != url and self._exists(url, job):
+                return url, None
+            document, page = split_page(bare)
+            if page is None or self._exists(bare, job):
+                return bare, None
         try:
-            lease = self._lease(url, self.job.asked_at_s if self.job else time.monotonic())
-        except RequestError as error:
-            raise Unreadable(*error.args) from None
+            return document, page_number(page.strip())
+        except ValueError as error:
+            raise RequestError(f"cannot read {media_name(document)}: {error}", code="media_error") from None
+
+    @contextmanager
+    def _explaining(self, url: str) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:  # a missing object is the request's fault, as a missing file is
+            raise Unreadable(error.message, 400 if error.status == 404 else error.status, error.code) from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
-            if is_local(url) and not self._names_file(url):
+            if is_local(url) and not self._is_stored(url):
                 cause = _misspelling(url) or cause
             kind = RequestError if _scheme(url) == "data" else Unreadable
             raise kind(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
-        if self.job:
-            self.job.keep(lease)
-        return lease
 
-    def _without_stray_spaces(self, url: str) -> str:
-        """A file that is really so named wins, and the end of inline data is data."""
-        bare = url.lstrip() if _scheme(url.lstrip()) == "data" else url.strip()
-        return url if bare == url or (is_local(url) and self._names_file(url)) else bare
+    def _lease_document(self, url: str, job: _Job) -> Lease:
+        if _scheme(url) == "data":
+            return Lease(content_of(_read_inline(url)))
+        if not (found := self._find_member(url, job)):
+            return self._lease_whole(url, job)
+        member = member_origin(*found)
+        return Lease(member.read(found[0], job.asked_at_s), member)
 
-    def _names_file(self, url: str) -> bool:
+    def _lease_whole(self, url: str, job: _Job) -> Lease:
+        origin: FileOrigin | RemoteOrigin
+        if is_bucket(url):
+            origin = object_origin(self._allowed_object(url))
+        elif is_local(url):
+            origin = file_origin(self._allowed_path(url))
+        else:
+            origin = web_origin(url, media_name(url), self.policy.hosts)
+        return Lease(origin.read(job.asked_at_s), origin)
+
+    def _find_member(self, url: str, job: _Job) -> tuple[Archive, str] | None:
+        """None unless the URL names a member. After an upload's id stands only a name to show."""
+        splits = [] if _scheme(url) == "data" or self._upload(url) else member_splits(url)
+        if not splits or self._is_stored(url):
+            return None
+        archive_url, name = next((split for split in splits[:0:-1] if self._is_stored(split[0])), splits[0])
+        archive: Archive
+        if is_bucket(url):
+            archive = self._allowed_object(archive_url)
+        elif is_local(url):
+            archive = self._allowed_path(archive_url)
+        else:
+            job.web_archives.keep(whole := self._lease_whole(archive_url, job))
+            archive = whole.content
+        if "%" in name and _scheme(url) in ("file", "http", "https") and not has_member(archive, name, job.asked_at_s):
+            name = unquote(name, errors="surrogateescape")  # such URLs are often written with escapes
+        return archive, name
+
+    def _exists(self, url: str, job: _Job) -> bool:
+        """Whether a file, an object or a member has just this name."""
+        if self._is_stored(url):
+            return True
+        found = self._find_member(url, job)
+        return found is not None and has_member(*found, job.asked_at_s)
+
+    def _is_stored(self, url: str) -> bool:
+        """What the policy or the store hides counts as absent."""
         try:
-            return self._allowed_path(url).exists()
+            if is_bucket(url):
+                return is_object(self._allowed_object(url))
+            if not is_local(url) or self._upload(url):
+                return False
+            # As it is written, too: resolving `x.tar#member=a/../b.jpg` would lead to a b.jpg beside the archive.
+            return self._allowed_path(url).exists() and (self.base / local_path(url)).exists()
+        except StorageError as error:
+            if error.status == 502:
+                raise
         except (OSError, ValueError):
-            return False
+            pass
+        return False
 
-    def _lease(self, url: str, asked_at_s: float) -> Lease:
-        match _scheme(url):
-            case "data":
-                return Lease(content_of(_read_inline(url)))
-            case "http" | "https":
-                site = web_origin(url, self.policy.hosts)
-                return Lease(site.read(asked_at_s, media_name(url)), site)
-            case _:
-                file = file_origin(self._allowed_path(url))
-                return Lease(file.read(asked_at_s), file)
+    def _upload(self, url: str) -> Path | None:
+        file_id = url[:100].partition("#")[0]
+        return self.policy.uploads / file_id if self.policy.uploads and UPLOAD_ID.fullmatch(file_id) else None
 
     def _allowed_path(self, url: str) -> Path:
-        if self.policy.uploads and UPLOAD_ID.fullmatch(file_id := url[:100].partition("#")[0]):
-            return self.policy.uploads / file_id
-        if _scheme(url) == "file":
-            url = unquote(url[5:].removeprefix("//").removeprefix("localhost"), errors="surrogateescape")
-        path = self.base / url
+        if upload := self._upload(url):
+            return upload
+        path = self.base / local_path(url)
         if self.policy.folders is not None:
             path = path.resolve()
             if not any(path.is_relative_to(folder.resolve()) for folder in self.policy.folders):
                 raise ValueError("the setting media_folders does not allow its folder")
         return path
 
+    def _allowed_object(self, url: str) -> str:
+        if self.policy.prefixes is not None and not any(is_under(url, prefix) for prefix in self.policy.prefixes):
+            raise ValueError("the setting media_prefixes does not allow it")
+        return url
+
 
 def _misspelling(url: str) -> str | None:
     """What is wrong with a URL that was taken for a path, but cannot have been meant as one."""
     if scheme := _ANY_SCHEME.match(url):
-        return f"the scheme {scheme[0]} is not read: use data:, http:, https:, file: or a path"
+        return f"the scheme {scheme[0]} is not read: use data:, http:, https:, s3:, gs:, az:, file: or a path"
     if _BARE_BASE64.fullmatch(url[:1000]):
         return "it looks like bare base64: put data:;base64, in front of it"
     return None

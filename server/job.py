@@ -26,7 +26,7 @@ class JobStopped(SetupError):
 
 def server_reader(settings: Settings, uploads: Path) -> MediaReader:
     """For requests from outside: only uploads, and what the settings allow."""
-    policy = MediaPolicy(settings.media_folders, settings.media_hosts, uploads=uploads)
+    policy = MediaPolicy(settings.media_folders, settings.media_hosts, uploads, settings.media_prefixes)
     return MediaReader(policy, base=next(iter(settings.media_folders), Path("/")))
 
 

@@ -106,11 +106,11 @@ def test_stray_spaces_are_ignored_unless_a_file_is_so_named(tmp_path, site):
 @pytest.mark.parametrize(
     "url, cause",
     [
-        ("s3://bucket/a.png", "the scheme s3: is not read"),
+        ("ftp://host/a.png", "the scheme ftp: is not read"),
         (base64.b64encode(b"\x89PNG\r\n" + DATA).decode(), "put data:"),
         (base64.b64encode(b"\xff\xd8\xff" + DATA * 99).decode(), "put data:"),
     ],
-    ids=["s3", "PNG", "JPEG"],
+    ids=["ftp", "PNG", "JPEG"],
 )
 def test_what_was_not_meant_as_a_path_is_told_how_to_be_spelt(tmp_path, policy, url, cause):
     with pytest.raises(RequestError, match=cause):

@@ -1,0 +1,176 @@
+"""Members of zip and tar archives, read where they lie: on a disk, in a bucket or in memory.
+
+An index follows the rule of origins.py. It serves a request only if it was begun after that request was made, or if the
+archive shows that nothing has changed.
+"""
+
+import math
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
+
+from ..cache.file_identity import file_identity, is_settled
+from . import buckets
+from .addresses import is_bucket, local_path
+from .archive_index import ArchiveIndex
+from .content import Content
+from .limits import check_size
+from .members import Damaged, HardLink, Member, Snapshot, plain_name
+from .stores import Changed, failing_as
+from .tars import is_tar, tar_members
+from .zips import read_zip_member, zip_members
+
+T = TypeVar("T")
+Archive = Path | str | Content  # a file, an object's URL, or what was downloaded
+
+_ATTEMPTS = 3
+_BUCKET_AHEAD_BYTES = 4 << 20
+_KEPT_ENTRIES = 10_000_000  # of all indexes together, on disk
+_ENTRIES_PER_ARCHIVE = 200  # that an index counts for at least, since each takes some memory
+_COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28\xb5\x2f\xfd": "Zstandard"}
+
+
+class _Known(NamedTuple):
+    members: ArchiveIndex
+    version: Hashable
+    checked_s: float  # when the archive was last seen to be at that version
+    serves_before_s: float  # requests made earlier than this, while the version holds
+
+
+class _Opened(NamedTuple):
+    snapshot: Snapshot
+    version: Hashable
+    checked_s: float
+    is_settled: bool = True  # whether any later change would show in the version
+
+
+_known: LRUCache[Hashable, _Known] = LRUCache(
+    _KEPT_ENTRIES, lambda known: min(max(known.members.entries, _ENTRIES_PER_ARCHIVE), _KEPT_ENTRIES // 4)
+)
+_indexing: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
+_lock = threading.Lock()
+
+
+def member_names(archive_url: str) -> Iterator[str]:
+    """Its regular files, in its order and each name once. The URL may be a path, a file: URL or an object's.
+
+    Raises StorageError. Where the archive is cut or damaged, the names that it still shows come first.
+    """
+    with failing_as("read", archive_url):
+        archive = archive_url if is_bucket(archive_url) else Path(local_path(archive_url)).absolute()
+        index = _using(archive, time.monotonic(), lambda index, _: index)
+        yield from index.file_names()
+        if index.fault:
+            raise Damaged(index.fault)
+
+
+def has_member(archive: Archive, name: str, asked_at_s: float) -> bool:
+    return _using(archive, asked_at_s, lambda index, _: index.find(plain_name(name)) is not None)
+
+
+def read_member(
+    archive: Archive, name: str, asked_at_s: float, held: ArchiveIndex | None
+) -> tuple[bytes, ArchiveIndex] | None:
+    """Its bytes, and the index that led to them. None if the index that is `held` is still the latest."""
+
+    def read(index: ArchiveIndex, snapshot: Snapshot) -> tuple[bytes, ArchiveIndex] | None:
+        if index is held:
+            return None
+        if not (member := index.find(plain_name(name))):
+            raise ValueError(index.fault or "the archive has no such member")
+        if member.fault or not member.is_file:
+            raise ValueError(member.fault or "it is a folder, a symbolic link or a device, not a file")
+        if member.method is not None:
+            return read_zip_member(snapshot, member), index
+        check_size(member.size_bytes)
+        return snapshot.read(member.offset, member.size_bytes), index
+
+    return _using(archive, asked_at_s, read)
+
+
+def archive_key(archive: Archive) -> Hashable:
+    return ("bytes", archive.checksum) if isinstance(archive, Content) else archive
+
+
+def _using(archive: Archive, asked_at_s: float, use: Callable[[ArchiveIndex, Snapshot], T]) -> T:
+    """Gives `use` an index and bytes of the same version, and starts again if the archive changes meanwhile."""
+    for _ in range(_ATTEMPTS):
+        with suppress(Changed), _open(archive, asked_at_s) as opened:
+            return use(_index(archive_key(archive), opened, asked_at_s), opened.snapshot)
+        asked_at_s = time.monotonic()
+    raise Changed
+
+
+def _index(key: Hashable, opened: _Opened, asked_at_s: float) -> ArchiveIndex:
+    with _lock:
+        indexing = _indexing.setdefault(key, threading.Lock())
+    with indexing:
+        with _lock:
+            known = _known.get(key)
+        if known and known.version == opened.version and asked_at_s < known.serves_before_s:
+            known = known._replace(checked_s=max(known.checked_s, opened.checked_s))
+        else:
+            serves_before_s = math.inf if opened.is_settled else time.monotonic()
+            known = _Known(ArchiveIndex(_members(opened.snapshot)), opened.version, opened.checked_s, serves_before_s)
+        with _lock:
+            _known[key] = known
+        return known.members
+
+
+def _members(snapshot: Snapshot) -> Iterator[Member | HardLink]:
+    first_block = snapshot.scan(0, 512)
+    if is_tar(first_block):
+        yield from tar_members(snapshot)
+    elif compression := next((name for start, name in _COMPRESSIONS.items() if first_block.startswith(start)), None):
+        raise Damaged(
+            f"it is compressed as a whole with {compression}, so no member can be read without all before it:"
+            " decompress it to a plain .tar"
+        )
+    else:
+        yield from zip_members(snapshot)
+
+
+@contextmanager
+def _open(archive: Archive, asked_at_s: float) -> Iterator[_Opened]:
+    if isinstance(archive, Content):
+        data = archive.data
+        yield _Opened(Snapshot(len(data), lambda start, size: data[start : start + size]), None, math.inf)
+    elif isinstance(archive, str):
+        yield _open_object(archive, asked_at_s)
+    else:
+        if not stat.S_ISREG(archive.stat().st_mode):
+            raise ValueError("it is not a file")
+        with archive.open("rb", buffering=0) as file:
+            yield _open_file(file.fileno())
+
+
+def _open_object(url: str, asked_at_s: float) -> _Opened:
+    with _lock:
+        known = _known.get(url)
+    if known and isinstance(known.version, buckets.Version) and asked_at_s < known.checked_s:
+        checked_s, version = known.checked_s, known.version
+    else:
+        checked_s, version = time.monotonic(), buckets.stat(url)
+    snapshot = Snapshot(version.size_bytes, partial(buckets.read_range, url, version), _BUCKET_AHEAD_BYTES)
+    return _Opened(snapshot, version, checked_s, is_settled=version.etag is not None)
+
+
+def _open_file(descriptor: int) -> _Opened:
+    checked_s, checked_ns, status = time.monotonic(), time.time_ns(), os.fstat(descriptor)
+
+    def read(start: int, size_bytes: int) -> bytes:
+        data = os.pread(descriptor, size_bytes, start)
+        if len(data) < size_bytes or file_identity(os.fstat(descriptor)) != file_identity(status):
+            raise Changed
+        return data
+
+    return _Opened(Snapshot(status.st_size, read), file_identity(status), checked_s, is_settled(status, checked_ns))

@@ -1,0 +1,173 @@
+"""Calls to an object store: its client, how long it is waited for, and what is said when it fails.
+
+The client's own messages quote the endpoint and the store's answer, either of which may hold a secret. So they are only
+searched for a cause, and never passed on.
+"""
+
+import math
+import os
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from functools import lru_cache
+from typing import TYPE_CHECKING, TypeVar
+
+from ..configs.errors import RequestError
+from .addresses import is_bucket, split_bucket, without_secrets
+
+if TYPE_CHECKING:
+    from obstore.store import ObjectStore
+
+T = TypeVar("T")
+
+_PATIENCE_S = 60.0
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 3.0
+_SILENCE_TIMEOUT_S = 15.0
+_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
+_CREDENTIAL_SERVICES = ("/latest/api/token", "/computeMetadata/", "/metadata/identity/")
+
+
+class StorageError(RequestError):
+    """A bucket or an archive failed. The message names the URL and the cause, and holds no secret.
+
+    Its status is 404 where there is no such object, 502 where the store is away, and otherwise 400.
+    """
+
+
+class Changed(ValueError):
+    def __str__(self) -> str:
+        return "it changed while it was being read"
+
+
+class _Outage:
+    """Shared by all calls to a bucket, so that a dead store is waited for once, and not once for each line."""
+
+    def __init__(self) -> None:
+        self.began_s, self.seen_s, self.rests_until_s, self.cause = math.inf, -math.inf, -math.inf, ""
+
+    def note(self, tried_at_s: float, cause: str) -> None:
+        now_s = time.monotonic()
+        if tried_at_s - self.seen_s > _PATIENCE_S:  # nobody has asked for long, so this is another outage
+            self.began_s = tried_at_s
+        self.seen_s, self.cause = now_s, cause
+        if now_s - self.began_s > _PATIENCE_S:
+            # Each call now gets one attempt. Where even that is slow to fail, most calls are spared it.
+            self.rests_until_s = now_s + min(2 * (now_s - tried_at_s), _PATIENCE_S / 2)
+
+    def end(self) -> None:
+        self.seen_s = self.rests_until_s = -math.inf
+
+
+@contextmanager
+def failing_as(verb: str, url: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = f" ({error.filename})" if error.filename and is_bucket(url) else ""
+        raise _error(verb, url, f"{error.strerror or error}{place}") from None
+    except ValueError as error:
+        raise _error(verb, url, str(error)) from None
+
+
+def call(verb: str, url: str, action: "Callable[[ObjectStore, str], T]") -> T:
+    """Runs `action(store, key)` until it works or patience ends. Changed is the one other error that it raises."""
+    from obstore.exceptions import BaseError, PreconditionError
+
+    with failing_as(verb, url):
+        bucket, key = split_bucket(url)
+        variables = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_VARIABLES))
+        store, outage = _connect(bucket, verb == "write", variables)
+    asked_at_s, pause_s = time.monotonic(), _FIRST_PAUSE_S
+    if asked_at_s < outage.rests_until_s:
+        raise _error(verb, url, outage.cause, 502)
+    while True:
+        tried_at_s = time.monotonic()
+        try:
+            result = action(store, key)
+            outage.end()
+            return result
+        except (PreconditionError, Changed):
+            raise Changed from None
+        except (BaseError, OSError) as error:
+            cause, status = _diagnose(error, key)
+        except ValueError as error:
+            cause, status = _redacted(error, variables), 400
+        if status != 502:
+            outage.end()
+            raise _error(verb, url, cause, status)
+        outage.note(tried_at_s, cause)
+        if time.monotonic() - min(asked_at_s, outage.began_s) > _PATIENCE_S:
+            raise _error(verb, url, cause, status)
+        time.sleep(pause_s * random.uniform(0.5, 1))
+        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+
+
+@lru_cache(maxsize=64)
+def _connect(bucket: str, writes: bool, variables: tuple[tuple[str, str], ...]) -> "tuple[ObjectStore, _Outage]":
+    from obstore.exceptions import BaseError
+    from obstore.store import from_url
+
+    for name, value in variables:
+        # The client panics on such an endpoint, and prints it.
+        if re.fullmatch(r"AWS_ENDPOINT(_URL(_S3)?)?", name) and not re.fullmatch(r"https?://[^\s/?#]+[!-~]*", value):
+            raise ValueError(f"{name} must be a URL that starts with http:// or https://")
+    silence = timedelta(seconds=_SILENCE_TIMEOUT_S * (8 if writes else 1))  # a store is silent while a part is sent
+    try:
+        store = from_url(
+            bucket,
+            client_options={"allow_http": True, "read_timeout": silence, "timeout": timedelta(minutes=10)},
+            # Only the client can repeat one part of an upload. All else is repeated by `call`.
+            retry_config={"max_retries": 10 if writes else 0, "retry_timeout": timedelta(seconds=_PATIENCE_S / 4)},
+        )
+    except (BaseError, ValueError) as error:
+        raise ValueError(f"its store is not set up: {_redacted(error, variables)}") from None
+    return store, _Outage()
+
+
+def _diagnose(error: Exception, key: str) -> tuple[str, int]:
+    """The cause, and the status of its StorageError."""
+    text = str(error)
+    answered = re.search(r"status code: (\d{3})|status: (\d{3})", text)
+    status = int(answered[1] or answered[2]) if answered else None
+    code = named[1] if (named := re.search(r"<Code>([A-Za-z]{1,40})</Code>", text)) else ""
+    answer = f"{status} {code}".strip()
+    if code in ("NoSuchBucket", "ContainerNotFound"):
+        return "no such bucket", 404
+    if isinstance(error, FileNotFoundError) or status == 404:
+        return "no such key", 404
+    if status in (401, 403):
+        return f"access is denied ({answer}): check the credentials in the environment", 400
+    if status == 416:  # the object has become shorter
+        raise Changed from None
+    if status == 429 or code in ("SlowDown", "ServerBusy"):
+        return f"the store keeps throttling requests ({answer})", 502
+    if status:
+        return f"the store answered {answer}", 502 if status >= 500 or code == "RequestTimeout" else 400
+    if any(path in text and path not in key for path in _CREDENTIAL_SERVICES):
+        return "the environment has no credentials, and no cloud machine's role answers", 502
+    if "redirect without LOCATION" in text:
+        return "the bucket is in another region: set AWS_REGION", 400
+    if re.search("EmptySegment|BadSegment", text):
+        return "a key there has a doubled slash, a control character, or . or .. as a folder", 400
+    if "InvalidCertificate" in text:
+        return "the store's TLS certificate is not trusted", 400
+    if "HttpError" not in text and "HTTP error" not in text:
+        return "the store's answer makes no sense: check the endpoint", 400
+    known = re.search("connection refused|connection reset|timed ?out|dns error", text, re.IGNORECASE)
+    return "the store is unreachable" + (f" ({known[0].lower()})" if known else ""), 502
+
+
+def _redacted(error: Exception, variables: tuple[tuple[str, str], ...]) -> str:
+    """For a fault that was found before any request: its first line, with names in place of the variables' values."""
+    text = str(error)
+    for name, value in sorted(variables, key=lambda variable: -len(variable[1])):
+        text = text.replace(value, f"${name}") if len(value) > 3 else text
+    return re.sub(r'"[^"]*"', '"..."', text.partition("\n")[0])[:300]
+
+
+def _error(verb: str, url: str, cause: str, status: int = 400) -> StorageError:
+    name = without_secrets(url) if is_bucket(url) else url
+    return StorageError(f"cannot {verb} {name[:300]}: {cause}", status, "media_error")
