@@ -16,6 +16,7 @@ from ..configs.settings import load_settings
 from ..media.pages import PageRanges
 from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.batch import Batch
+from ..pipeline.batch_buckets import local_files
 from ..pipeline.bodies import CHAT_URL
 from ..pipeline.runner import OnProgress, Result
 from .session import Session
@@ -44,8 +45,8 @@ class Pool:
     def run(
         self, input: PathLike, output: PathLike, *, limit: int | None = None, on_progress: OnProgress | None = None
     ) -> Result:
-        """Answers a batch file, keeping whatever `output` already holds for it."""
-        with Batch(Path(input), Path(output)) as batch:
+        """Answers a batch file, keeping whatever `output` already holds for it. Either may be in a bucket."""
+        with local_files(input, output) as files, Batch(*files) as batch:
             return self._run(batch, limit, on_progress)
 
     def ask(
@@ -128,5 +129,5 @@ def run(
     **settings: Any,
 ) -> Result:
     """`Pool.run` on a pool of its own, which starts only once both files have proved usable."""
-    with Batch(Path(input), Path(output)) as batch, Pool(config, **settings) as pool:
+    with local_files(input, output) as files, Batch(*files) as batch, Pool(config, **settings) as pool:
         return pool._run(batch, limit, on_progress)

@@ -21,6 +21,7 @@ _SMALL_PIXELS = 512  # along the longer edge: one tile holds all of such a pictu
 
 def advise(survey: Survey, pipeline: Pipeline, reader: MediaReader, cache_bytes: int | None) -> None:
     count, sampled, sampled_bytes, enlarged = len(survey.sources), 0, 0, 0
+    reader = reader.for_job()  # The pages of one document share one read.
     for file in islice(survey.sources, 0, None, -(-count // _SAMPLED_FILES)):
         sampled += 1
         if not (is_local(file.url) or file.url.startswith("data:")):  # A download is too slow for a hint.

@@ -22,17 +22,17 @@ _Record = tuple[int, list[str]]  # with the line on which it begins
 class DelimitedFile:
     """Every cell is text, so `007` stays `007`."""
 
-    def __init__(self, path: Path, media_column: str | None, is_media: Callable[[str], bool]) -> None:
+    def __init__(self, path: Path, name: str, media_column: str | None, is_media: Callable[[str], bool]) -> None:
         csv.field_size_limit(MAX_LINE_BYTES)  # A cell may hold a data: URL.
-        self._path, self._padded = path, False
+        self._path, self._name, self._padded = path, name, False
         self._separator = max("\t" * (path.suffix.lower() == ".tsv") + _SEPARATORS, key=self._regularity)
         head = self._head(self._separator)
         if not head:
-            raise SetupError(f"{path} is empty")
+            raise SetupError(f"{name} is empty")
         self._header_line, header = self._find_header(head, media_column, is_media)
         if self._header_line != head[0][0]:
-            log.warning("%s: taking line %d for the header, and passing over what is above", path, self._header_line)
-        self._padded = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+            log.warning("%s: taking line %d for the header, and passing over what is above", name, self._header_line)
+        self._padded = len(header) > 1 and all(cell.startswith(" ") for cell in header[1:])
         self._header = next(cells for line, cells in self._records(self._separator) if line == self._header_line)
         self._places, self.count = self._scan()
         self.columns: Columns = dict.fromkeys(self._places, TEXT)
@@ -50,21 +50,21 @@ class DelimitedFile:
             count += 1
             if any(map(str.strip, cells[len(names) :])):
                 raise SetupError(
-                    f"{self._path}, line {line}: it has {len(cells)} cells, but the header on line {self._header_line} "
+                    f"{self._name}, line {line}: it has {len(cells)} cells, but the header on line {self._header_line} "
                     f"has {len(names)}. Put a cell that holds {self._separator!r} in double quotes."
                 )
             for place in unnamed:
                 if place < len(cells) and cells[place].strip():
                     names[place] = f"column_{place + 1}"
         if twice := [name for name, uses in Counter(names).items() if name and uses > 1]:
-            raise SetupError(f"{self._path}, line {self._header_line}: two columns are named {twice[0]!r}: rename one")
+            raise SetupError(f"{self._name}, line {self._header_line}: two columns are named {twice[0]!r}: rename one")
         return {name: place for place, name in enumerate(names) if name}, count
 
     def _find_header(self, head: list[_Record], media_column: str | None, is_media: Callable[[str], bool]) -> _Record:
         """The fullest row above the first that names media."""
         above = head[: next((place for place, (_, cells) in enumerate(head) if any(map(is_media, cells))), None)]
         if not above:
-            raise SetupError(f"{self._path} has no header: add a first line that names the columns")
+            raise SetupError(f"{self._name} has no header: add a first line that names the columns")
         naming = [record for record in above if media_column and find_column(media_column, record[1])]
         fullest = max(naming or above, key=_filled)
         # In a table of one column a title is as full as the header, which is the nearer of the two to the data.
@@ -93,9 +93,9 @@ class DelimitedFile:
                     line = reader.line_num + 1
             except csv.Error as error:
                 advice = 'A cell that opens with " must close with it, and doubles each " inside.'
-                raise SetupError(f"{self._path}, line {line}: {error}. {advice}") from None
+                raise SetupError(f"{self._name}, line {line}: {error}. {advice}") from None
             except UnicodeDecodeError:
-                raise SetupError(f'{self._path} is not in UTF-8: save it as "CSV UTF-8"') from None
+                raise SetupError(f'{self._name} is not in UTF-8: save it as "CSV UTF-8"') from None
 
 
 def _filled(record: _Record) -> int:

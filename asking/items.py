@@ -1,11 +1,16 @@
-"""What questions are asked about: a file, or a row of a manifest."""
+"""What questions are asked about: a file, a page, a member of an archive, or a row of a manifest."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from http import HTTPStatus
 from typing import Self
 
+from ..configs.errors import RequestError, SetupError
+from ..media.addresses import page_url
+from ..media.reader import media_name
 from ..models.layout import Kind
 from .folder import MediaFile
+from .references import printable
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,23 @@ class Item:
     cells: Mapping[str, object] = field(default_factory=dict)  # its row
     data: bytes | None = None
     fault: str | None = None  # why nothing can be asked about it
+    page: int | None = None  # from 1; None for a file of one page
 
     @classmethod
     def of(cls, file: MediaFile) -> Self:
         return cls(file.name, file.name, file.url, file.kind)
+
+    @classmethod
+    def failed(cls, name: str, url: str, error: RequestError) -> Self:
+        """Of a document or an archive that could not be opened.
+
+        A store that is away ends the run instead: saved answers about pages and members would lose their rows.
+        """
+        if error.status == HTTPStatus.BAD_GATEWAY:
+            raise SetupError(error.message)
+        return cls(name, name, "", fault=printable(error.message.replace(media_name(url), name)))
+
+    @property
+    def document(self) -> str:
+        """Its name without the page."""
+        return self.name if self.page is None else self.name.removesuffix(page_url("", self.page))

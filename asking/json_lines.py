@@ -16,14 +16,14 @@ _EXACT_IN_A_FLOAT = 2**53
 class JsonLinesFile:
     """Its columns are the keys of all its lines, in the order in which they first appear."""
 
-    def __init__(self, path: Path) -> None:
-        self._path, self.count = path, 0
+    def __init__(self, path: Path, name: str) -> None:
+        self._path, self._name, self.count = path, name, 0
         kinds: dict[str, set[str]] = {}
         for _, row in self.rows():
             self.count += 1
-            for name, value in row.items():
-                kinds.setdefault(name, set()).update(_kinds(value))
-        self.columns: Columns = {name: _column_type(seen) for name, seen in kinds.items()}
+            for key, value in row.items():
+                kinds.setdefault(key, set()).update(_kinds(value))
+        self.columns: Columns = {key: _column_type(seen) for key, seen in kinds.items()}
 
     def rows(self) -> Iterator[tuple[str, Row]]:
         with self._path.open("rb") as file:
@@ -32,9 +32,9 @@ class JsonLinesFile:
                     row = from_json(raw.decode("utf-8-sig"), cache_strings="keys")
                 except ValueError as error:
                     cause = str(error).replace("at line 1 column", "at column")
-                    raise SetupError(f"{self._path}, line {number}: not one JSON object in UTF-8: {cause}") from None
+                    raise SetupError(f"{self._name}, line {number}: not one JSON object in UTF-8: {cause}") from None
                 if not isinstance(row, dict):
-                    raise SetupError(f"{self._path}, line {number}: each line must be one JSON object")
+                    raise SetupError(f"{self._name}, line {number}: each line must be one JSON object")
                 yield f"line {number}", row
 
 

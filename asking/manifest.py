@@ -1,7 +1,10 @@
 """A table with one row an item, and one column that holds or names its media."""
 
 import os
-from collections.abc import Iterator
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Protocol
@@ -10,15 +13,17 @@ from blake3 import blake3
 
 from ..cache.keys import digest
 from ..configs.errors import SetupError
+from ..media import buckets
+from ..media.addresses import is_bucket
 from ..media.reader import is_local, media_name
 from ..models.layout import Kind
+from ..pipeline.batch_buckets import beside
 from .cells import Columns, Row, as_text, find_column, listed
 from .delimited import DelimitedFile
-from .folder import MEDIA_ENDINGS, kind_by_name
+from .folder import MEDIA_ENDINGS, SOURCE_ENDINGS, kind_by_name
 from .items import Item
 from .json_lines import JsonLinesFile
-
-MANIFEST_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet")
+from .references import Reference, ending_of
 
 _SAMPLED_ROWS = 100
 _ID_BYTES = 32  # Bytes no longer than this are an id or a hash.
@@ -37,57 +42,73 @@ class _TableFile(Protocol):
 class Manifest:
     """Holds no rows: each pass reads the file again."""
 
-    def __init__(self, path: Path, media_column: str | None = None) -> None:
-        self.path, self._folder = path, path.absolute().parent
+    def __init__(self, name: str, media_column: str | None = None) -> None:
+        """`name` is a path, or the URL of an object."""
+        self.name, self.path = name, self._download(name) if is_bucket(name) else Path(name)
+        self._folder = self.path.absolute().parent
         self._file = self._open(media_column)
         self.columns, self.count = self._file.columns, self._file.count
         if not self.count:
-            raise SetupError(f"{path} has no rows")
-        sample: dict[str, list[bool]] = {name: [] for name in self.columns}
-        holding_bytes = set()
-        for _, row in islice(self._file.rows(), _SAMPLED_ROWS):
-            for name, cell in row.items():
-                if medium := _medium(cell):
-                    sample[name].append(
-                        len(medium) > _ID_BYTES if isinstance(medium, bytes) else self._is_media(medium)
-                    )
-                    holding_bytes |= {name} if isinstance(medium, bytes) else set()
-        self.media_column = self._choose(
-            media_column, [name for name, fit in sample.items() if 2 * sum(fit) > len(fit)]
+            raise SetupError(f"{name} has no rows")
+        # Pictures come first, so that a column of data sheets beside one of photos leaves no doubt.
+        fitting = self._fitting(self._is_media) or self._fitting(self._names_any_item)
+        self.media_column = self._choose(media_column, fitting)
+        self.holds_bytes = any(
+            isinstance(medium, bytes) for column, medium in self._sample() if column == self.media_column
         )
-        self.holds_bytes = self.media_column in holding_bytes
 
     def __iter__(self) -> Iterator[Item]:
         return (self._item(place, row) for place, row in self._file.rows())
+
+    def _download(self, url: str) -> Path:
+        folder = tempfile.mkdtemp()
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        buckets.download(url, path := Path(folder, f"manifest{ending_of(url)}"))
+        return path
+
+    def _sample(self) -> Iterator[tuple[str, str | bytes]]:
+        """The cells of the first rows that hold anything, each with its column."""
+        for _, row in islice(self._file.rows(), _SAMPLED_ROWS):
+            yield from ((column, medium) for column, cell in row.items() if (medium := _medium(cell)))
+
+    def _fitting(self, fits: Callable[[str], bool]) -> list[str]:
+        votes = dict.fromkeys(self.columns, 0)
+        for column, medium in self._sample():
+            votes[column] += 1 if (len(medium) > _ID_BYTES if isinstance(medium, bytes) else fits(medium)) else -1
+        return [column for column, lead in votes.items() if lead > 0]
 
     def _open(self, media_column: str | None) -> _TableFile:
         match self.path.suffix.lower():
             case ".parquet":
                 from .parquet import ParquetFile
 
-                return ParquetFile(self.path)
+                return ParquetFile(self.path, self.name)
             case ".jsonl":
-                return JsonLinesFile(self.path)
+                return JsonLinesFile(self.path, self.name)
             case _:
-                return DelimitedFile(self.path, media_column, self._is_media)
+                return DelimitedFile(self.path, self.name, media_column, self._names_any_item)
 
     def _choose(self, named: str | None, fitting: list[str]) -> str:
         if named is not None:
             if column := find_column(named, self.columns):
                 return column
-            raise SetupError(f"--media-column: {self.path} has no column {named!r}, only {listed(self.columns)}")
+            raise SetupError(f"--media-column: {self.name} has no column {named!r}, only {listed(self.columns)}")
         if len(fitting) == 1:
             return fitting[0]
         found = f"{listed(fitting)} could each be" if fitting else f"none of {listed(self.columns)} seems to be"
-        raise SetupError(f"{self.path}: {found} the column of paths, URLs or bytes. Name it with --media-column.")
+        raise SetupError(f"{self.name}: {found} the column of paths, URLs or bytes. Name it with --media-column.")
 
     def _is_media(self, cell: str) -> bool:
         text = cell.strip()
         is_url = text.lower().startswith(("http://", "https://", "file://", "data:image/", "data:video/"))
         return is_url or text.lower().endswith(MEDIA_ENDINGS) or os.path.isfile(self._folder / text)  # noqa: PTH113
 
+    def _names_any_item(self, cell: str) -> bool:
+        """An object, a document, a page or a member too."""
+        return self._is_media(cell) or is_bucket(cell.strip()) or Reference.parse(cell.strip()).ending in SOURCE_ENDINGS
+
     def _item(self, place: str, row: Row) -> Item:
-        cell, unnamed = row.get(self.media_column), f"{self.path.name}, {place}"
+        cell, unnamed = row.get(self.media_column), f"{Path(self.name).name}, {place}"
         medium = _medium(cell)
         if not medium:
             return Item(unnamed, "", "", cells=row, fault=f"its {self.media_column} is empty")
@@ -97,9 +118,16 @@ class Manifest:
         if medium.lower().startswith("data:"):
             return Item(unnamed, digest(medium), medium, "video" if medium[5:].startswith("video") else "image", row)
         if not is_local(medium):  # Its password or signature stays out of the saved rows.
-            return Item(media_name(medium), digest(medium), medium, kind_by_name(media_name(medium)), row)
-        url = medium if medium.startswith("file://") else self._path_of(medium).as_uri()
-        return Item(medium, medium, url, kind_by_name(medium), row)
+            name = media_name(medium)
+            return Item(name, digest(medium), medium, kind_by_name(name), row, page=Reference.parse(name).page)
+        reference = Reference.parse(medium, self._folder)
+        if medium.startswith("file://"):
+            url = medium
+        elif is_bucket(self.name) and not medium.startswith("/"):
+            url = reference.url(beside(self.name, reference.file.replace("\\", "/")))
+        else:
+            url = reference.url(self._path_of(reference.file).as_uri())
+        return Item(medium, medium, url, kind_by_name(medium), row, page=reference.page)
 
     def _path_of(self, name: str) -> Path:
         """A manifest from Windows has backslashes between folders, but a file that is really so named wins."""

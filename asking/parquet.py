@@ -22,13 +22,13 @@ _SCALARS = {"string": pa.string(), "boolean": pa.bool_(), "integer": pa.int64(),
 
 
 class ParquetFile:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, name: str) -> None:
+        self._path, self._name = path, name
         with self._opened() as file:
             self.count: int = file.metadata.num_rows
             self.columns: Columns = {field.name: field.type for field in file.schema_arrow}
             if len(self.columns) < len(file.schema_arrow):
-                raise SetupError(f"{path} has two columns of one name: rename one")
+                raise SetupError(f"{name} has two columns of one name: rename one")
 
     def rows(self) -> Iterator[tuple[str, Row]]:
         with self._opened() as file:
@@ -43,8 +43,8 @@ class ParquetFile:
             # With a buffer, a row group is read page by page, however large it is.
             with pq.ParquetFile(self._path, buffer_size=1 << 20, pre_buffer=False) as file:
                 yield file
-        except (pa.ArrowException, OSError) as error:
-            raise SetupError(f"cannot read {self._path} as Parquet: {error}") from None
+        except (pa.ArrowException, OSError, ValueError, OverflowError) as error:  # Text or a date may be damaged.
+            raise SetupError(f"cannot read {self._name} as Parquet: {error}") from None
 
 
 def write_parquet(columns: Columns, rows: Iterable[Row], path: Path) -> None:

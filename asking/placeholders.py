@@ -38,12 +38,12 @@ def _column(name: str, sources: Sources) -> str:
     column = find_column(name, sources.columns) or name
     if sources.files:
         raise SetupError(
-            f"a question has {{{name}}}, but {sources.files[0].name} is in no manifest: ask about it apart"
+            f"a question has {{{name}}}, but {next(iter(sources.files)).name} is in no manifest: ask about it apart"
         )
     for manifest in sources.manifests:
         if column not in manifest.columns:
             raise SetupError(
-                f"a question has {{{name}}}, but the columns of {manifest.path} are {listed(manifest.columns)}. "
+                f"a question has {{{name}}}, but the columns of {manifest.name} are {listed(manifest.columns)}. "
                 f"For the braces themselves, write {{{{{name}}}}}."
             )
     return column

@@ -1,32 +1,41 @@
-"""The folders, files and manifests on a command line, as one run of items."""
+"""The folders, files, archives, buckets and manifests on a command line, as one run of items."""
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Self
 
 from ..configs.errors import SetupError
+from ..media.addresses import ARCHIVE_ENDINGS, is_bucket
+from ..media.pages import PageRanges
+from ..media.reader import media_name
+from ..pipeline.bucket_output import path_or_url, store_errors
 from .cells import ANYTHING, Columns
-from .folder import MEDIA_ENDINGS, MediaFile, find_media, of_kinds
+from .documents import with_pages
+from .finder import Finder
+from .folder import MANIFEST_ENDINGS, SOURCE_ENDINGS, check_taken
 from .items import Item
-from .manifest import MANIFEST_ENDINGS, Manifest
+from .listing import Listing
+from .manifest import Manifest
+from .references import Reference
 
 _SMALL_JOB_PICTURES = 50
 
 
-def split_arguments(first: Path, others: Sequence[str]) -> tuple[list[Path], list[str]]:
-    """Leading arguments that exist are sources, and the rest are questions."""
+def split_arguments(first: str | Path, others: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Leading arguments that exist, or lie in a bucket, are sources. The rest are questions."""
     count = next((place for place, text in enumerate(others) if not _is_source(text)), len(others))
     for text in others[count:]:
-        if text.lower().endswith(MEDIA_ENDINGS + MANIFEST_ENDINGS):
-            if _is_source(text):
-                raise SetupError(f"{text} is a file: give all sources before the first question")
-            if len(text.split()) == 1:
-                raise SetupError(f"there is no folder or file {text}")
-    return [first, *map(Path, others[:count])], list(others[count:])
+        is_one_word, file = len(text.split()) == 1, Reference.parse(text).file
+        is_named_as_file = file.lower().endswith(SOURCE_ENDINGS + ARCHIVE_ENDINGS + MANIFEST_ENDINGS)
+        if is_one_word if is_bucket(text) else is_named_as_file and _is_source(text):
+            raise SetupError(f"{media_name(text)} is a source: give all sources before the first question")
+        if is_named_as_file and is_one_word:
+            raise SetupError(f"there is no folder or file {file}")
+    return [str(first), *others[:count]], list(others[count:])
 
 
 def are_few_pictures(items: Iterable[Item]) -> bool:
@@ -36,37 +45,44 @@ def are_few_pictures(items: Iterable[Item]) -> bool:
 
 
 def _is_source(text: str) -> bool:
-    return os.path.lexists(text) and not text.endswith(".toml")
+    return is_bucket(text) or (os.path.lexists(Reference.parse(text, Path()).file) and not text.endswith(".toml"))
 
 
 @dataclass(frozen=True)
 class Sources:
-    """Files come first, and then each manifest's rows."""
+    """Files, members and pages come first, and then each manifest's rows."""
 
-    files: Sequence[MediaFile] = ()
+    files: Listing = field(default_factory=Listing)
     manifests: Sequence[Manifest] = ()
 
     @classmethod
-    def find(cls, paths: Sequence[Path], media_column: str | None = None) -> Self:
-        """Where there are several, a file's name begins with its source, which tells equal names apart."""
-        files: dict[str, MediaFile] = {}
-        manifests = []
-        for path in (distinct := dict.fromkeys(paths)):
-            if path.suffix.lower() in MANIFEST_ENDINGS and path.is_file():
-                manifests.append(Manifest(path, media_column))
-            elif path.suffix.lower() in (".xlsx", ".xls", ".ods", ".numbers") and path.is_file():
-                raise SetupError(f'{path} is a workbook: save its sheet as "CSV UTF-8"')
-            else:
-                found = find_media(path)
-                if len(distinct) > 1:
-                    found = [MediaFile.at(file.path, path / file.path.relative_to(path.absolute())) for file in found]
-                files |= {file.name: file for file in found}
+    def find(
+        cls,
+        names: Sequence[str | Path],
+        media_column: str | None = None,
+        pages: PageRanges | None = None,
+        whole_names: bool = False,
+    ) -> Self:
+        """Lists each source, and counts each document's pages, this once.
+
+        With several sources, or `whole_names`, a name begins with its source, which tells equal names apart.
+        """
+        distinct = {path_or_url(name): name for name in map(str, names)}
+        finders = [Finder(name, whole_names or len(distinct) > 1) for name in distinct.values()]
+        with store_errors():
+            files = Listing(with_pages(chain.from_iterable(finders), pages))
+            named = dict.fromkeys(name for finder in finders for name in finder.manifests)
+            manifests = [Manifest(name, media_column) for name in named]
         if media_column is not None and not manifests:
             raise SetupError(f"--media-column needs a manifest: a file that ends in {', '.join(MANIFEST_ENDINGS)}")
-        return cls(list(files.values()), manifests)
+        if pages and manifests:
+            raise SetupError("--pages does not go with a manifest, whose rows name their own pages: NAME#page=2")
+        if pages and not files:
+            raise SetupError("no document has any of the pages that --pages names")
+        return cls(files, manifests)
 
     def __iter__(self) -> Iterator[Item]:
-        yield from map(Item.of, self.files)
+        yield from self.files
         for manifest in self.manifests:
             yield from manifest
 
@@ -83,8 +99,11 @@ class Sources:
 
     def of_kinds(self, kinds: Collection[str]) -> Self:
         """Without the files that the model does not take. A manifest's row stays, and says why it failed."""
-        return type(self)(of_kinds(list(self.files), kinds) if self.files else (), self.manifests)
+        taken = self.files.of_kinds(kinds)
+        if self.files:
+            check_taken(len(taken), len(self.files))
+        return type(self)(taken, self.manifests)
 
     def is_small_job(self, kinds: Collection[str]) -> bool:
-        taken = Sources([file for file in self.files if file.kind in kinds], self.manifests)
+        taken = Sources(self.files.of_kinds(kinds), self.manifests)
         return len(taken) <= _SMALL_JOB_PICTURES and are_few_pictures(item for item in taken if item.kind in kinds)

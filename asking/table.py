@@ -1,5 +1,6 @@
 """The file that answers end up in, and the hidden folder beside it that lets a run resume."""
 
+import contextlib
 import csv
 import re
 from collections.abc import Callable, Iterable
@@ -9,6 +10,7 @@ from typing import TextIO
 from blake3 import blake3
 
 from ..configs.errors import SetupError
+from ..pipeline.bucket_output import BucketOutput
 from .cells import PROBABILITY, as_text, json_line
 from .gallery import write_gallery
 from .records import Records
@@ -62,40 +64,56 @@ _WRITERS: dict[str, Callable[[Records, Iterable[Finding], Path], None]] = {
 }
 
 
-def state_folder(output: Path) -> Path:
-    return output.with_name(f".{output.name}.ask")
+def local_path(output: Path | str) -> Path:
+    """Text is the URL of an object, which is written on this machine first."""
+    return output if isinstance(output, Path) else BucketOutput(output).path
+
+
+def state_folder(output: Path | str) -> Path:
+    path = local_path(output)
+    return path.with_name(f".{path.name}.ask")
 
 
 class Table:
     """Replaces only what it wrote itself, since people add notes to a spreadsheet."""
 
-    def __init__(self, path: Path, records: Records) -> None:
-        if path.suffix.lower() not in _WRITERS:
-            raise SetupError(f"the output {path} must end in one of {', '.join(_WRITERS)}")
-        if path.suffix.lower() == ".html" and (records.wide or records.scores):
+    def __init__(self, output: Path | str, records: Records) -> None:
+        self._name, self.path, self._records = output, local_path(output), records
+        if self.path.suffix.lower() not in _WRITERS:
+            raise SetupError(f"the output {output} must end in one of {', '.join(_WRITERS)}")
+        if self.path.suffix.lower() == ".html" and (records.wide or records.scores):
             raise SetupError("--wide and --scores give columns, which a gallery lacks: name another output")
-        self.path, self._records = path, records
-        self.state = state_folder(path)
+        self._in_bucket = BucketOutput(output) if isinstance(output, str) else None
+        self.state = state_folder(output)
         self._digests = self.state / "tables"  # of each table that was written, one a line
+        if self._in_bucket:
+            self._in_bucket.check_writable()
         self._check_replaceable()
         self.state.mkdir(parents=True, exist_ok=True)
 
     def write(self, findings: Iterable[Finding]) -> None:
         draft = self.state / "draft"
         _WRITERS[self.path.suffix.lower()](self._records, findings, draft)
-        self._check_replaceable()
-        with self._digests.open("a") as digests:
-            print(_digest(draft), file=digests)
-        draft.replace(self.path)
+        with self._in_bucket.reassuring() if self._in_bucket else contextlib.nullcontext():
+            self._check_replaceable()
+            with self._digests.open("a") as digests:
+                print(_digest(draft), file=digests)
+            draft.replace(self.path)
+            if self._in_bucket:
+                self._in_bucket.upload()
 
     def _check_replaceable(self) -> None:
-        if not self.path.exists():
-            return
-        if not self.path.is_file():
-            raise SetupError(f"the output {self.path} is not a regular file")
-        written = self._digests.read_text().split() if self._digests.exists() else []
-        if self.path.stat().st_size and _digest(self.path) not in written:
-            raise SetupError(f"{self.path} was edited, or not written by ask: move it away or name another output")
+        with self._in_bucket.downloaded() if self._in_bucket else contextlib.nullcontext(self.path) as there:
+            if not (there and there.exists()):
+                return
+            if not there.is_file():
+                raise SetupError(f"the output {self._name} is not a regular file")
+            written = self._digests.read_text().split() if self._digests.exists() else []
+            if there.stat().st_size and _digest(there) not in written:
+                by = "ask on this machine" if self._in_bucket else "ask"
+                raise SetupError(
+                    f"{self._name} was edited, or not written by {by}: move it away or name another output"
+                )
 
 
 def _digest(path: Path) -> str:

@@ -1,4 +1,4 @@
-"""From folders, files and manifests to a table."""
+"""From sources to a table."""
 
 import contextlib
 import dataclasses
@@ -50,7 +50,7 @@ def gather_questions(
 class Ask:
     sources: Sources
     questions: list[Question]
-    output: Path | TextIO
+    output: Path | str | TextIO  # Text is the URL of an object.
     limit: int | None
     on_progress: OnProgress
     wide: bool = False
@@ -81,7 +81,7 @@ class Ask:
         from ..api.dry_run import DryRun
 
         dry_run = DryRun(with_user_cache(load_settings(**flags)))
-        rows = state_folder(self.output) / _ROWS if isinstance(self.output, Path) else None
+        rows = state_folder(self.output) / _ROWS if isinstance(self.output, Path | str) else None
         with contextlib.ExitStack() as stack:
             sheet = Sheet(dataclasses.replace(self, output=io.StringIO()), stack)  # A table would make its folder.
             sheet.begin(
@@ -95,15 +95,16 @@ class Sheet:
 
     def __init__(self, job: Ask, stack: contextlib.ExitStack) -> None:
         for manifest in job.sources.manifests:
-            if isinstance(job.output, Path) and job.output.exists() and job.output.samefile(manifest.path):
+            is_same_file = isinstance(job.output, Path) and job.output.exists() and job.output.samefile(manifest.path)
+            if is_same_file or job.output == manifest.name:
                 raise SetupError(f"the output {job.output} is a source too: name another output")
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._job, self.requests, self.reader = job, scratch / "ask.jsonl", MediaReader(ALLOW_ALL, scratch)
         self._survey = Survey(job.sources, job.questions)
-        is_parquet = isinstance(job.output, Path) and job.output.suffix.lower() == ".parquet"
+        is_parquet = isinstance(job.output, Path | str) and str(job.output).lower().endswith(".parquet")
         records = Records(job.sources, job.questions, job.wide, job.scores, is_parquet, details=bool(job.agree))
         self._output: Table | Printer
-        if isinstance(job.output, Path):
+        if isinstance(job.output, Path | str):
             self._output = Table(job.output, records)
             self.state = self._output.state
         else:

@@ -51,7 +51,7 @@ def clear(**flags: Any) -> None:
 @app.command()
 @with_pool_flags(*_PLACES, "model", "revision", "weights", "device", "precision", "detail")
 def export(
-    paths: Annotated[list[Path], typer.Argument(metavar="FILE", help="Pictures, videos, or folders of them.")],
+    paths: Annotated[list[str], typer.Argument(metavar="FILE", help="Pictures, videos, or any source of `ask`.")],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.safetensors")],
     **flags: Any,
 ) -> None:
@@ -60,23 +60,23 @@ def export(
         from safetensors import SafetensorError
         from safetensors.numpy import save_file
 
-        from ..asking.folder import MediaFile, find_media, of_kinds
+        from ..asking.sources import Sources
+        from ..media.pages import shown_by
         from ..media.reader import ALLOW_ALL, MediaReader
         from ..workers.export import Exporter
 
         if output.suffix != ".safetensors" or not output.parent.is_dir():
             raise SetupError(f"the output {output} must end in .safetensors, in a folder that exists")
-        files = [
-            MediaFile.at(file.path, path / file.path.relative_to(path.absolute()))
-            for path in paths
-            for file in find_media(path)
-        ]
-        exporter, reader = Exporter(_settings(flags)), MediaReader(ALLOW_ALL, Path.cwd())
+        sources = Sources.find(paths, whole_names=True)
+        exporter, reader = Exporter(_settings(flags)), MediaReader(ALLOW_ALL, Path.cwd()).for_job()
         tensors: dict[str, Any] = {}
         try:
             with console.status("exporting"):
-                for file in of_kinds(files, exporter.kinds):
-                    tensors |= exporter.tensors(file.name, file.kind, reader.read(file.url))
+                for item in sources.of_kinds(exporter.kinds):
+                    if item.fault:
+                        raise RequestError(item.fault)
+                    data = item.data or shown_by(reader.lease(item.url), item.name).content.data
+                    tensors |= exporter.tensors(item.name, item.kind, data)
             save_file(tensors, output, exporter.metadata | {"format": "pt"})
         except (RequestError, SafetensorError) as error:
             raise SetupError(f"nothing was written to {output}: {error}") from None

@@ -89,7 +89,7 @@ def printing() -> Iterator[Callable[["Progress"], None]]:
         raise typer.Exit(STOPPED) from None
 
 
-def print_summary(progress: "Progress", output: Path | None, token_limit: str) -> None:
+def print_summary(progress: "Progress", output: Path | str | None, token_limit: str) -> None:
     """`token_limit` is how the user sets an answer's length in this command."""
     kept = f", {progress.kept} kept from before" if progress.kept else ""
     place = f": {output}" if output else ""

@@ -19,14 +19,16 @@ class Estimator(Protocol):
 
 
 def estimate_batch(
-    input: Path, output: Path, flags: dict[str, Any], limit: int | None = None, sample: bool = False
+    input: str, output: str, flags: dict[str, Any], limit: int | None = None, sample: bool = False
 ) -> "Estimate":
     from ..api.dry_run import DryRun
     from ..configs.settings import load_settings
     from ..media.reader import ALLOW_ALL, MediaReader
+    from ..pipeline.batch_buckets import local_files
 
-    reader = MediaReader(ALLOW_ALL, input.absolute().parent)
-    return DryRun(load_settings(**flags)).estimate(input, output, reader, limit, sample)
+    with local_files(input, output, is_dry_run=True) as (requests, rows):
+        reader = MediaReader(ALLOW_ALL, requests.absolute().parent)
+        return DryRun(load_settings(**flags)).estimate(requests, rows, reader, limit, sample)
 
 
 def report_dry_run(estimator: Estimator, limit: int | None, stats: Path | None) -> None:

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..configs.errors import SetupError
+from ..media.addresses import is_bucket
 from . import cache
 from .display import console, duration, print_stats, print_summary, printing, progress_bar, user_errors
 from .estimates import Estimator, estimate_batch, project_rest, report_dry_run
-from .options import SERVER_OPTION, ApiKey, DryRunFlag, Input, Limit, Output, Server, Stats, with_pool_flags
+from .options import SERVER_OPTION, ApiKey, DryRunFlag, Input, Limit, Output, Pages, Server, Stats, with_pool_flags
 from .program import Program
 
 if TYPE_CHECKING:
@@ -41,10 +42,10 @@ def main(
 @app.command()
 @with_pool_flags()
 def ask(
-    source: Annotated[Path, typer.Argument(metavar="SOURCE...", help="Folders, files, or manifests: a row an item.")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE...", help="Folders, files, archives, buckets or manifests.")],
     texts: Annotated[list[str] | None, typer.Argument(metavar="QUESTION", help="A manifest fills {column}.")] = None,
     output: Annotated[
-        Path | None,
+        str | None,
         typer.Option("--output", "-o", metavar="OUT.csv", help="Or .parquet, .jsonl, .html or -. Without it, print."),
     ] = None,
     choices: Annotated[str | None, typer.Option(metavar="A,B,C", help="The only answers allowed.")] = None,
@@ -52,6 +53,7 @@ def ask(
     questions: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Each with its name and form.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for every question.")] = None,
     media_column: Annotated[str | None, typer.Option(metavar="NAME", help="A manifest's paths, URLs or bytes.")] = None,
+    pages: Pages = None,
     wide: Annotated[bool, typer.Option("--wide", help="One row an item, with columns for each question.")] = False,
     scores: Annotated[bool, typer.Option("--scores", help="The probability of every choice.")] = False,
     agree: Annotated[
@@ -69,26 +71,27 @@ def ask(
     with user_errors():
         from ..asking.agreement import check_agree
         from ..asking.sources import Sources, split_arguments
+        from ..media.pages import PageRanges
+        from ..pipeline.bucket_output import path_or_url
         from .ask import Ask, gather_questions
 
-        paths, texts = split_arguments(source, texts or [])
-        _check_stats_path(stats, *paths, *filter(None, [output, questions]))
+        names, texts = split_arguments(source, texts or [])
+        _check_stats_path(stats, *names, *filter(None, [output, questions]))
         asked = gather_questions(texts, choices, max_tokens, questions, system)
+        find_sources = partial(Sources.find, names, media_column, None if pages is None else PageRanges.parse(pages))
         if agree is not None:
             check_agree(agree, settings["detail"])
-        table = None if output == Path("-") else output
+        table = None if output is None or output == "-" else path_or_url(output)
         target = table or sys.stdout  # A progress bar redirects it.
         if dry_run:
             if server:
                 raise SetupError("--dry-run does not go with --server: it measures this machine, and reads its caches")
-            job = Ask(
-                Sources.find(paths, media_column), asked, target, limit, lambda _: None, wide, scores, agree=agree
-            )
+            job = Ask(find_sources(), asked, target, limit, lambda _: None, wide, scores, agree=agree)
             if agree:
                 console.print("This is the job at full detail. What --agree saves of it depends on the answers.")
             return report_dry_run(partial(job.estimate, settings), limit, stats)
         with progress_bar("uploading" if server else "starting workers") if table else printing() as show:
-            sources = Sources.find(paths, media_column)
+            sources = find_sources()
             job = Ask(sources, asked, target, limit, show, wide, scores, as_json=output is not None, agree=agree)
             if server:
                 from .ask_server import ask_server
@@ -116,7 +119,8 @@ def run(
             return report_dry_run(estimator, limit, stats)
         with progress_bar("starting workers") as show:
             result = api.run(input, output, limit=limit, on_progress=show, **settings)
-        _conclude(result, output, stats, "max_tokens", estimator if input.is_file() else None)  # A pipe is spent.
+        is_pipe = not (is_bucket(input) or Path(input).is_file())  # It is spent.
+        _conclude(result, output, stats, "max_tokens", None if is_pipe else estimator)
 
 
 @app.command()
@@ -140,11 +144,12 @@ def serve(
 def submit(input: Input, output: Output, server: Server, api_key: ApiKey = None) -> None:
     """Run a batch file, with its local media, as a job on a server."""
     with user_errors():
+        from ..pipeline.batch_buckets import local_files
         from .remote import Remote
         from .submit import submit
 
-        with progress_bar("uploading") as show:
-            result = submit(input, output, Remote(server, api_key), show)
+        with progress_bar("uploading") as show, local_files(input, output) as files:
+            result = submit(*files, Remote(server, api_key), show)
         _conclude(result, output, None, "max_tokens")
 
 
@@ -184,13 +189,19 @@ def devices(**settings: Any) -> None:
         print_devices(load_settings(**settings))
 
 
-def _check_stats_path(stats: Path | None, *others: Path) -> None:
-    if stats and (stats.is_dir() or not stats.parent.is_dir() or stats.resolve() in map(Path.resolve, others)):
+def _check_stats_path(stats: Path | None, *others: str | Path) -> None:
+    if stats and (
+        stats.is_dir() or not stats.parent.is_dir() or stats.resolve() in (Path(it).resolve() for it in others)
+    ):
         raise SetupError(f"--stats {stats} must be a file of its own, in a folder that exists")
 
 
 def _conclude(
-    result: "Result", output: Path | None, stats: Path | None, token_limit: str, estimator: Estimator | None = None
+    result: "Result",
+    output: Path | str | None,
+    stats: Path | None,
+    token_limit: str,
+    estimator: Estimator | None = None,
 ) -> None:
     print_summary(result.progress, output, token_limit)
     if "agreement" in result.stats:

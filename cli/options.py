@@ -39,8 +39,9 @@ _POOL_FLAGS = {
 SERVER_OPTION = typer.Option(metavar="URL", envvar="PREFILL_POOL_SERVER", help="Where `serve` listens.")
 Server = Annotated[str, SERVER_OPTION]
 ApiKey = Annotated[str | None, typer.Option(metavar="K", help="Or PREFILL_POOL_API_KEY, which `ps` does not show.")]
-Input = Annotated[Path, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")]
-Output = Annotated[Path, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun goes on with it.")]
+Input = Annotated[str, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")]
+Output = Annotated[str, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun goes on with it.")]
+Pages = Annotated[str | None, typer.Option(metavar="1-3,7", help="Only these pages of each document.")]
 Stats = Annotated[Path | None, typer.Option(metavar="FILE", help="Write this run's stats as JSON.")]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Give N answers, and estimate the rest.")]
 DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Answer nothing: count the work, and estimate its time.")]

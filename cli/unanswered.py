@@ -4,12 +4,14 @@ import logging
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import compress, islice
 from typing import NamedTuple
 
 from ..asking.items import Item
 from ..asking.survey import Survey
 from ..cache.keys import canonical, digest
+from ..media.addresses import page_url
 from ..media.corrections import correction_of, corrections_by_name
 from ..media.reader import MediaReader, is_local, media_name
 from ..pipeline.batch import Batch, IndexedLine
@@ -57,8 +59,9 @@ class Unanswered:
         lines, detail = islice(self.batch.indexed_lines(by_kin=False), self.limit), self.survey.detail
         for item, upload in self._uploads():
             url, marks = None, _marks_of_correction(upload)
+            content = page_url(upload.file_id, upload.page) if upload.page else upload.file_id
             for asked, line in zip(self.survey.about(item), lines, strict=False):
-                fingerprint = self._fingerprint(asked.question.body(upload.file_id, item.kind, detail) | marks)
+                fingerprint = self._fingerprint(asked.question.body(content, item.kind, detail) | marks)
                 named = asked.question.body(item.name, item.kind, detail)
                 by_name = self._fingerprint(named, *corrections_by_name(item.name))
                 if upload.fault and self._was_answered_as(line, by_name):
@@ -85,16 +88,18 @@ class Unanswered:
     def _uploads(self) -> Iterator[tuple[Item, Upload]]:
         sources = self.survey.sources if self.chosen is None else compress(self.survey.sources, self.chosen)
         items = islice(sources, self.survey.items_within(self.limit))
+        read = partial(_read, self.reader.for_job())  # The pages of one document share one read.
         with ThreadPoolExecutor(_READERS, "reader") as threads:
             while some := list(islice(items, _READERS)):
-                yield from zip(some, threads.map(self._read, some), strict=True)
-
-    def _read(self, item: Item) -> Upload:
-        upload = Upload.read(item.url, self.reader)
-        return upload if is_local(item.url) else replace(upload, url=media_name(item.url))
+                yield from zip(some, threads.map(read, some), strict=True)
 
     def _fingerprint(self, body: Json, *corrections: str) -> str:
         return digest("chat on a server", self.model["fingerprint"], canonical(body), *corrections)
 
     def _was_answered_as(self, line: IndexedLine, line_fingerprint: str) -> bool:
         return bool(line.answered_as) and self.batch.earlier_row(line).get("line_fingerprint") == line_fingerprint
+
+
+def _read(reader: MediaReader, item: Item) -> Upload:
+    upload = Upload.read(item.url, reader)
+    return upload if is_local(item.url) else replace(upload, url=media_name(item.url))

@@ -89,12 +89,12 @@ def test_the_default_cache_gives_way_to_settings(tmp_path, monkeypatch):
 
 
 def test_the_warning_comes_when_the_embeddings_would_pass_the_cap(tmp_path, rig, caplog):
-    files = find_media(write_pictures(tmp_path, *(f"{index}.png" for index in range(70))))
+    sources = Sources.find([write_pictures(tmp_path, *(f"{index}.png" for index in range(70)))])
     rig.answer(chat(image(0)))
     tiles = rig.engine.tiles.store.get(key.decode().partition(":")[2] for key in rig.redis.keys("*:tile:*"))
     needed = 70 * sum(hit.entry.tensor.nbytes for hit in tiles.values())
     for cap, warnings in [(needed, 0), (needed - 1, 1)]:
-        advise(Survey(Sources(files), [Question(text="Q")]), rig.pipeline, rig.reader, cap)
+        advise(Survey(sources, [Question(text="Q")]), rig.pipeline, rig.reader, cap)
         assert caplog.text.count("will encode them again") == warnings
 
 

@@ -1,0 +1,80 @@
+"""Whether `ask` takes time in proportion to an archive's members, and no more memory for more of them. Needs Linux.
+
+`python -m benchmarks.archives [MEMBERS...]` asks the tiny model. With `listing` first, it only lists and reads members.
+"""
+
+import io
+import sys
+import tarfile
+import tempfile
+import zipfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from PIL import Image
+
+from benchmarks.manifest import measure
+from prefill_pool.asking.sources import Sources
+from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from tests.support.processes import COMMAND
+from tests.support.samples import file_bytes
+from tests.support.tiny_model import write_tiny_model
+
+SIZES = [10_000, 100_000]
+
+
+def members(count):
+    """No two are alike, so each is decoded and encoded."""
+    for number in range(count):
+        colour = tuple(number.to_bytes(3, "big"))
+        yield f"{number // 1000:03}/{number:07}.png", file_bytes(Image.new("RGB", (32, 32), colour))
+
+
+def write_archive(path, count):
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, data in members(count):
+                archive.writestr(name, data)
+    else:
+        with tarfile.open(path, "w") as archive:
+            for name, data in members(count):
+                (entry := tarfile.TarInfo(name)).size = len(data)
+                archive.addfile(entry, io.BytesIO(data))
+
+
+def with_model(archive):
+    flags = ["--model", write_tiny_model(archive.with_name("model")), "--in-process", "--detail", "low"]
+    return [COMMAND, "ask", archive, "Red?", "--choices", "y,n", "-o", archive.with_suffix(".parquet"), *flags]
+
+
+def without_model(archive):
+    return [sys.executable, "-m", __spec__.name, "read", archive]
+
+
+def read_all(archive):
+    reader = MediaReader(ALLOW_ALL, Path.cwd()).for_job()
+    for item in Sources.find([archive]):
+        reader.read(item.url)
+
+
+def main(command_for, sizes):
+    print("| archive | members | seconds | seconds of CPU | peak memory, MB |\n" + "| --- " * 5 + "|", flush=True)
+    for ending in (".tar", ".zip"):
+        for count in map(int, sizes or SIZES):
+            with tempfile.TemporaryDirectory() as name:
+                archive = Path(name, f"members{ending}")
+                # Writing holds every header, and a child's peak memory starts from its parent's.
+                with ProcessPoolExecutor(1) as writer:
+                    writer.submit(write_archive, archive, count).result()
+                seconds, cpu_s, peak_mb = measure(command_for(archive), name)
+            print(f"| {ending} | {count:,} | {seconds:.1f} | {cpu_s:.1f} | {peak_mb:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    match sys.argv[1:]:
+        case ["read", archive]:
+            read_all(archive)
+        case ["listing", *sizes]:
+            main(without_model, sizes)
+        case sizes:
+            main(with_model, sizes)

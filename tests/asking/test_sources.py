@@ -1,0 +1,124 @@
+"""Documents and archives as sources: their names, and the bytes that each name leads to."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from prefill_pool.asking import documents
+from prefill_pool.asking.sources import Sources, split_arguments
+from prefill_pool.configs.errors import SetupError
+from prefill_pool.media.pages import PageRanges
+from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from tests.support.packed import document, write_archive
+from tests.support.samples import drawing, file_bytes
+
+ODD_NAMES = ["a b.png", "a%20b.png", "100%20#?.png", "caf\u00e9/x.png", "x.tar#member=y.png", "b.pdf#page=2.png"]
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write_folder(name, files):
+    for path, data in files.items():
+        Path(name, path).parent.mkdir(parents=True, exist_ok=True)
+        Path(name, path).write_bytes(data)
+    return name
+
+
+def names(*sources, pages=None):
+    return [item.name for item in Sources.find(sources, pages=pages and PageRanges.parse(pages))]
+
+
+def leases(sources):
+    return [MediaReader(ALLOW_ALL, Path("/nowhere")).lease(item.url) for item in sources]
+
+
+@pytest.fixture(scope="module")
+def mixed():
+    files = {"a.png": file_bytes(drawing(0)), "bad.pdf": b"%PDF-1.7 and no more", "book.PDF": document(3, "PDF")}
+    return files | {"fax.tif": document(2, "TIFF"), "note.pdf": document(1, "PDF"), "scan.tif": document(1, "TIFF")}
+
+
+@pytest.mark.parametrize("source", ["in", "in.tar", "in.zip"])
+def test_a_document_gives_an_item_a_page_and_a_bad_one_fails_alone(mixed, source):
+    (write_folder if source == "in" else write_archive)(source, mixed)
+    start = "" if source == "in" else f"{source}#member="
+    items = list(Sources.find([source]))
+    assert " ".join(item.name.removeprefix(start) for item in items) == (
+        "a.png bad.pdf book.PDF#page=1 book.PDF#page=2 book.PDF#page=3 fax.tif#page=1 fax.tif#page=2 note.pdf scan.tif"
+    )
+    [bad] = [item for item in items if item.fault]
+    assert f"cannot read {start}bad.pdf" in bad.fault
+    items.remove(bad)
+    wanted = [(mixed[item.document.removeprefix(start)], item.page) for item in items]
+    assert [(lease.content.data, lease.page) for lease in leases(items)] == wanted
+    chosen = [name.removeprefix(start) for name in names(source, pages="3,7")]
+    assert chosen == ["a.png", "bad.pdf", "book.PDF#page=3", "scan.tif"]
+
+
+def test_pages_are_counted_once_however_many_passes_follow(mixed, monkeypatch):
+    counted = []
+    monkeypatch.setattr(documents, "page_count", lambda _, name: counted.append(name) or 2)
+    sources = Sources.find([write_folder("in", mixed)])
+    assert list(sources) == list(sources.of_kinds(["image"])) and sources.is_small_job(["image"])
+    assert sorted(counted) == [*mixed][1:]
+
+
+@pytest.mark.parametrize("archive", ["x.tar", "X.ZIP"])
+def test_members_keep_their_names_and_only_media_count(archive, caplog):
+    pictures = {name: name.encode() for name in [*ODD_NAMES, "./dot.png"]}
+    litter = ["__MACOSX/a.png", "a/._b.png", ".git/c.png", "@eaDir/d.png", "0.json", "1.json", "inner.zip"]
+    write_archive(archive, dict.fromkeys(litter, b"-") | pictures)
+    assert names(archive) == [f"{archive}#member={it}" for it in [*ODD_NAMES, "dot.png"]]
+    assert [lease.content.data for lease in leases(Sources.find([archive]))] == [*pictures.values()]
+    assert "2 .json, 1 .zip" in caplog.text
+
+
+def test_a_member_whose_name_is_not_utf8_is_read():
+    write_archive("x.tar", {os.fsdecode(b"caf\xe9.png"): b"one"})
+    assert [lease.content.data for lease in leases(Sources.find(["x.tar"]))] == [b"one"]
+
+
+def test_a_source_or_a_cell_may_name_a_page_or_a_member_and_a_real_file_wins(mixed):
+    write_archive("x.tar", mixed)
+    write_folder(".", mixed | {"fax.tif#page=1": b"really so named"})
+    parts = ["book.PDF#page=2", "x.tar#member=a.png", "x.tar#member=fax.tif#page=2", "fax.tif#page=1"]
+    wanted = [(mixed["book.PDF"], 2), (mixed["a.png"], None), (mixed["fax.tif"], 2), (b"really so named", None)]
+    assert split_arguments(parts[0], [*parts[1:], "Is page=2?"]) == (parts, ["Is page=2?"])
+    Path("m.csv").write_text("\n".join(["scan", *parts]))
+    for sources in (Sources.find(parts), Sources.find(["m.csv"])):
+        assert [(item.name, item.page) for item in sources] == [*zip(parts, [2, None, 2, None], strict=True)]
+        assert [(lease.content.data, lease.page) for lease in leases(sources)] == wanted
+    assert names("x.tar#member=fax.tif") == ["x.tar#member=fax.tif#page=1", "x.tar#member=fax.tif#page=2"]
+
+
+def test_a_manifest_keeps_a_row_an_item_and_prefers_its_pictures(mixed):
+    write_folder(".", mixed | {"m.csv": b"scan\nbook.PDF", "both.csv": b"sheet,photo\nsheets/a.pdf,a.png"})
+    assert (names("m.csv"), names("both.csv")) == (["book.PDF"], ["a.png"])
+
+
+def test_a_damaged_archive_is_one_failed_item():
+    write_folder(".", {"bad.zip": b"not a zip"})
+    bad, good = Sources.find(["bad.zip", write_archive("good.tar", {"a.png": b"-"})])
+    assert "bad.zip" in bad.fault and not good.fault
+
+
+@pytest.mark.parametrize(
+    ("sources", "pages", "cause"),
+    [
+        (["shards"], None, "only if you name it"),
+        (["shards/labels.tar"], None, "holds no pictures"),
+        (["absent.tar#member=a.png"], None, "no folder or file absent.tar"),
+        (["x.tar.gz"], None, "decompress"),
+        (["fax.tif"], "3", "no document has"),
+        (["m.csv"], "1", "name their own pages"),
+    ],
+)
+def test_a_source_that_gives_nothing_says_why(mixed, sources, pages, cause):
+    write_folder(".", mixed | {"x.tar.gz": b"-", "m.csv": b"photo\na.png", "shards/m.csv": b"photo\na.png"})
+    write_archive("shards/labels.tar", {"a.json": b"{}"})
+    with pytest.raises(SetupError, match=cause):
+        names(*sources, pages=pages)

@@ -1,0 +1,209 @@
+"""Sources, batch files and outputs in a real S3 server."""
+
+import gzip
+import json
+import signal
+import subprocess
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+
+from prefill_pool import api
+from prefill_pool.asking.questions import Question
+from prefill_pool.asking.sources import Sources, split_arguments
+from prefill_pool.cli.ask import Ask
+from prefill_pool.cli.estimates import estimate_batch
+from prefill_pool.configs.errors import SetupError
+from prefill_pool.media import buckets, stores
+from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from tests.support.packed import document, write_archive
+from tests.support.processes import COMMAND, wait_for
+from tests.support.s3 import SECRET, S3Server, isolated
+from tests.support.samples import batch_line, chat, drawing, file_bytes, image, read_rows
+
+QUESTION = Question(text="Red?", choices=("yes", "no"))
+PICTURES, SHARDS = 720, 3
+READ_AHEAD = 512  # lines, in a run with one engine
+
+
+@pytest.fixture
+def in_a_place_of_its_own(tmp_path, monkeypatch, tiny_model):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    for name, value in {"MODEL": tiny_model, "PRECISION": "f32", "DETAIL": "low", "IN_PROCESS": 1}.items():
+        monkeypatch.setenv(f"PREFILL_POOL_{name}", str(value))
+
+
+def put(key, data):
+    Path("upload").write_bytes(data)
+    buckets.upload(Path("upload"), f"s3://bucket/{key}")
+
+
+def put_archive(key, files):
+    put(key, write_archive(Path(f"archive{key[-4:]}"), files).read_bytes())
+
+
+def get(key):
+    buckets.download(f"s3://bucket/{key}", Path("download"))
+    return Path("download")
+
+
+def keys(prefix):
+    return [url.removeprefix("s3://bucket/") for url in buckets.list_objects(f"s3://bucket/{prefix}")]
+
+
+def ask(source, output, on_progress=lambda _: None):
+    return Ask(Sources.find([source]), [QUESTION], output, None, on_progress).here({}).progress
+
+
+def saved_rows():
+    """Only whole ones, since a run may be writing."""
+    texts = [path.read_text() for path in Path("state").glob("**/rows.jsonl")]
+    return [json.loads(line) for text in texts for line in text.split("\n")[:-1]]
+
+
+@contextmanager
+def driver(log):
+    arguments = ["ask", "s3://bucket/shards", QUESTION.text, "--choices", "yes,no", "-o", "s3://bucket/out/a.parquet"]
+    with subprocess.Popen([COMMAND, *arguments], stderr=log) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@isolated
+def test_ask_goes_from_shards_to_parquet_though_the_driver_and_the_store_are_killed(
+    in_a_place_of_its_own, tmp_path, monkeypatch
+):
+    pictures = {f"{number:04}.png": file_bytes(drawing(number, (32, 32))) for number in range(PICTURES)}
+    Path("folder").mkdir()
+    for name, data in pictures.items():
+        Path("folder", name).write_bytes(data)
+    with S3Server(tmp_path / "store") as server, Path("log").open("w") as log:
+        server.use(monkeypatch)
+        for shard in range(SHARDS):
+            names = [*pictures][shard * PICTURES // SHARDS :][: PICTURES // SHARDS]
+            put_archive(f"shards/{shard}.tar", {name: pictures[name] for name in names} | {"0000.json": b"{}"})
+
+        with driver(log) as first:
+            wait_for(lambda: first.poll() is not None or len(saved_rows()) >= 20)
+        before = {row["id"] for row in saved_rows()}
+        assert first.returncode == -signal.SIGKILL and before and not keys("out")
+
+        with driver(log) as second:
+            wait_for(lambda: second.poll() is not None or len(saved_rows()) > len(before))
+            server.kill()
+            assert len(saved_rows()) + READ_AHEAD < PICTURES, "some members must be unread when the store dies"
+            server.start()
+            assert second.wait(120) == 0, Path("log").read_text()
+        assert keys("out") == ["out/a.parquet"]
+        table = pq.read_table(get("out/a.parquet")).to_pydict()
+
+    assert before < {row["id"] for row in saved_rows()}
+    assert f"{PICTURES - len(before)} answered, {len(before)} kept" in Path("log").read_text()
+    assert table["file"] == [f"{place * SHARDS // PICTURES}.tar#member={name}" for place, name in enumerate(pictures)]
+    monkeypatch.setenv("PREFILL_POOL_CACHE_DIR", "an empty cache")
+    ask("folder", Path("folder.parquet"))
+    wanted = pq.read_table("folder.parquet").to_pydict()
+    assert table["answer"] == wanted["answer"] and not any(table["error"])
+    assert table["probability"] == pytest.approx(wanted["probability"], abs=1e-5)
+    assert max(wanted["probability"]) - min(wanted["probability"]) > 1e-3
+
+
+@isolated
+def test_sources_and_outputs_in_a_bucket(in_a_place_of_its_own, tmp_path, monkeypatch, caplog):
+    """One test in several parts, since a store takes seconds to start."""
+    with S3Server(tmp_path / "store") as server:
+        server.use(monkeypatch)
+        files = {"a.png": file_bytes(drawing(1)), "b/c d.png": file_bytes(drawing(2)), "fax.tif": document(2, "TIFF")}
+        for name, data in (files | {".git/e.png": b"-", "@eaDir/f.png": b"-"}).items():
+            put(f"in/{name}", data)
+        for key in ("in/x.tar", "shards/1.tar", "shards/2.zip", "shards/old/3.tar"):
+            put_archive(key, {"a.png": files["a.png"]})
+        check_sources(files, caplog)
+        check_batches(monkeypatch)
+        check_tables(server, monkeypatch)
+
+
+def check_sources(files, caplog):
+    def names(*sources):
+        return [item.name for item in Sources.find([f"s3://bucket/{source}" for source in sources])]
+
+    assert split_arguments("s3://bucket/a", ["s3://bucket/*", "What?"]) == (
+        ["s3://bucket/a", "s3://bucket/*"],
+        ["What?"],
+    )
+    assert names("in") == names("in/") == ["a.png", "b/c d.png", "fax.tif#page=1", "fax.tif#page=2"]
+    assert "1 .tar. An archive or manifest is read only if you name it" in caplog.text
+    assert names("shards") == ["1.tar#member=a.png", "2.zip#member=a.png", "old/3.tar#member=a.png"]
+    assert (
+        names("shards/*.tar") == names("shards/1.tar") == names("shards/1.tar#member=a.png") == ["1.tar#member=a.png"]
+    )
+    assert names("in/*/") == ["b/c d.png"]
+    assert names("in/a.png", "in/fax.tif#page=2") == ["s3://bucket/in/a.png", "s3://bucket/in/fax.tif#page=2"]
+    put("lists/m.csv", b"photo\n../in/b/c d.png\n../in/x.tar#member=a.png\ns3://bucket/in/fax.tif#page=2")
+    read = [MediaReader(ALLOW_ALL, Path()).read(item.url) for item in Sources.find(["s3://bucket/lists/m.csv"])]
+    assert read == [files["b/c d.png"], files["a.png"], files["fax.tif"]]
+    put("lists/bad.csv", b"photo\na.png,more")
+    for source, cause in [
+        ("i", "no object or prefix"),
+        ("in/*.gif", "matches"),
+        ("lists/bad.csv", "s3://.*bad.csv, line"),
+    ]:
+        with pytest.raises(SetupError, match=cause):
+            names(source)
+    for source in (f"s3://key:{SECRET}@bucket/in", f"s3://bucket/in/a.png?X-Amz-Signature={SECRET}"):
+        with pytest.raises(SetupError, match="belong in the environment") as refusal:
+            Sources.find([source])
+        assert SECRET not in str(refusal.value)
+
+
+def check_batches(monkeypatch):
+    urls = ["a.png", "./b/c d.png", "../shards/2.zip#member=a.png", "s3://bucket/in/fax.tif#page=2", "absent.png"]
+    lines = [batch_line(str(place), chat(image(url), max_tokens=2)).strip() for place, url in enumerate(urls)]
+    put("in/batch.jsonl.gz", gzip.compress("\n\n".join(lines).encode()))
+    batch, output = "s3://bucket/in/batch.jsonl.gz", "s3://bucket/out/rows.jsonl"
+    assert api.run(batch, output, limit=2).progress.answered == 2
+    begun = read_rows(get("out/rows.jsonl"))
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(Path("another machine").absolute()))
+    assert estimate_batch(batch, output, {}).work.kept == 2 and not Path("another machine").exists()
+    with api.Pool() as pool:
+        progress = pool.run(batch, output).progress
+        assert (progress.kept, progress.answered, progress.failed) == (2, 2, 1)
+        rows = read_rows(get("out/rows.jsonl"))
+        assert rows[:2] == begun and [row["line"] for row in rows] == [1, 3, 5, 7, 9]
+        assert rows[0]["fingerprint"] == rows[2]["fingerprint"] != rows[1]["fingerprint"]
+        assert "s3://bucket/in/absent.png" in rows[4]["error"]["message"]
+
+        put("out/rows.jsonl", b"my notes\n")
+        with pytest.raises(SetupError, match=f"line 1 of {output} is not an output row"):
+            pool.run(batch, output)
+        with pytest.raises(SetupError, match="not an output row"):
+            pool.run(batch, "s3://bucket/out/late.jsonl", on_progress=lambda _: put("out/late.jsonl", b"my notes\n"))
+        assert get("out/rows.jsonl").read_bytes() == get("out/late.jsonl").read_bytes() == b"my notes\n"
+        with pytest.raises(SetupError, match="as a str"):
+            pool.run(batch, Path(output))
+
+
+def check_tables(server, monkeypatch):
+    def never(_):
+        pytest.fail("it must be refused before any answer")
+
+    put("out/mine.csv", b"my notes")
+    with pytest.raises(SetupError, match="not written by ask"):
+        ask("s3://bucket/in", "s3://bucket/out/mine.csv", never)
+    sources = Sources.find(["s3://bucket/in"])
+    with monkeypatch.context() as patch, pytest.raises(SetupError, match=r"cannot write .* denied"):
+        patch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
+        Ask(sources, [QUESTION], "s3://bucket/out/a.html", None, never).here({})
+
+    with monkeypatch.context() as patch, pytest.raises(SetupError, match="answers are safe"):
+        patch.setattr(stores, "_PATIENCE_S", 0.2)
+        ask("s3://bucket/in", "s3://bucket/out/a.html", lambda progress: progress.left or server.kill())
+    server.start()
+    assert [ask("s3://bucket/in", "s3://bucket/out/a.html").kept for _ in range(2)] == [4, 4]
+    assert get("out/a.html").read_text().count("data:image/webp") == 4
