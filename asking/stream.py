@@ -31,6 +31,7 @@ from .agreement import reach_agreement, summary
 from .asked import Asked
 from .folder import MediaFile, find_media, kind_by_name, of_kinds
 from .questions import Answer, Question, Reading
+from .references import Reference
 from .risk import Integers
 
 log = logging.getLogger(__name__)
@@ -205,8 +206,10 @@ def _source(medium: object, name: str, takes_video: bool) -> _Source:
     if isinstance(medium, str) and not is_local(medium):
         return _Source(media_name(medium), medium, kind_by_name(media_name(medium)))
     if isinstance(medium, str | os.PathLike):
-        file = MediaFile.at(Path(medium), Path(medium))
-        return _Source(file.name, file.url, file.kind)
+        reference = Reference.parse(os.fspath(medium), Path.cwd())
+        path = Path(reference.file)
+        url = reference.url(path.absolute().as_uri())
+        return _Source(reference.name(str(path)), url, kind_by_name(reference.member or path.name))
     raise TypeError(f"{name} is a {type(medium).__name__}, not a path, bytes, a Pillow image or an array of pixels")
 
 
