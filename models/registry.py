@@ -24,7 +24,8 @@ _FAMILIES: dict[str, Callable[[Checkpoint, Weights], Family]] = {  # by the conf
 }
 _SUPPORTED = (
     "HuggingFaceTB/SmolVLM-256M-Instruct, HuggingFaceTB/SmolVLM-500M-Instruct, "
-    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct, and other unquantised checkpoints of the types " + ", ".join(_FAMILIES)
+    "HuggingFaceTB/SmolVLM2-256M-Video-Instruct, ibm-granite/granite-docling-258M, "
+    "and other unquantised checkpoints of the types " + ", ".join(_FAMILIES)
 )
 
 

@@ -1,4 +1,4 @@
-"""SmolVLM and SmolVLM2: SigLIP on square tiles, a pixel shuffle, and Llama."""
+"""SmolVLM, SmolVLM2 and granite-docling: SigLIP on square tiles, a pixel shuffle, and Llama."""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +21,8 @@ from .layout import Item, Kind, Layout, Pixels, Sampling, Tiling
 from .siglip import SiglipConfig, group_squares, siglip
 from .weights import Weights
 
-_MAX_GRID_SIDE = 6  # the vocabulary names rows and columns up to here
+# SmolVLM has tokens for rows and columns up to here. granite-docling's end at 4, and later ones are spelled out.
+_MAX_GRID_SIDE = 6
 _MEDIUM_GRID_SIDE = 2
 _MARK = "<fake_token_around_image>"
 _WHOLE = f"{_MARK}<global-img><image>{_MARK}"

@@ -3,12 +3,14 @@
 from fractions import Fraction
 from functools import partial
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from tests.support.clips import LOSSLESS, clip_bytes, footage, video
 from tests.support.random_qwen import write_qwen2_5_vl, write_qwen3_vl
 from tests.support.samples import REAL_MODEL, REAL_VIDEO_MODEL, chat, choose, drawing, image, messages
 from tests.support.tiny_model import write_tiny_model
+
+DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
 
 
 def shapes():
@@ -16,6 +18,28 @@ def shapes():
     pen = ImageDraw.Draw(picture)
     pen.rectangle((60, 110, 259, 309), fill="red")
     pen.rectangle((380, 60, 439, 379), fill="blue")
+    return picture
+
+
+def page():
+    """A4, with a heading, a sentence and a ruled table."""
+    picture = Image.new("RGB", (840, 1188), "white")
+    pen = ImageDraw.Draw(picture)
+    # Pillow's bitmap font has the same pixels everywhere, which a font drawn by FreeType has not.
+    font = ImageFont.load_default_imagefont()
+
+    def write(text, corner, scale):
+        letters = Image.new("L", font.getbbox(text)[2:], "white")
+        ImageDraw.Draw(letters).text((0, 0), text, font=font, fill="black")
+        picture.paste(letters.resize((letters.width * scale, letters.height * scale), Image.Resampling.NEAREST), corner)
+
+    write("Harvest report", (80, 90), 5)
+    write("The orchard gave more pears this year.", (80, 200), 3)
+    for row, cells in enumerate([("Fruit", "Crates"), ("Apples", "120"), ("Pears", "85")]):
+        for column, text in enumerate(cells):
+            left, top = 80 + 330 * column, 300 + 70 * row
+            pen.rectangle((left, top, left + 330, top + 70), outline="black", width=2)
+            write(text, (left + 20, top + 18), 3)
     return picture
 
 
@@ -30,6 +54,22 @@ def smolvlm_cases(tile_edge):
         "tall, an edge between tiles": chat(image(drawing(3, (211, 513))), "\nWhat colours?", **edge(1.4)),
         "too small to split": chat(image(drawing(4, (1, 1))), "What colour?", **edge(0.7)),
     }
+
+
+def granite_cases():
+    return {"a page at low detail": _conversion(image(page(), detail="low"), max_tokens=30)}
+
+
+def granite_page_cases():
+    five_wide = {"mm_processor_kwargs": {"size": {"longest_edge": 2560}}}
+    return _common_cases({"mm_processor_kwargs": {"do_image_splitting": False}}) | {
+        "a page at full detail, to its end": _conversion(image(page()), max_tokens=200),
+        "a column that has no token": _conversion(image(page().crop((0, 80, 840, 240))), max_tokens=6) | five_wide,
+    }
+
+
+def _conversion(part, max_tokens):
+    return chat(part, "Convert this page to docling.", max_tokens=max_tokens, skip_special_tokens=False)
 
 
 def qwen_cases():
@@ -82,6 +122,8 @@ SUITES = {
     "tiny-qwen3-vl": (write_qwen3_vl, qwen_cases),
     "smolvlm-256m": (REAL_MODEL, partial(smolvlm_cases, 512)),
     "smolvlm2-256m": (REAL_VIDEO_MODEL, video_cases),
+    "granite-docling-258m": (DOCUMENT_MODEL, granite_cases),
+    "granite-docling-258m-pages": (DOCUMENT_MODEL, granite_page_cases),
 }
 
 

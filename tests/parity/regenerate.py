@@ -48,11 +48,13 @@ def inputs_for(processor, body, reply=None, ask=True):
     if reply:
         talk.append({"role": "assistant", "content": [{"type": "text", "text": reply}]})
     text = processor.apply_chat_template(talk, add_generation_prompt=ask and not reply)
-    text = re.sub(r"(<end_of_utterance>|<\|im_end\|>)\n$", "", text) if reply else text
+    text = re.sub(r"(<end_of_utterance>|<\|im_end\|>|<\|end_of_text\|>)\n$", "", text) if reply else text
     parts = [part for message in body["messages"] for part in message["content"]]
     pictures = [Image.open(opened(part["image_url"])) for part in parts if "image_url" in part]
     videos = [part["video_url"] for part in parts if "video_url" in part]
     options = body.get("mm_processor_kwargs", {}) | (video_inputs(processor, videos) if videos else {})
+    if any(part["image_url"].get("detail") == "low" for part in parts if "image_url" in part):
+        options["do_image_splitting"] = False
     return processor(text=text, images=pictures or None, return_tensors="pt", **options)
 
 
@@ -60,6 +62,7 @@ def answer(model, processor, body):
     is_chat = "max_tokens" in body or "structured_outputs" in body
     inputs = inputs_for(processor, body, ask=is_chat)
     prompt = inputs["input_ids"][0].tolist()
+    words = {}
     if not is_chat:
         values = torch.nn.functional.normalize(model.model(**inputs).last_hidden_state[0, -1], dim=0).tolist()
     elif "structured_outputs" in body:
@@ -70,9 +73,12 @@ def answer(model, processor, body):
             values.append(logprobs.gather(1, written["input_ids"][0, len(prompt) :, None]).sum().item())
     else:
         options = dict(max_new_tokens=body["max_tokens"], output_logits=True, return_dict_in_generate=True)
-        steps = model.generate(**inputs, do_sample=False, **options).logits
-        values = [value for step in steps for value in step[0].log_softmax(-1).topk(5).values.tolist()]
-    return {"prompt_token_ids": prompt, "numbers": [round(value, 5) for value in values]}
+        written = model.generate(**inputs, do_sample=False, use_cache=True, **options)
+        values = [value for step in written.logits for value in step[0].log_softmax(-1).topk(5).values.tolist()]
+        if body.get("skip_special_tokens") is False:
+            text, end = processor.decode(written.sequences[0, len(prompt) :]), processor.tokenizer.eos_token
+            words = {"text": text.removesuffix(end), "finish_reason": "stop" if text.endswith(end) else "length"}
+    return {"prompt_token_ids": prompt, "numbers": [round(value, 5) for value in values]} | words
 
 
 def regenerate(name, folder):

@@ -8,11 +8,14 @@ from prefill_pool.api import run
 from prefill_pool.engine.devices import Device
 from tests.parity.cases import SUITES, suite
 from tests.support.rig import Rig
-from tests.support.samples import cached_tokens, encoded, numbers, read_bodies, read_rows, write_batch
+from tests.support.samples import cached_tokens, encoded, numbers, read_bodies, read_rows, words, write_batch
 
 SEEDED = [name for name in SUITES if name.startswith("tiny")]
 PUBLISHED = [name for name in SUITES if name not in SEEDED]
-ALL = SEEDED + [pytest.param(name, marks=pytest.mark.real_model) for name in PUBLISHED]
+GRANITE = [name for name in SUITES if name.startswith("granite")]
+ALL = SEEDED + [
+    pytest.param(name, marks=pytest.mark.thorough if name in GRANITE else pytest.mark.real_model) for name in PUBLISHED
+]
 TOLERANCE = 0.01
 
 
@@ -43,6 +46,8 @@ class Comparison:
             assert response["prompt_token_ids"] == row["prompt_token_ids"], row["case"]
             allowed = TOLERANCE / 20 if "data" in response else TOLERANCE
             np.testing.assert_allclose(numbers(response), row["numbers"], atol=allowed, rtol=0, err_msg=row["case"])
+            if "text" in row:
+                assert words(response) == [(row["text"], row["finish_reason"])], row["case"]
         return responses
 
 
@@ -56,6 +61,13 @@ def compare(tmp_path_factory):
 @pytest.mark.parametrize("name", SEEDED)
 def test_whole_or_in_chunks(compare, name, chunk_tokens, attention):
     compare(name).check(compare(name).new_rig(chunk_tokens=chunk_tokens, attention=attention))
+
+
+@pytest.mark.real_model
+def test_granite_docling_writes_the_same_tags(compare):
+    comparison = compare("granite-docling-258m")
+    [response] = comparison.check(comparison.new_rig())
+    assert words(response)[0][0].startswith("<doctag>")
 
 
 @pytest.mark.parametrize("name", ALL)
