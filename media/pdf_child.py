@@ -78,11 +78,14 @@ def _open(data: bytes) -> Any:
     try:
         document = PdfDocument(data)
     except PdfiumError as error:
+        if empty := raw.FPDF_LoadMemDocument64(data, len(data), None):  # Then the error's code is an earlier file's.
+            raw.FPDF_CloseDocument(empty)
+            raise Refusal("it has no pages") from None
         causes = {
             raw.FPDF_ERR_PASSWORD: "it is encrypted, and needs a password: save a copy without one",
             raw.FPDF_ERR_SECURITY: "it is encrypted in a way that only its own viewer opens: save an unprotected copy",
         }
-        raise Refusal(causes.get(error.err_code, "this PDF is damaged or cut short, or has no pages")) from None
+        raise Refusal(causes.get(error.err_code, "this PDF is damaged or cut short")) from None
     # pdfium would make do with what is there, and draw pages without their content.
     if b" obj" in data[max(0, data.rfind(b"%%EOF")) :] and not raw.FPDF_DocumentHasValidCrossReferenceTable(document):
         raise Refusal("this PDF is cut short: copy or download it again")

@@ -161,6 +161,12 @@ def test_a_pdf_that_cannot_be_shown_says_why(document, cause):
     assert (caught.value.status, caught.value.code) == (400, "media_error")
 
 
+def test_an_error_is_not_that_of_the_file_before():
+    for document, cause in [(pdf("", user_password="secret"), "password"), (pdf(), "no pages"), (b"%PDF-", "damaged")]:
+        with pytest.raises(RequestError, match=cause):
+            page_file(document)
+
+
 def test_text_that_needs_no_font_is_not_refused():
     assert page_file(pdf("3 Tr " + text("AB"), font=CYRILLIC)) == page_file(pdf(""))  # invisible, as OCR leaves it
     drawn = (
