@@ -31,12 +31,9 @@ _SAVED_ROWS = "server-chat-rows.jsonl"  # with fingerprints that this side can c
 
 
 def ask_server(job: Ask, remote: Remote, flags: dict[str, Any]) -> Result:
-    if given := [name for name, value in flags.items() if value is not None and name not in ("model", "detail")]:
-        raise SetupError(f"--{given[0].replace('_', '-')} does not go with --server: the server has its own")
+    model = served_model(remote, flags)
     with contextlib.ExitStack() as stack:
         sheet = Sheet(job, stack)
-        model = remote.call("GET", f"/v1/models/{flags['model']}") if flags["model"] else None
-        model = model or remote.call("GET", "/v1/models")["data"][0]
         detail = load_settings(detail=flags["detail"]).detail if flags["detail"] else None
         survey = Survey(job.sources.of_kinds(model["media"]), job.questions, detail)
         if job.agree:
@@ -48,9 +45,18 @@ def ask_server(job: Ask, remote: Remote, flags: dict[str, Any]) -> Result:
         sheet.begin(survey)  # All lines, so that rows past the limit stay.
         batch = stack.enter_context(Batch(sheet.requests, sheet.state / _SAVED_ROWS))
         unanswered = Unanswered(survey, batch, job.limit, remote, model, sheet.reader)
-        result = _answer(unanswered, survey.sources.is_small_job(model["media"]), sheet.following(batch))
+        result = answer_on_server(unanswered, survey.sources.is_small_job(model["media"]), sheet.following(batch))
         done = result.progress.total - result.progress.left
         return sheet.tabulate((row for row in batch.rows() if row["line"] <= done), result)
+
+
+def served_model(remote: Remote, flags: dict[str, Any]) -> Json:
+    """As /v1/models gives it."""
+    if given := [name for name, value in flags.items() if value is not None and name not in ("model", "detail")]:
+        raise SetupError(f"--{given[0].replace('_', '-')} does not go with --server: the server has its own")
+    model = remote.call("GET", f"/v1/models/{flags['model']}") if flags["model"] else None
+    model = model or remote.call("GET", "/v1/models")["data"][0]
+    return dict(model)
 
 
 def _round(
@@ -58,10 +64,12 @@ def _round(
 ) -> Result:
     """Each round has a note of its own, so that one which is gone through again leaves a later one's batch alone."""
     unanswered = Unanswered(survey, batch, None, remote, model, reader, batch.chosen)
-    return _answer(unanswered, are_few_pictures(compress(survey.sources, batch.chosen)), show, f"round-{number}-")
+    return answer_on_server(
+        unanswered, are_few_pictures(compress(survey.sources, batch.chosen)), show, f"round-{number}-"
+    )
 
 
-def _answer(unanswered: Unanswered, is_small: bool, show: OnProgress, prefix: str = "") -> Result:
+def answer_on_server(unanswered: Unanswered, is_small: bool, show: OnProgress, prefix: str = "") -> Result:
     def on_progress(progress: Progress) -> None:
         show(unanswered.within_whole(progress))
 

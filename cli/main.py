@@ -12,9 +12,22 @@ import typer
 from ..configs.errors import SetupError
 from ..media.addresses import is_bucket
 from . import cache
+from .convert import convert
 from .display import console, duration, print_stats, print_summary, printing, progress_bar, user_errors
 from .estimates import Estimator, estimate_batch, project_rest, report_dry_run
-from .options import SERVER_OPTION, ApiKey, DryRunFlag, Input, Limit, Output, Pages, Server, Stats, with_pool_flags
+from .options import (
+    SERVER_OPTION,
+    ApiKey,
+    DryRunFlag,
+    Input,
+    Limit,
+    Output,
+    Pages,
+    Server,
+    Stats,
+    check_stats_path,
+    with_pool_flags,
+)
 from .program import Program
 
 if TYPE_CHECKING:
@@ -76,7 +89,7 @@ def ask(
         from .ask import Ask, gather_questions
 
         names, texts = split_arguments(source, texts or [])
-        _check_stats_path(stats, *names, *filter(None, [output, questions]))
+        check_stats_path(stats, *names, *filter(None, [output, questions]))
         asked = gather_questions(texts, choices, max_tokens, questions, system)
         find_sources = partial(Sources.find, names, media_column, None if pages is None else PageRanges.parse(pages))
         if agree is not None:
@@ -104,6 +117,9 @@ def ask(
         _conclude(result, table, stats, "--max-tokens or max_tokens", estimator)
 
 
+app.command()(convert)
+
+
 @app.command()
 @with_pool_flags()
 def run(
@@ -113,7 +129,7 @@ def run(
     with user_errors():
         from .. import api
 
-        _check_stats_path(stats, input, output)
+        check_stats_path(stats, input, output)
         estimator = partial(estimate_batch, input, output, settings)
         if dry_run:
             return report_dry_run(estimator, limit, stats)
@@ -187,13 +203,6 @@ def devices(**settings: Any) -> None:
         from .devices import print_devices
 
         print_devices(load_settings(**settings))
-
-
-def _check_stats_path(stats: Path | None, *others: str | Path) -> None:
-    if stats and (
-        stats.is_dir() or not stats.parent.is_dir() or stats.resolve() in (Path(it).resolve() for it in others)
-    ):
-        raise SetupError(f"--stats {stats} must be a file of its own, in a folder that exists")
 
 
 def _conclude(

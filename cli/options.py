@@ -7,6 +7,8 @@ from typing import Annotated, Any
 
 import typer
 
+from ..configs.errors import SetupError
+
 Command = Callable[..., None]
 
 
@@ -45,6 +47,13 @@ Pages = Annotated[str | None, typer.Option(metavar="1-3,7", help="Only these pag
 Stats = Annotated[Path | None, typer.Option(metavar="FILE", help="Write this run's stats as JSON.")]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Give N answers, and estimate the rest.")]
 DryRunFlag = Annotated[bool, typer.Option("--dry-run", help="Answer nothing: count the work, and estimate its time.")]
+
+
+def check_stats_path(stats: Path | None, *others: str | Path) -> None:
+    if stats and (
+        stats.is_dir() or not stats.parent.is_dir() or stats.resolve() in (Path(it).resolve() for it in others)
+    ):
+        raise SetupError(f"--stats {stats} must be a file of its own, in a folder that exists")
 
 
 def with_pool_flags(*only: str) -> Callable[[Command], Command]:

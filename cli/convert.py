@@ -1,0 +1,47 @@
+"""The command that turns documents into Markdown, docling's JSON or DocTags."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from .display import console, progress_bar, user_errors
+from .options import SERVER_OPTION, ApiKey, Pages, Stats, check_stats_path, with_pool_flags
+
+
+@with_pool_flags()
+def convert(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files, archives or buckets.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FOLDER", help="A rerun goes on with it.")],
+    to: Annotated[str, typer.Option(metavar="md|json|doctags", help="Markdown, docling's JSON or DocTags.")] = "md",
+    pages: Pages = None,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest page.")] = None,
+    stats: Stats = None,
+    server: Annotated[str | None, SERVER_OPTION] = None,
+    api_key: ApiKey = None,
+    **settings: Any,
+) -> None:
+    """Turn each PDF, TIFF or picture into one text file."""
+    with user_errors():
+        from .conversion import Conversion
+        from .remote import Remote
+
+        check_stats_path(stats, *sources, output)
+        with progress_bar("uploading" if server else "reading pages") as show:
+            job = Conversion(sources, output, to, pages, max_tokens, show)
+            result, binder = job.on_server(Remote(server, api_key), settings) if server else job.here(settings)
+        progress = result.progress
+        kept = f", {progress.kept} kept from before" if progress.kept else ""
+        console.print(f"{_count(progress.answered, 'page')} read{kept} in {progress.seconds:.1f} s")
+        if progress.tiles:
+            console.print(f"{progress.tiles} tiles, {progress.tiles_encoded} encoded: {progress.hit_rate:.0%} hits")
+        console.print(f"{_count(binder.files, 'file')} in {output}")
+        if is_incomplete := bool(binder.faulty_pages or binder.unwritten):
+            console.print(f"Incomplete pages: {binder.faulty_pages}. Documents not written: {binder.unwritten}.")
+        if stats:
+            stats.write_text(json.dumps(result.stats, indent=2) + "\n")
+        raise typer.Exit(int(is_incomplete))
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,0 +1,1 @@
+"""Documents as requests for their pages, and the pages' answers as one file for each document."""

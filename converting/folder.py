@@ -1,0 +1,62 @@
+"""The folder or prefix that documents end up in, and the hidden folder that lets a run resume."""
+
+import os
+from pathlib import Path, PurePosixPath
+
+from blake3 import blake3
+
+from ..configs.errors import SetupError
+from ..media import buckets
+from ..pipeline.bucket_output import BucketOutput
+
+_STATE = ".convert"
+
+
+class Folder:
+    """Replaces only what it wrote itself, since people correct a converted text."""
+
+    def __init__(self, place: Path | str) -> None:
+        """Text is a prefix in a bucket, whose state stays on this machine."""
+        if isinstance(place, str):
+            place = place.rstrip("/")
+            (marker := BucketOutput(f"{place}/{_STATE}")).check_writable()
+            self.state = marker.path
+        elif place.exists() and not place.is_dir():
+            raise SetupError(f"the output {place} is not a folder")
+        else:
+            self.state = place / _STATE
+        self.state.mkdir(parents=True, exist_ok=True)
+        self._place, self._draft = place, self.state / "draft"
+        self._ledger = self.state / "files"  # the digest of each file that was written, one a line
+        self._written = set(self._ledger.read_text().split() if self._ledger.exists() else [])
+
+    def write(self, name: PurePosixPath, data: bytes) -> None:
+        """All at once, or not at all."""
+        if isinstance(self._place, str):
+            with BucketOutput(url := f"{self._place}/{name}").downloaded() as present:
+                if self._drafted(data, present, url):
+                    buckets.upload(self._draft, url)
+            return
+        target = self._place / name
+        if not target.resolve().is_relative_to(self._place.resolve()):
+            raise PermissionError(f"{target} leads out of {self._place} through a link")
+        if self._drafted(data, target if target.exists() else None, target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            self._draft.replace(target)
+
+    def _drafted(self, data: bytes, present: Path | None, shown_as: Path | str) -> bool:
+        """False if the present file is the same already."""
+        digest = blake3(data).hexdigest()
+        present_digest = blake3(present.read_bytes()).hexdigest() if present and present.is_file() else None
+        if present and present_digest != digest and present_digest not in self._written:
+            raise FileExistsError(f"{shown_as} was edited, or not written by convert: move it away")
+        if digest not in self._written:
+            with self._ledger.open("a") as ledger:
+                print(digest, file=ledger)
+        if present_digest == digest:
+            return False
+        with self._draft.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return True

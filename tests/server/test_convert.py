@@ -1,0 +1,25 @@
+"""`convert --server`, as plain requests and as a batch."""
+
+import pytest
+from typer.testing import CliRunner
+
+from prefill_pool.asking import sources
+from prefill_pool.cli.main import app
+from tests.support.samples import drawing
+
+
+@pytest.mark.parametrize("small_job_pictures", [50, 0])
+def test_a_server_gives_the_file_of_a_run_here_and_keeps_other_pages(
+    server, tiny_model, tmp_path, monkeypatch, small_job_pictures
+):
+    def convert(output, *flags):
+        common = [tmp_path / "a.pdf", "-o", tmp_path / output, "--to", "doctags", "--max-tokens", 4]
+        return CliRunner().invoke(app, ["convert", *map(str, [*common, *flags])]).output
+
+    drawing(1).save(tmp_path / "a.pdf", save_all=True, append_images=[drawing(2), drawing(3)])
+    convert("here", "--model", tiny_model, "--precision", "f32")
+    monkeypatch.setattr(sources, "_SMALL_JOB_PICTURES", small_job_pictures)
+    assert "granite-docling-258M' is not served" in convert("there", *server.flags)
+    assert "1 page read in" in convert("there", "--model", tiny_model, "--pages", 2, *server.flags)
+    assert "2 pages read, 1 kept" in convert("there", "--model", tiny_model, *server.flags)
+    assert (tmp_path / "there/a.pdf.doctags").read_text() == (tmp_path / "here/a.pdf.doctags").read_text()
