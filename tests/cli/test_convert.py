@@ -149,3 +149,14 @@ def test_documents_go_from_a_bucket_to_a_prefix_as_from_a_folder_to_a_folder(tmp
         [url] = buckets.list_objects(f"{server.bucket}/text/")
         buckets.download(url, tmp_path / "got")
     assert url.endswith("/text/a.pdf.doctags") and Path("got").read_text() == Path("out/a.pdf.doctags").read_text()
+
+
+@pytest.mark.parametrize("flags", [{}, {"workers": 2}])
+def test_an_engine_has_kv_for_five_of_granites_pages_at_once_unless_the_user_sets_its_size(monkeypatch, flags):
+    write_pictures(Path("in"), "a.png")
+    job = conversion.Conversion(["in"], "out", "md", None, None, print)
+    assert job._with_room_for_pages(conversion._settings(flags)).kv_cache_bytes == 8 * 10**6
+    monkeypatch.delenv("PREFILL_POOL_KV_CACHE_BYTES")
+    settings = job._with_room_for_pages(conversion._settings(flags))
+    token_bytes = 2 * 30 * 3 * 64 * 4  # keys and values, layers, heads, their size, and f32
+    assert settings.kv_cache_bytes >= 5 * 8192 * token_bytes and settings.leaves_workers_open == (not flags)
