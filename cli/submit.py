@@ -66,8 +66,9 @@ def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
             return Upload.read(url, reader).send(remote)
         if document not in file_ids:
             upload = Upload.read(url, reader)
-            upload.send(remote)
-            file_ids[document] = upload.file_id
+            if not upload.fault:
+                file_ids[document] = upload.file_id
+            return upload.send(remote)
         return upload_url(file_ids[document], document if page else url, page)
 
     for number, raw in batch.raw_lines():

@@ -9,7 +9,7 @@ from typing import Self
 
 from ..configs.errors import RequestError
 from ..media.addresses import split_page
-from ..media.reader import MediaReader, upload_url
+from ..media.reader import UNSENT, MediaReader, upload_url
 from .remote import NotFound, Remote
 
 _SAFE_LIFETIME_S = 24 * 3600  # An upload with less left is sent again.
@@ -28,14 +28,13 @@ class Upload:
         try:
             lease = reader.lease(url)
         except RequestError as error:
-            # No file has this id, so a request then fails on the server, under the file's name.
             return cls(url, "file-0", None, error.message)
         return cls(url, f"file-{lease.content.checksum}", lease.content.data, page=lease.page)
 
     def send(self, remote: Remote) -> str:
         """Unless the server has it already. Returns the URL by which a request names it there."""
         if self.data is None:
-            return f"{self.file_id}#{self.url}"
+            return f"{UNSENT}{self.fault}"
         name = split_page(self.url)[0] if self.page else self.url
         if not self._is_on(remote):
             remote.upload(io.BytesIO(self.data), Path(name).name, "vision")

@@ -2,13 +2,11 @@
 
 import base64
 import re
-import threading
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Self
 from urllib.parse import unquote, unquote_to_bytes
 
 from ..configs.errors import RequestError
@@ -25,15 +23,16 @@ from .addresses import (
 from .archives import Archive, has_member
 from .buckets import StorageError, is_object
 from .content import Content, content_of
-from .origins import FileOrigin, Origin, RemoteOrigin, file_origin, member_origin, object_origin, web_origin
+from .leases import Job
+from .leases import Lease as Lease
+from .origins import FileOrigin, RemoteOrigin, file_origin, member_origin, object_origin, web_origin
 
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
+UNSENT = "file-00#"  # before the reason why a client could not read a file, which then fails its request
 
 _ANY_SCHEME = re.compile(r"(?!file:)[a-z][a-z0-9+.-]{1,30}:(?=//)|blob:", re.IGNORECASE)
 # How PNG, JPEG, GIF, RIFF, BMP, TIFF, ISO media and Matroska files begin in base64.
 _BARE_BASE64 = re.compile(r"(iVBOR|[/_]9j[/_]|R0lGO|UklGR|Qk|SUkq|TU0A|AAAA|GkXf)[\w+/=\s-]{40,}", re.ASCII)
-_RECENT_ITEMS = 64
-_RECENT_BYTES = 128 << 20
 
 
 class Unreadable(RequestError):
@@ -88,71 +87,38 @@ def _scheme(url: str) -> str:
     return head.lower() if colon else ""
 
 
-class Lease(NamedTuple):
-    """While one is kept, other requests for its file or URL share its content."""
-
-    content: Content
-    origin: Origin | None = None
-    page: int | None = None  # that the URL names, from 1; `content` is the whole document all the same
-
-
-class _Recent:
-    """The latest leases, kept so that the next lines about the same item need not read it again."""
-
-    def __init__(self) -> None:
-        self._leases: dict[object, Lease] = {}  # by origin, the oldest first
-        self._lock = threading.Lock()
-
-    def keep(self, lease: Lease) -> None:
-        with self._lock:
-            self._leases.pop(lease.origin, None)
-            self._leases[lease.origin] = lease
-            while len(self._leases) > 2 and self._holds_too_much():  # two of any size, for lines that compare them
-                del self._leases[next(iter(self._leases))]
-
-    def _holds_too_much(self) -> bool:
-        held_bytes = sum(len(lease.content.data) for lease in self._leases.values())
-        return len(self._leases) > _RECENT_ITEMS or held_bytes > _RECENT_BYTES
-
-
-class _Job:
-    """Lines that were all asked for at one time. Those about one item come together."""
-
-    def __init__(self) -> None:
-        self.asked_at_s = time.monotonic()
-        self.items, self.web_archives = _Recent(), _Recent()
-
-
 @dataclass(frozen=True)
 class MediaReader:
     policy: MediaPolicy
     base: Path  # of relative paths
     held: Mapping[str, Content] = field(default_factory=dict)  # already in memory, by a name that stands as its URL
-    job: _Job | None = None
+    job: Job | None = None
 
     def for_job(self) -> Self:
         """For many lines that are asked for now: any read from now on may serve them all."""
-        return replace(self, job=_Job())
+        return replace(self, job=Job())
 
     def read(self, url: str) -> bytes:
         return self.lease(url).content.data
 
     def lease(self, url: str) -> Lease:
-        # Once begun, a lease is a job of its own, so that it looks at an archive once.
-        job = self.job or _Job()
+        if self.policy.uploads and url.startswith(UNSENT):
+            raise Unreadable(url.removeprefix(UNSENT)[:1000], code="media_error")
+        # Outside a job a lease is one of its own, so that it looks at an archive only once.
+        job = self.job or Job()
         document, page = self._locate(url, job)
         if document in self.held:
             return Lease(self.held[document], page=page)
-        with self._explaining(document):
+        with self._explaining(page_url(document, page) if page else document):
             lease = self._lease_document(document, job)
         job.items.keep(lease)
         return lease._replace(page=page)
 
     def locate(self, url: str) -> tuple[str, int | None]:
         """The URL of the whole document, and the page of it that is named."""
-        return self._locate(url, self.job or _Job())
+        return self._locate(url, self.job or Job())
 
-    def _locate(self, url: str, job: _Job) -> tuple[str, int | None]:
+    def _locate(self, url: str, job: Job) -> tuple[str, int | None]:
         """Whatever is really so named wins, over stray spaces and over a page."""
         if url in self.held:
             return url, None
@@ -181,7 +147,7 @@ class MediaReader:
             kind = RequestError if _scheme(url) == "data" else Unreadable
             raise kind(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
 
-    def _lease_document(self, url: str, job: _Job) -> Lease:
+    def _lease_document(self, url: str, job: Job) -> Lease:
         if _scheme(url) == "data":
             return Lease(content_of(_read_inline(url)))
         if not (found := self._find_member(url, job)):
@@ -189,7 +155,7 @@ class MediaReader:
         member = member_origin(*found)
         return Lease(member.read(found[0], job.asked_at_s), member)
 
-    def _lease_whole(self, url: str, job: _Job) -> Lease:
+    def _lease_whole(self, url: str, job: Job) -> Lease:
         origin: FileOrigin | RemoteOrigin
         if is_bucket(url):
             origin = object_origin(self._allowed_object(url))
@@ -199,7 +165,7 @@ class MediaReader:
             origin = web_origin(url, media_name(url), self.policy.hosts)
         return Lease(origin.read(job.asked_at_s), origin)
 
-    def _find_member(self, url: str, job: _Job) -> tuple[Archive, str] | None:
+    def _find_member(self, url: str, job: Job) -> tuple[Archive, str] | None:
         """None unless the URL names a member. After an upload's id stands only a name to show."""
         splits = [] if _scheme(url) == "data" or self._upload(url) else member_splits(url)
         if not splits or self._is_stored(url):
@@ -217,7 +183,7 @@ class MediaReader:
             name = unquote(name, errors="surrogateescape")  # such URLs are often written with escapes
         return archive, name
 
-    def _exists(self, url: str, job: _Job) -> bool:
+    def _exists(self, url: str, job: Job) -> bool:
         """Whether a file, an object or a member has just this name."""
         if self._is_stored(url):
             return True

@@ -24,10 +24,15 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _PATIENCE_S = 60.0
+_CREDENTIALS_PATIENCE_S = 3.0  # nearly always they were forgotten
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 3.0
 _SILENCE_TIMEOUT_S = 15.0
-_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
+_VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # how their names start, by scheme
+_ENDPOINT = re.compile(
+    r"https?://([\w.~%!$&*+,;=:-]+@)?([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?(/[\w./~%-]*)?", re.ASCII | re.I
+)
 _CREDENTIAL_SERVICES = ("/latest/api/token", "/computeMetadata/", "/metadata/identity/")
+_NO_CREDENTIALS = "the environment has no credentials, and no cloud machine's role answers"
 
 
 class StorageError(RequestError):
@@ -48,12 +53,12 @@ class _Outage:
     def __init__(self) -> None:
         self.began_s, self.seen_s, self.rests_until_s, self.cause = math.inf, -math.inf, -math.inf, ""
 
-    def note(self, tried_at_s: float, cause: str) -> None:
+    def note(self, tried_at_s: float, cause: str, patience_s: float) -> None:
         now_s = time.monotonic()
         if tried_at_s - self.seen_s > _PATIENCE_S:  # nobody has asked for long, so this is another outage
             self.began_s = tried_at_s
         self.seen_s, self.cause = now_s, cause
-        if now_s - self.began_s > _PATIENCE_S:
+        if now_s - self.began_s > patience_s:
             # Each call now gets one attempt. Where even that is slow to fail, most calls are spared it.
             self.rests_until_s = now_s + min(2 * (now_s - tried_at_s), _PATIENCE_S / 2)
 
@@ -78,7 +83,7 @@ def call(verb: str, url: str, action: "Callable[[ObjectStore, str], T]") -> T:
 
     with failing_as(verb, url):
         bucket, key = split_bucket(url)
-        variables = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_VARIABLES))
+        variables = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_VARIABLES[bucket[:2]]))
         store, outage = _connect(bucket, verb == "write", variables)
     asked_at_s, pause_s = time.monotonic(), _FIRST_PAUSE_S
     if asked_at_s < outage.rests_until_s:
@@ -98,8 +103,9 @@ def call(verb: str, url: str, action: "Callable[[ObjectStore, str], T]") -> T:
         if status != 502:
             outage.end()
             raise _error(verb, url, cause, status)
-        outage.note(tried_at_s, cause)
-        if time.monotonic() - min(asked_at_s, outage.began_s) > _PATIENCE_S:
+        patience_s = _CREDENTIALS_PATIENCE_S if cause == _NO_CREDENTIALS else _PATIENCE_S
+        outage.note(tried_at_s, cause, patience_s)
+        if time.monotonic() - min(asked_at_s, outage.began_s) > patience_s:
             raise _error(verb, url, cause, status)
         time.sleep(pause_s * random.uniform(0.5, 1))
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
@@ -111,9 +117,7 @@ def _connect(bucket: str, writes: bool, variables: tuple[tuple[str, str], ...]) 
     from obstore.store import from_url
 
     for name, value in variables:
-        # The client panics on such an endpoint, and prints it.
-        if re.fullmatch(r"AWS_ENDPOINT(_URL(_S3)?)?", name) and not re.fullmatch(r"https?://[^\s/?#]+[!-~]*", value):
-            raise ValueError(f"{name} must be a URL that starts with http:// or https://")
+        _check_variable(name, value)
     silence = timedelta(seconds=_SILENCE_TIMEOUT_S * (8 if writes else 1))  # a store is silent while a part is sent
     try:
         store = from_url(
@@ -127,11 +131,19 @@ def _connect(bucket: str, writes: bool, variables: tuple[tuple[str, str], ...]) 
     return store, _Outage()
 
 
+def _check_variable(name: str, value: str) -> None:
+    """The client would panic on these, and may print them."""
+    if re.fullmatch(r"AWS_ENDPOINT(_URL(_S3)?)?|AZURE_(STORAGE_)?ENDPOINT", name) and not _ENDPOINT.fullmatch(value):
+        raise ValueError(f"{name} must be a URL like http://HOST:PORT or https://HOST")
+    if re.fullmatch(r"AWS_(ACCESS_KEY_ID|SESSION_TOKEN|(DEFAULT_)?REGION)", name) and re.search("[^!-~]", value):
+        raise ValueError(f"{name} holds a line break, a space or a letter that is not ASCII")
+
+
 def _diagnose(error: Exception, key: str) -> tuple[str, int]:
     """The cause, and the status of its StorageError."""
     text = str(error)
-    answered = re.search(r"status code: (\d{3})|status: (\d{3})", text)
-    status = int(answered[1] or answered[2]) if answered else None
+    answered = re.search(r"non-2xx status code: (\d{3})", text)
+    status = int(answered[1]) if answered else None
     code = named[1] if (named := re.search(r"<Code>([A-Za-z]{1,40})</Code>", text)) else ""
     answer = f"{status} {code}".strip()
     if code in ("NoSuchBucket", "ContainerNotFound"):
@@ -147,7 +159,7 @@ def _diagnose(error: Exception, key: str) -> tuple[str, int]:
     if status:
         return f"the store answered {answer}", 502 if status >= 500 or code == "RequestTimeout" else 400
     if any(path in text and path not in key for path in _CREDENTIAL_SERVICES):
-        return "the environment has no credentials, and no cloud machine's role answers", 502
+        return _NO_CREDENTIALS, 502
     if "redirect without LOCATION" in text:
         return "the bucket is in another region: set AWS_REGION", 400
     if re.search("EmptySegment|BadSegment", text):

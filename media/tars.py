@@ -18,7 +18,7 @@ _FILES, _WITHOUT_BYTES, _EXTENSIONS = b"0\x007S", b"123456", b"LKxXg"  # by a he
 
 
 def is_tar(first_block: bytes) -> bool:
-    return first_block == _ZEROS or _is_header(first_block)
+    return first_block == _ZEROS or first_block[257:262] == b"ustar" or _is_header(first_block)
 
 
 def tar_members(archive: Snapshot) -> Iterator[Member | HardLink]:

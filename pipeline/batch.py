@@ -23,14 +23,14 @@ _SCHEMA = """
     CREATE TABLE lines (
         number INTEGER PRIMARY KEY, offset INTEGER, length INTEGER, checksum INTEGER,
         custom_id TEXT UNIQUE,  -- null if the line has none, or repeats that of line `repeats`
-        repeats INTEGER, family INTEGER, branch INTEGER);
+        repeats INTEGER, family INTEGER, branch INTEGER, page INTEGER);
     CREATE TABLE answers (  -- of earlier runs
         offset INTEGER PRIMARY KEY, custom_id TEXT, fingerprint TEXT, has_line_fingerprint INTEGER);
     CREATE TABLE earlier (custom_id TEXT PRIMARY KEY, offset INTEGER, fingerprint TEXT);  -- the last for each id
     CREATE TABLE confirmed (number INTEGER PRIMARY KEY, line_fingerprint TEXT);  -- lines whose earlier answer stands
     CREATE TABLE written (number INTEGER PRIMARY KEY, offset INTEGER);  -- rows of this run
 """
-_BY_KIN = "min(number) OVER (PARTITION BY family), min(number) OVER (PARTITION BY family, branch), number"
+_BY_KIN = "min(number) OVER (PARTITION BY family), page, min(number) OVER (PARTITION BY family, branch), number"
 
 
 class IndexedLine(NamedTuple):
@@ -148,7 +148,7 @@ class Batch:
             first = self._index.execute("SELECT number FROM lines WHERE custom_id = ?", (line.custom_id,)).fetchone()
             identity = (None, first[0]) if first else (line.custom_id, None)
             row = (number, offset, len(raw), zlib.crc32(raw), *identity, *kinship(line.body))
-            self._index.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+            self._index.execute("INSERT INTO lines VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
             total += 1
         return total
 

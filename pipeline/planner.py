@@ -7,14 +7,16 @@ from collections.abc import Iterator
 from os.path import normpath
 from typing import Any, NamedTuple
 
+from ..media.addresses import split_page
 from .bodies import MEDIA_FIELDS
 
 _TEXT_PREFIX_CHARACTERS = 256
 
 
 class Kinship(NamedTuple):
-    family: int  # lines that share a picture, or else the start of their text
+    family: int  # lines that share a picture or a document, or else the start of their text
     branch: int  # within a family, lines that agree up to their last picture, and so share KV
+    page: int = 0  # of the family's document
 
 
 def kinship(body: Any) -> Kinship:
@@ -26,7 +28,13 @@ def kinship(body: Any) -> Kinship:
     if not pictures:
         return Kinship(hash("".join(text for _, text in parts)[:_TEXT_PREFIX_CHARACTERS]), 0)
     # The least hash, so that the order of a line's pictures does not matter.
-    return Kinship(min(hash(parts[index]) for index in pictures), hash(tuple(parts[: pictures[-1] + 1])))
+    family, page = min(_document_and_page(parts[index][1]) for index in pictures)
+    return Kinship(family, hash(tuple(parts[: pictures[-1] + 1])), page)
+
+
+def _document_and_page(url: str) -> tuple[int, int]:
+    document, page = split_page(url)
+    return hash(document), int(page) if page and page.isdecimal() and len(page) < 10 else 0
 
 
 def _parts(body: Any) -> Iterator[tuple[bool, str]]:

@@ -86,15 +86,17 @@ class S3Server:
             "volume.max": 100,
             "volume.minFreeSpace": 0,
         }
+        self._ports = [options[name] for name in ports]
         self._command = ["weed", "server", "-s3", *(f"-{name}={value}" for name, value in options.items())]
 
     def use(self, monkeypatch):
         use_endpoint(monkeypatch, self.environment)
 
     def start(self):
-        """Also after `kill`, with the same objects and port. Returns once an object can be written and read."""
+        """Also after `kill`, with the same objects and port. Returns once an object can be written."""
+        environment = os.environ | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # each further volume is slow to come
         with (self._folder / "log").open("ab") as log:
-            self.process = subprocess.Popen(self._command, cwd=self._folder, stdout=log, stderr=log)
+            self.process = subprocess.Popen(self._command, cwd=self._folder, env=environment, stdout=log, stderr=log)
         try:
             wait_for(self._works)
         except BaseException:
@@ -105,6 +107,9 @@ class S3Server:
     def kill(self):
         self.process.kill()
         self.process.wait()
+        for port in self._ports:
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+                leftover.unlink(missing_ok=True)
 
     def _works(self):
         assert self.process.poll() is None, (self._folder / "log").read_text()[-3000:]
@@ -112,7 +117,9 @@ class S3Server:
         try:
             httpx.get(self.endpoint, trust_env=False)
             httpx.post(f"{filer}/buckets/bucket/", trust_env=False)  # a bucket is a folder there
-            return httpx.put(f"{filer}/probe", content=b"ready", trust_env=False).is_success
+            probe = f"{filer}/buckets/bucket/.probe"
+            is_written = httpx.put(probe, content=b"ready", trust_env=False).is_success
+            return is_written and httpx.delete(probe, trust_env=False).is_success
         except httpx.TransportError:
             return False
 

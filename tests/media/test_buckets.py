@@ -1,0 +1,263 @@
+import logging
+import random
+import subprocess
+import sys
+import threading
+from itertools import chain, repeat
+
+import pytest
+
+from prefill_pool.configs.errors import RequestError, SetupError
+from prefill_pool.configs.settings import load_settings
+from prefill_pool.media import buckets, limits, stores
+from prefill_pool.media.archives import member_names
+from prefill_pool.media.buckets import StorageError
+from prefill_pool.media.reader import ALLOW_ALL, MediaReader, Unreadable, is_local, media_name
+from prefill_pool.server.job import server_reader
+from tests.support.archive_bytes import tar_bytes, zip_bytes
+from tests.support.mock_s3 import TOKEN, MockS3
+from tests.support.s3 import KEY, SECRET
+
+SAMPLE = {"mp4": 2 << 20, "json": 100}  # sizes in bytes
+ODD_KEYS = ["a b.jpg", " a ", "100%.jpg", "%2e%2e/%41", "x#page=2", "what?.jpg", "a+b&c=d.jpg", "größe/写真.jpg"]
+
+
+@pytest.fixture(autouse=True)
+def store(monkeypatch):
+    """For every test, since a client without an endpoint and keys would look for the cloud's."""
+    monkeypatch.setattr(stores, "_FIRST_PAUSE_S", 0.005)
+    stores._connect.cache_clear()
+    with MockS3(monkeypatch) as store:
+        yield store
+
+
+@pytest.fixture
+def reader(tmp_path):
+    return MediaReader(ALLOW_ALL, tmp_path)
+
+
+def in_turn(*faults):
+    remaining = chain(faults, repeat(None))
+    return lambda method, key: next(remaining)
+
+
+def test_keys_are_literal(store, reader, tmp_path):
+    for key in ODD_KEYS:
+        (tmp_path / "file").write_text(key)
+        buckets.upload(tmp_path / "file", f"s3://bucket/in/{key}")
+    assert store.objects == {f"in/{key}": key.encode() for key in ODD_KEYS}
+    urls = list(buckets.list_objects("s3://bucket/in"))
+    assert urls == list(map(media_name, urls)) == [f"s3://bucket/in/{key}" for key in sorted(ODD_KEYS)]
+    assert [reader.read(url).decode() for url in urls] == sorted(ODD_KEYS)
+    assert all(map(buckets.is_object, urls)) and not any(map(is_local, urls))
+    assert not any(map(buckets.is_object, ["s3://bucket", "s3://bucket/", "s3://bucket/in", "s3://bucket/in/"]))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_listing_is_lazy_and_has_each_key_once_whatever_fails_on_the_way(store, monkeypatch, seed):
+    keys, chance = [f"in/{number // 10}/{number}" for number in range(60)], random.Random(seed)
+    store.objects = dict.fromkeys([*keys, "in.jpg", "inner/a"], b"x") | {"in/": b"", "in/3/": b""}
+    store.page_keys = 7
+    monkeypatch.setattr(buckets, "_PAGE_KEYS", 10)
+    assert next(buckets.list_objects("s3://bucket/in/")) and len(store.requests) == 2
+    store.interfere = lambda *_: chance.choice([(503, "SlowDown"), (429, "Busy"), "cut", None, None, None, None])
+    assert list(buckets.list_objects("s3://bucket/in")) == [f"s3://bucket/{key}" for key in sorted(keys)]
+
+
+def test_a_large_file_goes_and_comes_in_pieces_and_whole_or_not_at_all(store, monkeypatch, tmp_path):
+    monkeypatch.setattr(buckets, "_PIECE_BYTES", 1000)
+    (path := tmp_path / "file").write_bytes(data := random.Random(0).randbytes(4500))
+    store.interfere = in_turn(None, None, (403, "AccessDenied"))
+    with pytest.raises(StorageError, match="cannot write s3://bucket/out: access is denied"):
+        buckets.upload(path, "s3://bucket/out")
+    assert not store.objects
+    store.interfere = in_turn(None, None, (503, "SlowDown"))
+    buckets.upload(path, "s3://bucket/out")
+    assert store.objects == {"out": data} and len(store.parts) == 5
+
+    store.interfere = in_turn(None, None, "cut", (500, "InternalError"))
+    buckets.download("s3://bucket/out", copy := tmp_path / "copy")
+    assert copy.read_bytes() == data
+    store.interfere = lambda method, key: store.objects.update(out=data[::-1]) if method == "GET" else None
+    with pytest.raises(StorageError, match="s3://bucket/out: it changed while"):
+        buckets.download("s3://bucket/out", copy)
+    assert copy.read_bytes() == data and sorted(tmp_path.iterdir()) == [copy, path]
+    with pytest.raises(StorageError, match=r"No such file.*absent"):
+        buckets.upload(tmp_path / "absent", "s3://bucket/out")
+
+
+def test_empty_objects_go_and_come(store, reader, tmp_path):
+    (tmp_path / "empty").touch()
+    buckets.upload(tmp_path / "empty", "s3://bucket/empty")
+    buckets.download("s3://bucket/empty", tmp_path / "copy")
+    assert reader.read("s3://bucket/empty") == (tmp_path / "copy").read_bytes() == b""
+
+
+def test_throttling_a_cut_answer_and_a_short_absence_are_outlived(store, reader):
+    store.objects["a"], store.interfere = b"bytes", in_turn((503, "SlowDown"), (429, "TooManyRequests"), "cut")
+    store.stop()
+    (restart := threading.Timer(0.1, store.start)).start()
+    assert reader.read("s3://bucket/a") == b"bytes" and len(store.requests) == 4
+    restart.join()
+
+
+@pytest.mark.parametrize("fault, most_requests", [((503, "SlowDown"), 30), ("silent", 10)])
+def test_a_dead_store_is_waited_for_once_and_used_again_when_it_is_back(store, monkeypatch, fault, most_requests):
+    monkeypatch.setattr(stores, "_PATIENCE_S", 0.4)
+    monkeypatch.setattr(stores, "_SILENCE_TIMEOUT_S", 0.15)
+    store.objects["a"], store.interfere = b"bytes", lambda *_: fault
+    for line in range(20):
+        with pytest.raises(StorageError, match=f"s3://bucket/{line}: the store (keeps thr|is unreachable)") as caught:
+            buckets.fetch(f"s3://bucket/{line}")
+        assert caught.value.status == 502
+    assert store.count("GET", "0") > 1 and len(store.requests) <= most_requests
+    store.interfere = in_turn()
+    store.stopped.wait(0.25)
+    assert buckets.fetch("s3://bucket/a")[0] == b"bytes"
+
+
+@pytest.mark.parametrize(
+    "url, fault, cause",
+    [
+        ("s3://bucket/a", None, "s3://bucket/a: no such key"),
+        ("s3://other/a", None, "s3://other/a: no such bucket"),
+        ("s3://bucket/a", (403, "SignatureDoesNotMatch"), "access is denied (403 SignatureDoesNotMatch)"),
+        ("s3://bucket/a", (400, "ExpiredToken"), "the store answered 400 ExpiredToken"),
+        ("s3://bucket/a", (301, "PermanentRedirect"), "set AWS_REGION"),
+        ("s3://bucket/a", (500, "InternalError"), "the store answered 500 InternalError"),
+        ("s3://bucket/status: 503", (403, "AccessDenied"), "access is denied"),
+        ("s3://bucket/a", "away", "the store is unreachable (connection refused)"),
+        (f"s3://bucket/a?X-Amz-Signature={SECRET}", None, "s3://bucket/a: no such key"),
+        (f"s3://{KEY}:{SECRET}/x@bucket/a", None, "s3://bucket/a: it names no bucket"),
+        ("s3://bucket//a", None, "doubled slash"),
+        ("s3://bucket/in/", None, "not an object"),
+    ],
+)
+def test_a_failure_names_its_cause_and_no_secret(store, reader, monkeypatch, caplog, capfd, url, fault, cause):
+    monkeypatch.setattr(stores, "_PATIENCE_S", 0.02)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://user:password@127.0.0.1:{store.port}")
+    caplog.set_level(logging.DEBUG)
+    store.interfere = lambda *_: fault
+    if fault == "away":
+        store.stop()
+    with pytest.raises(Unreadable) as caught:
+        reader.read(url)
+    assert cause in caught.value.message
+    said = [*capfd.readouterr(), caplog.text, media_name(url), repr(caught.value), repr(caught.value.__context__)]
+    assert not [secret for secret in (KEY, SECRET, TOKEN, "password") if secret in str(said)]
+
+
+@pytest.mark.parametrize(
+    "name, value",
+    [
+        ("AWS_ENDPOINT_URL", "user:hidden@127.0.0.1:PORT"),
+        ("AWS_ENDPOINT_URL", "http://user:hid/den@127.0.0.1:PORT"),
+        ("AWS_ENDPOINT_URL", "http://user:hidden@127.0.0.1:PORTx"),
+        ("AWS_ENDPOINT_URL", "http://user:hidden@127.0.0.1:PORT "),
+        ("AWS_SESSION_TOKEN", "hidden\n"),
+        ("AWS_ACCESS_KEY_ID", "hidden\r"),
+    ],
+)
+def test_a_mistyped_variable_is_named_and_not_shown(store, monkeypatch, capfd, name, value):
+    monkeypatch.setenv(name, value.replace("PORT", str(store.port)))
+    with pytest.raises(StorageError, match=name) as caught:
+        buckets.is_object("s3://bucket/a")
+    assert "hid" not in str([caught.value, capfd.readouterr()])
+
+
+def test_azure_and_google_are_read_too(store, reader, monkeypatch):
+    endpoint, store.objects["a b"] = store.environment["AWS_ENDPOINT_URL"], b"bytes"
+    monkeypatch.setenv("AZURE_STORAGE_ENDPOINT", endpoint)
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_NAME", "account")
+    monkeypatch.setenv("AZURE_STORAGE_ACCOUNT_KEY", "a2V5")
+    key = '"private_key": "", "private_key_id": "", "client_email": "", "disable_oauth": true'
+    monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT_KEY", f'{{{key}, "gcs_base_url": "{endpoint}"}}')
+    assert reader.read("az://bucket/a b") == reader.read("gs://bucket/a b") == b"bytes"
+
+
+def test_a_key_that_the_client_cannot_list_is_reported(store):
+    store.objects = {"in/a": b"x", "in//b": b"x"}
+    with pytest.raises(StorageError, match="cannot list s3://bucket/in: a key there has a doubled slash"):
+        list(buckets.list_objects("s3://bucket/in"))
+
+
+def test_an_object_is_downloaded_once_for_its_pages_and_again_when_it_changed(store, reader, monkeypatch):
+    store.objects["a.pdf"], job = b"first", reader.for_job()
+    leases = [each.lease(f"s3://bucket/a.pdf#page={page}") for each in (job, reader) for page in (1, 2, 3)]
+    assert [(lease.content.data, lease.page) for lease in leases] == [(b"first", page) for page in (1, 2, 3)] * 2
+    assert store.count("GET", "a.pdf") == 1
+    store.objects["a.pdf"] = b"other"
+    assert reader.read("s3://bucket/a.pdf#page=1") == b"other"
+    monkeypatch.setattr(limits, "MAX_MEDIA_BYTES", 5)
+    store.objects["a.pdf"] = b"larger"
+    with pytest.raises(RequestError, match="larger than the limit"):
+        reader.read("s3://bucket/a.pdf")
+
+
+@pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
+def test_an_archive_is_indexed_in_a_few_requests_and_a_member_read_in_one(store, reader, pack):
+    members = {f"{number}.jpg": random.Random(number).randbytes(700) for number in range(1000)}
+    store.objects["x"], job = pack(members), reader.for_job()
+    assert list(member_names("s3://bucket/x")) == list(members)
+    assert store.count("GET", "x") <= 4
+    store.requests, store.sent_bytes = [], 0
+    for page in (1, 2):
+        assert all(job.read(f"s3://bucket/x#member={n}.jpg#page={page}") == members[f"{n}.jpg"] for n in range(10))
+    assert (store.count("GET", "x"), store.count("HEAD", "x")) == (10, 0) and store.sent_bytes < 20_000
+
+
+def test_indexing_a_tar_skips_its_large_members(store):
+    store.objects["x.tar"] = tar_bytes({f"{n}.{kind}": bytes(size) for n in "abc" for kind, size in SAMPLE.items()})
+    assert len(list(member_names("s3://bucket/x.tar"))) == 6 and store.sent_bytes < 100_000
+
+
+@pytest.mark.parametrize("heeds_if_match", [True, False])
+def test_a_member_never_comes_from_one_version_by_the_index_of_another(store, reader, heeds_if_match):
+    store.objects["x.tar"], store.heeds_if_match = tar_bytes({"a": b"old a", "b": b"old b"}), heeds_if_match
+    job = reader.for_job()
+    assert job.read("s3://bucket/x.tar#member=a") == b"old a"
+    store.objects["x.tar"] = tar_bytes({"b": b"new b", "a": b"new a", "c": b"new c"})
+    assert job.read("s3://bucket/x.tar#member=b") == b"new b"
+    store.objects["x.tar"] = tar_bytes({"a": b"newest"})
+    assert reader.read("s3://bucket/x.tar#member=a") == b"newest"
+
+
+def test_an_object_that_is_really_so_named_wins_and_a_store_may_hide_what_is_absent(store, reader):
+    store.objects = {"x.zip": zip_bytes({"a": b"member", "b": b"member"}), "x.zip#member=a": b"object"}
+    store.interfere = lambda _, key: None if key in store.objects else (403, "AccessDenied")
+    assert [reader.read(f"s3://bucket/x.zip#member={name}#page=2") for name in "ab"] == [b"object", b"member"]
+
+
+def test_a_server_reads_only_under_its_prefixes(store, tmp_path):
+    store.objects = dict.fromkeys(["in/x.zip", "one.zip", "inner/x.zip", "x.zip"], zip_bytes({"a": b"member"}))
+    reader = server_reader(load_settings(media_prefixes=["S3://bucket/in/", "s3://bucket/one.zip"]), tmp_path)
+    for key in ("in/x.zip", "one.zip"):
+        assert reader.read(f"s3://bucket/{key}#member=a#page=1") == b"member"
+    store.requests.clear()
+    keys = ["inner/x.zip", "x.zip", "in/../x.zip", "in//x.zip", "/in/x.zip", "in/./x.zip", "one.zip.old"]
+    for url in [*(f"s3://bucket/{key}" for key in keys), "s3://bucket2/in/x.zip", "s3://bucket"]:
+        for ending in ("", "#page=1", "#member=a", "#member=../in/x.zip"):
+            with pytest.raises(RequestError, match=r"media_prefixes does not allow|doubled slash|names no bucket"):
+                reader.read(url + ending)
+    with pytest.raises(RequestError, match="media_prefixes does not allow"):
+        server_reader(load_settings(), tmp_path).read("s3://bucket/in/x.zip")
+    assert not store.requests
+
+
+@pytest.mark.parametrize("prefix", ["bucket/in", "s3://", "s3://bucket//in", "s3://bucket/in/..", "s3://a:b@bucket"])
+def test_a_prefix_that_could_match_nothing_is_refused_at_once(prefix):
+    with pytest.raises(SetupError, match=r"media_prefixes\.0: write it as s3://BUCKET/FOLDER"):
+        load_settings(media_prefixes=[prefix])
+
+
+def test_the_client_is_loaded_only_for_a_bucket(store, tmp_path):
+    (tmp_path / "x.zip").write_bytes(data := zip_bytes({"a": b"member"}))
+    store.objects["x.zip"] = data
+    script = """
+import pathlib, sys
+from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+for url in ("x.zip", "s3://bucket/x.zip"):
+    MediaReader(ALLOW_ALL, pathlib.Path(sys.argv[1])).read(url + "#member=a#page=1")
+    print("obstore" in sys.modules)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split() == ["False", "True"]
