@@ -33,6 +33,8 @@ class Upload:
 
     def send(self, remote: Remote) -> str:
         """Unless the server has it already. Returns the URL by which a request names it there."""
+        if "#" not in self.url and self.fault == f"cannot read {self.url}: No such file or directory":
+            return f"{self.file_id}#{self.url}"  # No file has this id, so a server of any age says so too.
         if self.data is None:
             return f"{UNSENT}{self.fault}"
         name = split_page(self.url)[0] if self.page else self.url

@@ -124,7 +124,8 @@ def test_a_cut_or_damaged_tar_gives_what_it_still_has_and_then_says_so(shelf):
     cuts = [whole[:size] for size in (1536, 1600, 2048, 2100, 3072, 4608)]
     for data in [*cuts, whole[:1540] + b"!" + whole[1541:], whole[:1536] + bytes(512) + whole[2048:]]:
         shelf.put(data)
-        assert next(names := member_names(str(shelf.path))) == "a" and shelf.read("a") == b"a" * 600
+        names = member_names(str(shelf.path))
+        assert next(names) == "a" and shelf.read("a") == b"a" * 600
         with pytest.raises(StorageError, match=f"{shelf.path}: the archive is (cut short|damaged at byte)"):
             list(names)
         assert "no such member" not in shelf.fault("d")
