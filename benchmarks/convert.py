@@ -55,7 +55,8 @@ def stamp_first_page() -> None:
     with pypdfium2.PdfDocument(PDF.read_bytes()) as document:
         page, stamp = document[0], pypdfium2.PdfImage.new(document)
         stamp.set_bitmap(pypdfium2.PdfBitmap.from_pil(Image.new("RGB", (1, 1), "red")))
-        stamp.set_matrix(pypdfium2.PdfMatrix().scale(8, 8).translate(10, 10))
+        left, bottom, _, _ = page.get_bbox()
+        stamp.set_matrix(pypdfium2.PdfMatrix().scale(8, 8).translate(left + 10, bottom + 10))
         page.insert_obj(stamp)
         page.gen_content()
         document.save(PDF)
