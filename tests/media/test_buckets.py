@@ -109,7 +109,8 @@ def test_a_dead_store_is_waited_for_once_and_used_again_when_it_is_back(store, m
     for line in range(20):
         with pytest.raises(StorageError, match=f"s3://bucket/{line}: the store (keeps thr|is unreachable)") as caught:
             buckets.fetch(f"s3://bucket/{line}")
-        assert caught.value.status == 502
+        assert caught.value.status == 502 and (line == 0 or store.count("GET", str(line)) <= 1)
+        store.stopped.wait(0.02)  # past the rest that follows a quick failure
     assert store.count("GET", "0") > 1 and len(store.requests) <= most_requests
     store.interfere = in_turn()
     store.stopped.wait(0.25)
