@@ -5,13 +5,14 @@ import os
 import re
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import chain, islice
 from pathlib import Path
 
 from ..configs.errors import RequestError, SetupError
 from ..media import archives, buckets
-from ..media.addresses import ARCHIVE_ENDINGS, is_bucket
+from ..media.addresses import ARCHIVE_ENDINGS, is_bucket, member_url
 from .folder import MANIFEST_ENDINGS, SOURCE_ENDINGS, PassedOver, find_media, is_hidden, kind_by_name
 from .items import Item
 from .references import Reference, ending_of, printable
@@ -121,7 +122,7 @@ class Finder:
         except RequestError as error:
             if is_bucket(url):
                 buckets.stat(url)  # Credentials that have lapsed are no fault of this archive, and end the run.
-            yield Item.failed(printable(name), url, error)
+            yield replace(Item.failed(printable(name), url, error), url=member_url(url, ""))  # Its request fails alike.
 
     def _name(self, url: str, prefix: str) -> str:
         return url if self._whole_names else url[len(prefix) :]

@@ -36,7 +36,7 @@ class Item:
         """
         if error.status == HTTPStatus.BAD_GATEWAY:
             raise SetupError(error.message)
-        return cls(name, name, "", fault=printable(error.message.replace(media_name(url), name)))
+        return cls(name, name, url, fault=printable(error.message.replace(media_name(url), name)))
 
     @property
     def document(self) -> str:

@@ -1,7 +1,6 @@
 """Every question about every item, as a batch."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import sqlite3
@@ -66,8 +65,9 @@ class Survey:
             place = (row["line"] - 1) % len(self.questions)
             if not (item and row["custom_id"].startswith(asked[place].custom_id)):
                 raise SetupError("a manifest, or the saved answers, changed during the run: run again")
-            answer = asked[place].answer(row)
-            answers[place] = dataclasses.replace(answer, error=item.fault) if item.fault else answer
+            answers[place] = asked[place].answer(row)
+            if item.fault and not _is_about_a_whole_file(row):
+                answers[place] = Answer(item.name, answers[place].question, error=item.fault)
         assert item
         return Finding(item, answers)
 
@@ -77,3 +77,8 @@ class Survey:
                 (folder / item.url).parent.mkdir(exist_ok=True)
                 (folder / item.url).write_bytes(item.data)
             yield item
+
+
+def _is_about_a_whole_file(row: Json) -> bool:
+    """A file whose pages could not be counted may have an answer all the same: a saved one, or from a later read."""
+    return not row["error"] and all(it.get("pages", 1) == 1 for it in row["response"]["body"]["prefill_pool"]["items"])

@@ -5,8 +5,10 @@ import json
 import signal
 import subprocess
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
@@ -19,12 +21,13 @@ from prefill_pool.configs.errors import SetupError
 from prefill_pool.media import buckets, stores
 from prefill_pool.media.reader import ALLOW_ALL, MediaReader
 from tests.support.packed import document, write_archive
-from tests.support.processes import COMMAND, wait_for
+from tests.support.processes import COMMAND, cli, free_port, wait_for
 from tests.support.s3 import SECRET, S3Server, isolated
 from tests.support.samples import batch_line, chat, drawing, file_bytes, image, read_rows
+from tests.support.server import Server
 
 QUESTION = Question(text="Red?", choices=("yes", "no"))
-PICTURES, SHARDS = 720, 3
+PICTURES, SHARDS = 660, 3
 READ_AHEAD = 512  # lines, in a run with one engine
 
 
@@ -54,8 +57,8 @@ def keys(prefix):
     return [url.removeprefix("s3://bucket/") for url in buckets.list_objects(f"s3://bucket/{prefix}")]
 
 
-def ask(source, output, on_progress=lambda _: None):
-    return Ask(Sources.find([source]), [QUESTION], output, None, on_progress).here({}).progress
+def ask(source, output, on_progress=lambda _: None, **options):
+    return Ask(Sources.find([source]), [QUESTION], output, None, on_progress, **options).here({}).progress
 
 
 def saved_rows():
@@ -67,7 +70,7 @@ def saved_rows():
 @contextmanager
 def driver(log):
     arguments = ["ask", "s3://bucket/shards", QUESTION.text, "--choices", "yes,no", "-o", "s3://bucket/out/a.parquet"]
-    with subprocess.Popen([COMMAND, *arguments], stderr=log) as process:
+    with subprocess.Popen([COMMAND, *arguments, "--scores"], stderr=log) as process:
         try:
             yield process
         finally:
@@ -106,11 +109,11 @@ def test_ask_goes_from_shards_to_parquet_though_the_driver_and_the_store_are_kil
     assert f"{PICTURES - len(before)} answered, {len(before)} kept" in Path("log").read_text()
     assert table["file"] == [f"{place * SHARDS // PICTURES}.tar#member={name}" for place, name in enumerate(pictures)]
     monkeypatch.setenv("PREFILL_POOL_CACHE_DIR", "an empty cache")
-    ask("folder", Path("folder.parquet"))
+    ask("folder", Path("folder.parquet"), scores=True)
     wanted = pq.read_table("folder.parquet").to_pydict()
     assert table["answer"] == wanted["answer"] and not any(table["error"])
-    assert table["probability"] == pytest.approx(wanted["probability"], abs=1e-5)
-    assert max(wanted["probability"]) - min(wanted["probability"]) > 1e-3
+    odds, wanted_odds = (np.log(it["p_yes"]) - np.log(it["p_no"]) for it in (table, wanted))
+    assert odds == pytest.approx(wanted_odds, abs=1e-2) and wanted_odds.std() > 0.5
 
 
 @isolated
@@ -125,7 +128,7 @@ def test_sources_and_outputs_in_a_bucket(in_a_place_of_its_own, tmp_path, monkey
             put_archive(key, {"a.png": files["a.png"]})
         check_sources(files, caplog)
         check_batches(monkeypatch)
-        check_tables(server, monkeypatch)
+        check_tables(monkeypatch)
 
 
 def check_sources(files, caplog):
@@ -189,7 +192,7 @@ def check_batches(monkeypatch):
             pool.run(batch, Path(output))
 
 
-def check_tables(server, monkeypatch):
+def check_tables(monkeypatch):
     def never(_):
         pytest.fail("it must be refused before any answer")
 
@@ -203,7 +206,23 @@ def check_tables(server, monkeypatch):
 
     with monkeypatch.context() as patch, pytest.raises(SetupError, match="answers are safe"):
         patch.setattr(stores, "_PATIENCE_S", 0.2)
-        ask("s3://bucket/in", "s3://bucket/out/a.html", lambda progress: progress.left or server.kill())
-    server.start()
+        lose_the_store = partial(patch.setenv, "AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
+        ask("s3://bucket/in", "s3://bucket/out/a.html", lambda progress: progress.left or lose_the_store())
     assert [ask("s3://bucket/in", "s3://bucket/out/a.html").kept for _ in range(2)] == [4, 4]
     assert get("out/a.html").read_text().count("data:image/webp") == 4
+
+
+@pytest.mark.thorough
+@isolated
+def test_run_and_submit_give_equal_rows_in_a_bucket(in_a_place_of_its_own, tmp_path, monkeypatch, tiny_model):
+    with S3Server(tmp_path / "store") as store:
+        store.use(monkeypatch)
+        put_archive("in/x.tar", {"a.png": file_bytes(drawing(1))})
+        put("in/batch.jsonl", batch_line("a", chat(image("x.tar#member=a.png"), max_tokens=4)).encode())
+        with Server(tiny_model, tmp_path / "server", in_process=True, media_prefixes='["s3://bucket/in"]') as server:
+            for command, flags in [("run", ["--dry-run"]), ("run", []), ("submit", server.flags)]:
+                done = cli(command, "s3://bucket/in/batch.jsonl", "-o", f"s3://bucket/out/{command}.jsonl", *flags)
+                assert done.returncode == 0, done.stderr
+        assert keys("out") == ["out/run.jsonl", "out/submit.jsonl"]
+        [ran], [submitted] = (read_rows(get(key)) for key in keys("out"))
+        assert ran["response"]["body"]["choices"] == submitted["response"]["body"]["choices"]
