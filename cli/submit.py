@@ -13,8 +13,9 @@ from cachetools import LRUCache
 from ..configs.errors import RequestError, SetupError
 from ..media.reader import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local, upload_url
 from ..pipeline.batch import Batch
+from ..pipeline.batch_buckets import media_sources
 from ..pipeline.batch_input import parse_line
-from ..pipeline.bodies import CHAT_URL, MEDIA_FIELDS
+from ..pipeline.bodies import CHAT_URL
 from ..pipeline.runner import OnProgress, Progress, Result
 from .remote import NotFound, Remote
 from .uploads import Upload
@@ -73,7 +74,7 @@ def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
 
     for number, raw in batch.raw_lines():
         line = parse_line(raw)
-        local = [source for source in _media_sources(line.body) if is_local(source["url"])]
+        local = [source for source in media_sources(line.body) if is_local(source["url"])]
         for source in local:
             if not UPLOAD_ID.fullmatch(source["url"].partition("#")[0]):
                 source["url"] = uploaded(source["url"])
@@ -84,18 +85,6 @@ def _write_uploadable(batch: Batch, remote: Remote, target: BinaryIO) -> str:
         hasher.update(raw)
         target.write(raw)
     return hasher.hexdigest()
-
-
-def _media_sources(body: Any) -> list[dict[str, str]]:
-    """The `image_url` and `video_url` objects of an unchecked body, to be changed in place."""
-    sources = []
-    with contextlib.suppress(LookupError, TypeError):
-        for part in (part for message in body["messages"] for part in message["content"]):
-            for field in MEDIA_FIELDS:
-                if isinstance(part, dict) and isinstance(source := part.get(field), str | dict):
-                    source = part[field] = {"url": source} if isinstance(source, str) else source
-                    sources += [source] if isinstance(source["url"], str) else []
-    return sources
 
 
 def _reattach(note: Path, content: str, remote: Remote) -> Any:
