@@ -74,6 +74,7 @@ choices = ["Red", "Dark blue", 7]
 text = "Describe it."
 max_tokens = 4
 """
+CONVERTING = ["pictures", "--output=converted", "--to=doctags", "--max-tokens=4", "--config=settings.toml"]
 AGREEING = ["rows.csv", "{n}?", "--choices=a,b", "--agree=0.5", "--output=agreed.csv", "--config=settings.toml"]
 
 

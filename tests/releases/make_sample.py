@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.releases.inputs import AGREEING, MODELS, OTHER_MODELS, model_digest, write_inputs
+from tests.releases.inputs import AGREEING, CONVERTING, MODELS, OTHER_MODELS, model_digest, write_inputs
 from tests.releases.redis_dump import dump_redis
 from tests.support.processes import RedisServer, free_port, wait_for
 
@@ -71,6 +71,11 @@ def store_agreement(release):
         release.call("ask", *AGREEING, "--model", "sample/tiny")
 
 
+def store_conversion(release):
+    if "convert" in (release.folder / "surface.json").read_text():
+        release.call("convert", *CONVERTING, "--model", "sample/tiny", status=1)  # The tiny model writes no DocTags.
+
+
 def store_server_state(release):
     """As a power cut would leave it and its client, in the middle of the second batch."""
     port, state = free_port(), release.hub.with_name("running-state")
@@ -127,6 +132,7 @@ def main():
         store_server_state(release)
         store_table(release)
         store_agreement(release)
+        store_conversion(release)
         store_other_families(release)
         check_portable(release)
         shutil.copytree(release.folder, HERE / args.name)

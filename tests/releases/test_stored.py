@@ -10,7 +10,8 @@ from typer.testing import CliRunner
 
 from prefill_pool.api import Pool
 from prefill_pool.cli.main import app
-from tests.releases.inputs import AGREEING, OTHER_MODELS
+from prefill_pool.pipeline.bucket_output import BucketOutput
+from tests.releases.inputs import AGREEING, CONVERTING, OTHER_MODELS
 from tests.releases.redis_dump import restore_redis
 from tests.support.samples import assert_same, cached_tokens, chat, encoded, read_rows, read_table
 from tests.support.server import Server
@@ -87,6 +88,19 @@ def test_ask_with_agree_keeps_its_answers_at_every_detail(sample, model):
     for path, rows in before.items():
         now = read_rows(path)
         assert all(row in now for row in rows)
+
+
+def test_convert_keeps_its_pages(sample, model):
+    if not (journal := sample / "converted/.convert/rows.jsonl").exists():
+        pytest.skip("this release had no convert")
+    before = answers(read_rows(journal))
+    assert "was edited" not in command("convert", *CONVERTING, "--model", model, status=1)
+    assert answers(read_rows(journal)) == before != []
+
+
+def test_the_journal_of_an_output_in_a_bucket_stays_where_it_was(monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", "/state")
+    assert BucketOutput("s3://jobs/out.jsonl").path == Path("/state/prefill-pool/outputs/3e7f43b5f8454a16/out.jsonl")
 
 
 def test_the_disk_cache_hits(sample, model):
