@@ -1,6 +1,7 @@
 """Whether `ask` takes time in proportion to an archive's members, and no more memory for more of them. Needs Linux.
 
-`python -m benchmarks.archives [MEMBERS...]` asks the tiny model. With `listing` first, it only lists and reads members.
+`python -m benchmarks.archives [MEMBERS...]` asks the tiny model about a tar. With `listing` first, it only lists and
+reads the members of a tar and of a zip.
 """
 
 import io
@@ -24,9 +25,9 @@ SIZES = [10_000, 100_000]
 
 
 def members(count):
-    """No two are alike, so each is decoded and encoded."""
+    """One in twenty is a new picture, so that the time is the source's and not the encoder's."""
     for number in range(count):
-        colour = tuple(number.to_bytes(3, "big"))
+        colour = tuple((number // 20).to_bytes(3, "big"))
         yield f"{number // 1000:03}/{number:07}.png", file_bytes(Image.new("RGB", (32, 32), colour))
 
 
@@ -57,9 +58,9 @@ def read_all(archive):
         reader.read(item.url)
 
 
-def main(command_for, sizes):
+def main(command_for, endings, sizes):
     print("| archive | members | seconds | seconds of CPU | peak memory, MB |\n" + "| --- " * 5 + "|", flush=True)
-    for ending in (".tar", ".zip"):
+    for ending in endings:
         for count in map(int, sizes or SIZES):
             with tempfile.TemporaryDirectory() as name:
                 archive = Path(name, f"members{ending}")
@@ -75,6 +76,6 @@ if __name__ == "__main__":
         case ["read", archive]:
             read_all(archive)
         case ["listing", *sizes]:
-            main(without_model, sizes)
+            main(without_model, [".tar", ".zip"], sizes)
         case sizes:
-            main(with_model, sizes)
+            main(with_model, [".tar"], sizes)
