@@ -48,12 +48,17 @@ class Snapshot:
 
     def document(self) -> dict[str, Any]:
         items = self._group("items", "total", "hits")
+        tokens = self._sources("prompt_tokens", get_args(TokenSource), miss="computed")
+        known = self._group("misses", "new", "lost", "other_settings", "cache_down")
         return {
             "requests": self._group("requests", "completed", "failed")
             | {"running": self.running, "queued": self.queued},
             "items": items | {"hit_rate": _share(items["hits"], items["total"])},
             "tiles": self._sources("tiles", get_args(TileSource), miss="encoded"),
-            "prompt_tokens": self._sources("prompt_tokens", get_args(TokenSource), miss="computed"),
+            "prompt_tokens": tokens | self._group("prompt_tokens", "text_before_picture"),
+            "misses": known | {"unknown": self.counts["tiles.encoded"] - sum(known.values())},
+            "saved": {"encoding_s": None, "prefill_s": None},  # seconds, or None where no cost is known
+            "advice": [],  # sentences, the main cause first
             "templates": self._group("templates", "hits", "misses"),
             "redis": {
                 "up": self.redis is not None,
