@@ -7,14 +7,13 @@ import logging
 import socket
 import tempfile
 from functools import partial
-from importlib.resources import files as package_files
 from typing import Annotated
 
 import uvicorn
 from anyio import CapacityLimiter, to_thread
 from fastapi import Body, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
@@ -29,9 +28,11 @@ from .batches import Batches
 from .dispatcher import Dispatcher, Jobs
 from .files import FileStore
 from .gate import Gate, refusal
+from .history import History
 from .inference import Inference, unavailable
 from .metrics import Metrics
 from .state import disk_error
+from .stats_page import page_router
 from .storage import storage_router
 from .thread_jobs import ThreadJobs
 
@@ -53,9 +54,11 @@ def serve(settings: Settings) -> None:
         files = FileStore(settings.state_dir / "files", settings.file_lifetime_s)
         batches, jobs = Batches(settings, files), _open_jobs(settings, session, stack)
         stack.enter_context(Dispatcher(settings, batches, files, jobs).running(session.client))
+        history = History()
+        stack.enter_context(history.sampling(session.client))
         host, port = listener.getsockname()[:2]
         log.warning("Serving %s at http://%s:%d", settings.model, f"[{host}]" if ":" in host else host, port)
-        _HttpServer(_build_app(settings, session, files, batches), session.client).run([listener])
+        _HttpServer(_build_app(settings, session, files, batches, history), session.client).run([listener])
         failure = session.client.failure  # Closing the pool would give it one.
     if failure:
         raise SetupError(f"{str(failure).rstrip('.')}. Unfinished batches go on when the server next starts.")
@@ -106,12 +109,13 @@ def _bind(settings: Settings) -> socket.socket:
     return listener
 
 
-def _build_app(settings: Settings, session: Session, files: FileStore, batches: Batches) -> FastAPI:
+def _build_app(settings: Settings, session: Session, files: FileStore, batches: Batches, history: History) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
     app.add_middleware(Gate, settings=settings)
     inference = Inference(session.pipeline, settings)
     app.include_router(inference.router)
     app.include_router(storage_router(files, batches))
+    app.include_router(page_router(history, files, batches))
     for kind in (RequestError, SetupError, RequestValidationError, HTTPException, OSError, ClientDisconnect):
         app.add_exception_handler(kind, partial(_explain, settings))
     model: Json = {"id": session.pipeline.model_name, "object": "model", "created": 0, "owned_by": "prefill-pool"}
@@ -149,12 +153,6 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
         except SetupError as error:
             raise RequestError(str(error)) from None
         return {"workers": workers}
-
-    @app.get("/")
-    def stats_page() -> Response:
-        policy = "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'"
-        page = (package_files("prefill_pool.server") / "page.html").read_bytes()
-        return HTMLResponse(page, headers={"Content-Security-Policy": policy})
 
     return app
 

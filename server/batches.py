@@ -15,7 +15,7 @@ from ..configs.settings import Settings
 from ..pipeline.responses import Json, new_id
 from .batch_folder import BatchFolder
 from .files import FileStore
-from .lists import creation_time, position
+from .lists import Position, creation_time, position
 from .state import load, save, sweep_drafts
 
 _UNFINISHED = ("validating", "in_progress", "cancelling")
@@ -27,10 +27,14 @@ class Batches:
     def __init__(self, settings: Settings, files: FileStore) -> None:
         self._settings, self._files = settings, files
         self._records: dict[str, Json] = {}
+        self._unfinished: dict[str, Json] = {}  # those of the records
+        self._ended: list[str] = []  # the others' ids, in the order of their ends
         self._setbacks: dict[str, Json] = {}  # These are not saved, since a full disk is one.
+        self._rows_bytes_at_setback: dict[str, int] = {}
         self._lock = threading.RLock()
         for path in settings.state_dir.glob("batches/batch_*"):
             self._take_up(BatchFolder(path))
+        self._ended.sort(key=lambda batch_id: _end(self._records[batch_id]))
 
     def create(
         self,
@@ -72,7 +76,20 @@ class Batches:
 
     def unfinished(self) -> list[Json]:
         """Oldest first."""
-        return sorted((it for it in list(self._records.values()) if it["status"] in _UNFINISHED), key=position)
+        return sorted(self._unfinished.copy().values(), key=position)
+
+    def last_ended(self, limit: int) -> list[str]:
+        """Their ids, the latest first."""
+        return self._ended[-limit:][::-1]
+
+    @property
+    def ended_count(self) -> int:
+        return len(self._ended)
+
+    def is_held_up(self, batch_id: str) -> bool:
+        """Whether it has had a setback, and no new row since."""
+        rows_bytes = self._rows_bytes_at_setback.get(batch_id)
+        return rows_bytes is not None and self.folder(batch_id).rows_bytes <= rows_bytes
 
     def folder(self, batch_id: str) -> BatchFolder:
         return BatchFolder.of(self._settings, batch_id)
@@ -94,6 +111,7 @@ class Batches:
 
     def note_setback(self, batch_id: str, cause: str, dead_jobs: int) -> None:
         self._setbacks[batch_id] = {"setback": {"cause": cause, "dead_jobs": dead_jobs}}
+        self._rows_bytes_at_setback[batch_id] = self.folder(batch_id).rows_bytes
 
     def conclude(self, batch_id: str, status: str, cause: str | None = None) -> None:
         """Turns the rows into files. If it is cut short, at any point, it can be done again."""
@@ -101,6 +119,7 @@ class Batches:
         if status != "completed":
             folder.sort_rows()
         fields = self._record(batch_id) | self._report(batch_id)
+        fields.pop("seconds_left", None)
         fields["output_file_id"] = self._publish(batch_id, "output", "completed", counts)
         fields["error_file_id"] = self._publish(batch_id, "error", "failed", counts)
         fields["request_counts"] = fields["request_counts"] | counts
@@ -108,6 +127,7 @@ class Batches:
             fields["errors"] = {"object": "list", "data": [{"code": "job_failed", "message": cause}]}
         self._save(fields | {"status": status, f"{status}_at": int(time.time())})
         self._setbacks.pop(batch_id, None)
+        self._rows_bytes_at_setback.pop(batch_id, None)
         folder.clear()
 
     def _publish(self, batch_id: str, name: str, kind: str, counts: Counter[str]) -> str | None:
@@ -133,7 +153,7 @@ class Batches:
         if (record := load(folder.record)) is None:  # It was never accepted.
             shutil.rmtree(folder.path, ignore_errors=True)
             return
-        self._records[record["id"]] = record
+        self._remember(record)
         if record["status"] not in _UNFINISHED:
             folder.clear()
             return
@@ -159,5 +179,19 @@ class Batches:
     def _save(self, record: Json) -> Json:
         with self._lock:
             save(self.folder(record["id"]).record, record)
-            self._records[record["id"]] = record
+            self._remember(record)
             return record
+
+    def _remember(self, record: Json) -> None:
+        batch_id = record["id"]
+        had_ended = batch_id in self._records and batch_id not in self._unfinished
+        self._records[batch_id] = record
+        if record["status"] in _UNFINISHED:
+            self._unfinished[batch_id] = record
+        elif not had_ended:
+            self._ended.append(batch_id)
+            self._unfinished.pop(batch_id, None)
+
+
+def _end(record: Json) -> tuple[int, Position]:
+    return record.get(f"{record['status']}_at", 0), position(record)

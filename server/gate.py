@@ -1,6 +1,7 @@
 """Turns away requests without the key, from other sites' pages, or with a body that is too large or too slow."""
 
 import asyncio
+import re
 import secrets
 import time
 from urllib.parse import urlsplit
@@ -15,7 +16,7 @@ from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..pipeline.responses import error_response
 
-_OPEN_PATHS = ("/", "/health")  # they tell nothing
+_OPEN_PATHS = re.compile(r"/|/health|/page/[\w.]+")  # they tell nothing
 _SLOWEST_BYTES_A_SECOND = 1024
 
 
@@ -43,7 +44,7 @@ class Gate:
     def _check_caller(self, path: str, headers: Headers) -> RequestError | None:
         if key := self._settings.api_key:
             given = headers.get("authorization", "").partition(" ")[2].encode("latin-1")
-            if path in _OPEN_PATHS or secrets.compare_digest(given, key.get_secret_value().encode()):
+            if _OPEN_PATHS.fullmatch(path) or secrets.compare_digest(given, key.get_secret_value().encode()):
                 return None
             return RequestError("send the API key as `Authorization: Bearer KEY`", 401, "invalid_api_key")
         # Any page in a browser on this machine can reach loopback, under its own name too.

@@ -54,7 +54,8 @@ def run_batch(session: Session, batch_id: str) -> None:
 
 def _report(progress: Progress) -> Json:
     counts = {"total": progress.total, "completed": progress.answered + progress.kept, "failed": progress.failed}
-    return {"request_counts": counts, "tiles": {"total": progress.tiles, "encoded": progress.tiles_encoded}}
+    tiles = {"total": progress.tiles, "encoded": progress.tiles_encoded}
+    return {"request_counts": counts, "tiles": tiles, "seconds_left": progress.seconds_left}
 
 
 def _main(batch_id: str) -> int:

@@ -60,7 +60,7 @@ def try_commands(command, scratch):
         succeed(*ask, "answers.csv", *server.flags)
         succeed(command, "submit", "in.jsonl", "-o", "from-a-ray-job.jsonl", *server.flags)
         page.get_by_label("API key").fill(KEY)
-        page.get_by_role("button").click()
+        page.get_by_role("button", name="Show").click()
         expect(page.locator("#batches")).to_contain_text("completed", timeout=30_000)
     assert_same(read_bodies(scratch / "from-a-ray-job.jsonl"), read_bodies(scratch / "out.jsonl"))
     assert [row["file"] for row in read_table(scratch / "answers.csv")] == ["a.png", "b.png"]

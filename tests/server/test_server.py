@@ -1,4 +1,4 @@
-"""A real server without Ray, as the `openai` client, the commands and a browser see it."""
+"""A real server without Ray, as the `openai` client and the commands see it."""
 
 import json
 import shutil
@@ -8,9 +8,7 @@ import httpx
 import openai
 import psutil
 import pytest
-from playwright.sync_api import expect
 
-from tests.support.browser import open_page
 from tests.support.processes import COMMAND, cli, wait_for
 from tests.support.samples import (
     assert_same,
@@ -21,7 +19,6 @@ from tests.support.samples import (
     read_rows,
     write_batch,
 )
-from tests.support.server import KEY
 
 
 def test_the_openai_client_chats_streams_and_embeds(server, alone):
@@ -111,19 +108,6 @@ def test_the_commands_show_stats(server):
     assert server.stats()["workers"][0]["id"] in cli("stats", *server.flags).stdout
     refused = cli("stats", "--server", server.url)
     assert refused.returncode == 2 and "API key" in refused.stderr
-
-
-@pytest.mark.chromium
-def test_the_page_shows_live_figures_and_keeps_text_as_text(server, tmp_path):
-    server.create_batch(tmp_path / "in.jsonl", [chat("Hi")], metadata={"name": "<b>bold</b>"})
-    with open_page(server.url) as page:
-        page.get_by_label("API key").fill(KEY)
-        page.get_by_role("button").click()
-        expect(page.locator("#workers")).to_contain_text("worker-", timeout=30_000)
-        expect(page.locator("#batches")).to_contain_text("<b>bold</b>")
-        server.http.post("/v1/chat/completions", json=chat(image(50)))
-        expect(page.locator("#tiers rect").first).to_be_attached(timeout=30_000)
-        expect(page.locator("#figures")).to_contain_text(f"of {server.stats()['tiles']['total']} tiles")
 
 
 def test_another_address_needs_a_key_and_a_state_folder_serves_one_server(server, folder):

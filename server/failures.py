@@ -1,0 +1,36 @@
+"""Why a batch's lines failed, in a few groups."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+from ..pipeline.responses import Json
+
+_MAX_READ_BYTES = 32 << 20
+_MAX_REASONS = 10
+_MAX_MESSAGE_CHARACTERS = 500
+_MAX_LINES_NAMED = 5
+_LINE_PREFIX = re.compile(r"line \d+: ")
+# What differs between two lines that failed for one reason: a quotation, a file's name, a URL, or a number.
+_PARTICULARS = re.compile(
+    r"""(?<!\w)'[^']*'|"[^"]*"|(?<=cannot read ).*?(?=: )|\S*[./]\w\S*|\b(?![45]\d\d\b)\w*\d\w*"""
+)
+
+
+def failure_reasons(rows: Path) -> Json:
+    """The commonest first, each in the words of its first line. Of a long file, only the start is `counted`."""
+    counts: Counter[str] = Counter()
+    reasons: dict[str, Json] = {}
+    with rows.open("rb") as file:
+        start = file.read(_MAX_READ_BYTES)
+    for raw in start.split(b"\n")[:-1]:  # The last may be half written.
+        if b'"error": {' in raw and (row := json.loads(raw))["error"]:
+            message = _LINE_PREFIX.sub("", row["error"]["message"], count=1)[:_MAX_MESSAGE_CHARACTERS]
+            kind = _PARTICULARS.sub("", message)
+            counts[kind] += 1
+            lines = reasons.setdefault(kind, {"message": message, "lines": []})["lines"]
+            if len(lines) < _MAX_LINES_NAMED:
+                lines.append(row["line"])
+    commonest = [reasons[kind] | {"count": count} for kind, count in counts.most_common(_MAX_REASONS)]
+    return {"reasons": commonest, "counted": counts.total()}

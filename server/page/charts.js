@@ -1,0 +1,60 @@
+// The server's history as two charts of stacked bars. The axes are HTML, so their text keeps its size at any width.
+
+import {SOURCES} from "./caches.js";
+import {draw, element} from "./dom.js";
+import {clock, count, rate} from "./format.js";
+
+const RATES = {answered_a_second: "answered", failed_a_second: "failed"};
+const TIERS = Object.fromEntries(Object.entries(SOURCES).map(([source, [name]]) => [source, name]));
+const GRID = [1, 0.5, 0];
+
+const sum = numbers => numbers.reduce((total, number) => total + number, 0);
+
+export function drawCharts(history) {
+  const top = roundUp(Math.max(...history.steps.map(step => step ? step.answered_a_second + step.failed_a_second : 0)));
+  draw("rates", ...chart(history, RATES, share => rate(share * top),
+    (step, series) => [step[series] / top, `${rate(step[series])}/s`]));
+  draw("tiers", ...chart(history, TIERS, share => `${100 * share}%`,
+    ({tiles}, series) => [tiles[series] / (sum(Object.values(tiles)) || 1), count(tiles[series])]));
+}
+
+/** To a number whose half is round too. */
+function roundUp(peak) {
+  const unit = 10 ** Math.floor(Math.log10(peak || 1));
+  return unit * [1, 2, 4, 6, 8, 10].find(multiple => multiple * unit >= peak || multiple === 10);
+}
+
+/** `measure` gives a series' height in a step, from 0 to 1, and its value in words. */
+function chart({steps, start_s: startS, step_s: stepS}, names, labelAt, measure) {
+  const timeAt = (index, style) => clock(startS + index * stepS, style);
+  const bars = steps.map((step, index) => {
+    const parts = step && Object.entries(names).map(([series, name]) => [series, name, ...measure(step, series)]);
+    return bar(index, timeAt(index, "medium"), parts);
+  });
+  const plot = {viewBox: `0 0 ${steps.length} 1`, preserveAspectRatio: "none", role: "img"};
+  return [
+    element("div", {class: "chart"},
+      axis("y", GRID.map(labelAt)),
+      element("svg", {...plot, "aria-label": `${Object.values(names).join(", ")}, over time`},
+        ...GRID.map(y => element("line", {x2: steps.length, y1: y, y2: y})), ...bars),
+      axis("x", [timeAt(0), timeAt(steps.length / 2), timeAt(steps.length)])),
+    element("div", {class: "legend"},
+      ...Object.entries(names).map(([series, name]) => element("span", {class: `swatch ${series}`}, name))),
+  ];
+}
+
+function bar(x, time, parts) {
+  if (!parts) {
+    return element("g", {}, element("title", {}, `${time}: no figures`),
+      element("rect", {class: "unsampled", x, width: 1, height: 1, "shape-rendering": "crispEdges"}));
+  }
+  let y = 1;
+  const drawn = parts.filter(([, , height]) => height);
+  return element("g", {},
+    element("title", {}, `${time}: ${drawn.map(([, name, , value]) => `${name} ${value}`).join(", ")}`),
+    ...drawn.map(([series, , height]) => element("rect", {class: series, x, y: y -= height, width: 0.85, height})));
+}
+
+function axis(direction, labels) {
+  return element("div", {class: `axis ${direction}`}, ...labels.map(label => element("span", {}, label)));
+}
