@@ -44,7 +44,7 @@ class Records:
         self._details = [_DETAIL] * details
         left_out = {manifest.media_column for manifest in sources.manifests if manifest.holds_bytes and not parquet}
         self.columns: Columns = {name: kind for name, kind in sources.columns.items() if name not in left_out}
-        self._carried = list(self.columns)
+        self.carried = list(self.columns)  # the manifests' own
         has_file = not sources.files and "file" in self.columns
         has_file &= all(manifest.media_column == "file" for manifest in sources.manifests)
         needs_file = not has_file and (not wide or sources.files or left_out)
@@ -61,7 +61,7 @@ class Records:
 
     def rows(self, findings: Iterable[Finding]) -> Iterator[Row]:
         for item, answers in findings:
-            about = {name: item.cells.get(name) for name in self._carried}
+            about = {name: item.cells.get(name) for name in self.carried}
             about |= {self._file: item.name} if self._file else {}
             if self.wide:
                 yield about | self._wide_cells(answers)

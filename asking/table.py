@@ -1,9 +1,8 @@
 """The file that answers end up in, and the hidden folder beside it that lets a run resume."""
 
 import contextlib
-import csv
-import re
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TextIO
 
@@ -11,34 +10,24 @@ from blake3 import blake3
 
 from ..configs.errors import SetupError
 from ..pipeline.bucket_output import BucketOutput
-from .cells import PROBABILITY, as_text, json_line
+from .cells import json_line
 from .gallery import write_gallery
 from .records import Records
+from .spreadsheet import csv_header, csv_line
 from .survey import Finding
 
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")  # how one may begin, in full width too
-_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+_Writer = Callable[[Records, Iterable[Finding], Path], None]
 
 
 def _write_csv(records: Records, findings: Iterable[Finding], path: Path) -> None:
     with _open_text(path) as target:
-        target.write("\ufeff")  # without it, Excel takes UTF-8 for a local code page
-        writer, columns = csv.writer(target), records.columns
-        writer.writerow(_cell(name, None) for name in columns)
-        writer.writerows([_cell(row[name], kind) for name, kind in columns.items()] for row in records.rows(findings))
+        target.write(csv_header(records.columns))
+        target.writelines(csv_line(records.columns, row) for row in records.rows(findings))
 
 
-def _cell(value: object, kind: object) -> str:
-    if kind is PROBABILITY and value is not None:
-        return f"{value:.4f}"
-    text = as_text(value)
-    is_number = isinstance(value, int | float) or _NUMBER.fullmatch(text)
-    return f"'{text}" if _FORMULA.match(text) and not is_number else text
-
-
-def _write_html(_: Records, findings: Iterable[Finding], path: Path) -> None:
+def _write_html(folder: Path | None, records: Records, findings: Iterable[Finding], path: Path) -> None:
     with _open_text(path) as target:
-        write_gallery(findings, target)
+        write_gallery(records, findings, target, folder)
 
 
 def _write_jsonl(records: Records, findings: Iterable[Finding], path: Path) -> None:
@@ -56,12 +45,16 @@ def _open_text(path: Path) -> TextIO:
     return path.open("w", encoding="utf-8", errors="backslashreplace", newline="")
 
 
-_WRITERS: dict[str, Callable[[Records, Iterable[Finding], Path], None]] = {
-    ".csv": _write_csv,
-    ".html": _write_html,
-    ".jsonl": _write_jsonl,
-    ".parquet": _write_parquet,
-}
+def _writer_of(output: Path | str) -> _Writer:
+    writers: dict[str, _Writer] = {
+        ".csv": _write_csv,
+        ".html": partial(_write_html, output.parent if isinstance(output, Path) else None),
+        ".jsonl": _write_jsonl,
+        ".parquet": _write_parquet,
+    }
+    if (ending := local_path(output).suffix.lower()) not in writers:
+        raise SetupError(f"the output {output} must end in one of {', '.join(writers)}")
+    return writers[ending]
 
 
 def local_path(output: Path | str) -> Path:
@@ -79,8 +72,7 @@ class Table:
 
     def __init__(self, output: Path | str, records: Records) -> None:
         self._name, self.path, self._records = output, local_path(output), records
-        if self.path.suffix.lower() not in _WRITERS:
-            raise SetupError(f"the output {output} must end in one of {', '.join(_WRITERS)}")
+        self._write = _writer_of(output)
         if self.path.suffix.lower() == ".html" and (records.wide or records.scores):
             raise SetupError("--wide and --scores give columns, which a gallery lacks: name another output")
         self._in_bucket = BucketOutput(output) if isinstance(output, str) else None
@@ -93,7 +85,7 @@ class Table:
 
     def write(self, findings: Iterable[Finding]) -> None:
         draft = self.state / "draft"
-        _WRITERS[self.path.suffix.lower()](self._records, findings, draft)
+        self._write(self._records, findings, draft)
         with self._in_bucket.reassuring() if self._in_bucket else contextlib.nullcontext():
             self._check_replaceable()
             with self._digests.open("a") as digests:

@@ -1,0 +1,50 @@
+"""Where a browser finds an item's full picture."""
+
+import os
+from pathlib import Path
+from urllib.parse import parse_qsl, quote, urlsplit
+
+from ..media.addresses import local_path, member_splits, page_url
+from ..media.reader import MediaReader, is_local, media_name
+from .items import Item
+
+# A signature may go by any name, so a query counts as a secret unless it only picks a picture or its size.
+_PLAIN_PARAMETERS = {"id", "name", "file", "v", "w", "h", "q", "width", "height", "size", "quality", "format", "fit"}
+
+
+def link_to(item: Item, reader: MediaReader, folder: Path | None) -> str | None:
+    """For a page that lies in `folder`, or with None on another machine. None where a link would lead nowhere."""
+    if not is_local(item.url):
+        return item.url if _is_open_on_the_web(item.url) else None
+    if item.data or folder is None:
+        return None
+    document, page = reader.locate(item.url)
+    if not os.path.isfile(path := local_path(document)):  # noqa: PTH113 (a member's long name must not raise)
+        return None
+    link = _file_link(Path(path), folder.absolute())
+    return page_url(link, page) if page else link
+
+
+def is_private(url: str) -> bool:
+    """Whether it holds a password, a signature or the media's own bytes."""
+    return not is_local(url) and not _is_open_on_the_web(url) and media_name(url) != url
+
+
+def _is_open_on_the_web(url: str) -> bool:
+    if not url.lower().startswith(("http://", "https://")) or member_splits(url):
+        return False
+    try:
+        parts = urlsplit(url)
+    except ValueError:
+        return False
+    parameters = {name.lower() for name, _ in parse_qsl(parts.query, keep_blank_values=True)}
+    return "@" not in parts.netloc and parameters <= _PLAIN_PARAMETERS
+
+
+def _file_link(path: Path, folder: Path) -> str:
+    """Relative where the two share a folder, so that they can move together."""
+    relative, real = os.path.relpath(path, folder), path.resolve()
+    # A browser drops a folder for each `..`, even one that is a symbolic link. The system follows the link first.
+    is_reliable = (folder / relative).resolve() == Path(os.path.normpath(path)).resolve() == real
+    share_a_folder = path.parts[:2] == folder.parts[:2]
+    return quote(os.fsencode(relative)) if is_reliable and share_a_folder else real.as_uri()
