@@ -37,7 +37,7 @@ _INCLUDE = re.compile(r"/\* include (\S+) \*/")
 def write_gallery(records: Records, findings: Iterable[Finding], target: TextIO, folder: Path | None) -> None:
     """`folder` is where the gallery will lie, or None if that is not on this machine."""
     head, _, tail = _INCLUDE.sub(lambda name: _source(name[1]), _source("gallery.html")).partition("<!-- data -->")
-    questions = [{"text": question.text, "choices": question.choices or []} for question in records.questions]
+    questions = [{"text": it.text, "choices": list(it.choices or ())} for it in records.questions]
     target.write(head + _block({"questions": questions, "csvHeader": csv_header(records.columns)}))
     remaining, look = iter(findings), partial(_picture, MediaReader(ALLOW_ALL, Path.cwd()).for_job(), folder)
     with ThreadPoolExecutor(_THREADS) as threads:

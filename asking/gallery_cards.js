@@ -12,12 +12,15 @@ function element(tag, properties, ...children) {
   return made;
 }
 
+// A long name wraps between its parts, and not in the middle of one.
+const breakable = name => name.split(/(?<=[_/])|(?=[.#])/).flatMap(part => [part, element("wbr")]);
+
 function drawCard(card, isMarked) {
   const [{error}] = card.rows;
   const failedWhole = error && card.rows.every(row => row.error === error);
   const figure = element("figure", {},
     drawPicture(card),
-    element("figcaption", {className: "file clipped"}, card.file),
+    element("figcaption", {className: "file clipped"}, ...breakable(card.file)),
     card.cells.length > 0 && element("dl", {className: "cells"}, ...card.cells.map(drawCell)),
     failedWhole
       ? element("p", {className: "error clipped"}, error)
