@@ -78,6 +78,8 @@ def holdings(tier: InspectedTier) -> list[Holding]:
                 sizes[group] += size_bytes
 
     def model(producer: str) -> str:
+        if not producer:
+            return "(any)"
         label = tier.get(label_key(producer))
         return label.text if label else f"unnamed ({producer})"
 

@@ -18,6 +18,10 @@ Key = str  # "kind:producer:hash"; the first two are only there for people who l
 FORMAT_VERSION = "1"
 PREPROCESSING_VERSION = "1"
 
+RECORD_PREFIX = "record:"  # of all that explains misses and prices hits; a new format needs new names after it
+RECORD_HEAD = f"{RECORD_PREFIX}head"
+RECORD_PAGES = 256
+
 
 def digest(*fields: str | bytes | memoryview) -> str:
     hasher = blake3()
@@ -74,6 +78,34 @@ class Producer:
             keys.append(_key("kv", self.language_model, keys[-1], salt, block, canonical(overlapped)))
         return keys[1:]
 
+    def lead_marks(
+        self, salt: str, token_ids: Sequence[int], items: Sequence[tuple[str, int]]
+    ) -> list[tuple[str, str]]:
+        """For each item's digest and start: a mark of the items up to it, and one that adds the tokens before it.
+
+        Only stats read these, so they can be short.
+        """
+        pictures = lead = digest("lead", self.language_model, salt)
+        tokens, marks, position = np.array(token_ids, "<u4"), [], 0
+        for item_digest, start in items:
+            pictures, lead = digest(pictures, item_digest), digest(lead, item_digest, tokens[position:start].tobytes())
+            marks.append((pictures[:16], lead[:16]))
+            position = start
+        return marks
+
+
+def file_id(salt: str, file_checksum: str) -> str:
+    """A file's name in the record, whatever the model and the tiling. Only stats read it, so it can be short."""
+    return digest("file", salt, file_checksum)[:16]
+
+
+def record_page_key(number: int) -> Key:
+    return f"{RECORD_PREFIX}page:{number}"
+
+
+def price_key(producer: str, device: str) -> Key:
+    return f"{RECORD_PREFIX}price:{digest('price', producer, device)[:16]}"
+
 
 def label_key(producer: str) -> Key:
     """Of the model's name, which only people read."""
@@ -82,6 +114,8 @@ def label_key(producer: str) -> Key:
 
 def kind_and_producer(key: str) -> tuple[str, str] | None:
     """None for what is no entry of ours."""
+    if re.fullmatch(RECORD_PREFIX + r"(head|page:\d+|price:[0-9a-f]{16})", key):
+        return "record", ""
     parsed = re.fullmatch(r"(item|tile|kv):([0-9a-f]{8}):[0-9a-f]{64}|(label):([0-9a-f]{8})", key)
     return (parsed[1] or parsed[3], parsed[2] or parsed[4]) if parsed else None
 

@@ -31,6 +31,8 @@ def pipelined(client: "Redis | RedisCluster", commands: Sequence[Command]) -> li
 
 
 class RedisTier:
+    exists = True  # A pool that has no Redis has a tier all the same, which is never up.
+
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._probing = threading.Lock()

@@ -11,6 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
+from typing import get_args
 
 import numpy as np
 
@@ -19,8 +20,10 @@ from ..asking.risk import Integers
 from ..asking.selection import Selection
 from ..asking.survey import Survey
 from ..configs.settings import Detail
+from ..engine.tasks import MissKind
 from ..pipeline.responses import Json
 from ..pipeline.runner import Progress, Result
+from ..workers.advice import advice_of_rounds
 
 AnswerRound = Callable[[Survey, Selection, int], Result]  # also takes the round's number
 
@@ -70,12 +73,12 @@ class Rounds:
 
 
 def _added(documents: list[Json]) -> Json:
-    """The stats of several runs as those of one."""
+    """The stats of several runs as those of one. An older server's batches say nothing of misses or savings."""
     if not documents:
         return {}
 
     def total(group: str, name: str) -> float:
-        counts: list[float] = [document[group][name] for document in documents]
+        counts: list[float] = [document.get(group, {}).get(name, 0) for document in documents]
         return round(sum(counts), 3)
 
     added = documents[-1].copy()
@@ -84,6 +87,11 @@ def _added(documents: list[Json]) -> Json:
         if "hit_rate" in added[group]:
             hits = sum(count for name, count in added[group].items() if name.endswith("hits"))
             added[group]["hit_rate"] = hits / max(1, added[group]["total"])
+    added["misses"] = {kind: total("misses", kind) for kind in get_args(MissKind)}
+    added["misses"]["unknown"] += added["tiles"]["encoded"] - sum(added["misses"].values())
+    saved = {name: [stats.get("saved", {}).get(name) for stats in documents] for name in ("encoding_s", "prefill_s")}
+    added["saved"] = {name: None if None in parts else round(sum(parts), 6) for name, parts in saved.items()}
+    added["advice"] = advice_of_rounds(documents)
     added["redis"] = added["redis"] | {name: total("redis", name) for name in ("errors", "kv_blocks_dropped")}
     added["seconds"] = added["seconds"] | {"serving": total("seconds", "serving")}
     encoded = Counter[str]()

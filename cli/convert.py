@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .display import console, progress_bar, user_errors
+from .display import console, print_reuse, progress_bar, user_errors
 from .options import SERVER_OPTION, ApiKey, Pages, Stats, check_stats_path, with_pool_flags
 
 
@@ -33,8 +33,7 @@ def convert(
         progress = result.progress
         kept = f", {progress.kept} kept from before" if progress.kept else ""
         console.print(f"{_count(progress.answered, 'page')} read{kept} in {progress.seconds:.1f} s")
-        if progress.tiles:
-            console.print(f"{progress.tiles} tiles, {progress.tiles_encoded} encoded: {progress.hit_rate:.0%} hits")
+        print_reuse(progress, result.stats)
         console.print(f"{_count(binder.files, 'file')} in {output}")
         if is_incomplete := bool(binder.faulty_pages or binder.unwritten):
             console.print(f"Incomplete pages: {binder.faulty_pages}. Documents not written: {binder.unwritten}.")

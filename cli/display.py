@@ -89,7 +89,7 @@ def printing() -> Iterator[Callable[["Progress"], None]]:
         raise typer.Exit(STOPPED) from None
 
 
-def print_summary(progress: "Progress", output: Path | str | None, token_limit: str) -> None:
+def print_summary(progress: "Progress", stats: dict[str, Any], output: Path | str | None, token_limit: str) -> None:
     """`token_limit` is how the user sets an answer's length in this command."""
     kept = f", {progress.kept} kept from before" if progress.kept else ""
     place = f": {output}" if output else ""
@@ -99,10 +99,33 @@ def print_summary(progress: "Progress", output: Path | str | None, token_limit: 
     if progress.cut:
         count = "1 answer was" if progress.cut == 1 else f"{progress.cut} answers were"
         console.print(f"{count} cut at the token limit: raise {token_limit}. The first: {progress.first_cut}")
-    if progress.tiles:
-        console.print(f"{progress.tiles} tiles, {progress.tiles_encoded} encoded: {progress.hit_rate:.0%} hits")
+    print_reuse(progress, stats)
     if progress.left:
         console.print(f"Stopped at the limit, with {progress.left} not looked at.")
+
+
+def print_reuse(progress: "Progress", stats: dict[str, Any]) -> None:
+    if progress.tiles:
+        console.print(f"{progress.tiles} tiles, {progress.tiles_encoded} encoded: {progress.hit_rate:.0%} hits")
+    for line in _explanation(stats, max_advice=1):
+        console.print(line)
+
+
+def _explanation(stats: dict[str, Any], max_advice: int | None = None) -> Iterator[str]:
+    """An older server's stats have none of this."""
+    misses = {kind.replace("_", " "): count for kind, count in stats.get("misses", {}).items() if count}
+    if misses.keys() - {"new"}:
+        yield "Misses: " + ", ".join(f"{count} {kind}" for kind, count in misses.items())
+    yield from stats.get("advice", [])[:max_advice]
+    saved = {name.removesuffix("_s"): seconds for name, seconds in stats.get("saved", {}).items() if seconds}
+    if parts := [f"{_compute_time(seconds)} of {work}" for work, seconds in saved.items()]:
+        yield f"The caches saved {' and '.join(parts)}."
+
+
+def _compute_time(seconds: float) -> str:
+    if seconds < 0.1:
+        return f"{seconds * 1000:.1f} ms"
+    return f"{seconds:.1f} s" if seconds < 3600 else f"{seconds / 3600:.1f} h"
 
 
 def print_stats(stats: dict[str, Any]) -> None:
@@ -119,8 +142,8 @@ def print_stats(stats: dict[str, Any]) -> None:
     requests = ", ".join(f"{count} {name}" for name, count in stats["requests"].items())
     for part in [f"requests: {requests}", f"Redis: {state}, {redis['errors']} errors", "", reuse, "", workers]:
         out.print(part)
-    for notice in stats["notices"]:
-        out.print(notice)
+    for line in [*_explanation(stats), *stats["notices"]]:
+        out.print(line)
 
 
 def duration(seconds: float | None) -> str:

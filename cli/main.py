@@ -212,7 +212,7 @@ def _conclude(
     token_limit: str,
     estimator: Estimator | None = None,
 ) -> None:
-    print_summary(result.progress, output, token_limit)
+    print_summary(result.progress, result.stats, output, token_limit)
     if "agreement" in result.stats:
         from ..asking.agreement import summary
 

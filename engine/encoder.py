@@ -1,5 +1,6 @@
 """The vision encoder, compiled for one device."""
 
+import time
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -25,6 +26,7 @@ class Encoder:
     def __init__(self, model: Model, device: Device) -> None:
         self._family, self._weights, self._device = model.family, model.weights, device
         self._requests: LRUCache[Shapes, ov.InferRequest] = LRUCache(_MAX_STATIC_SHAPES)
+        self.last_tile_s = 0.0  # without compiling
 
     def warm_up(self) -> None:
         """Compiles now, so that a device which cannot run the encoder fails at start-up and no request waits."""
@@ -52,7 +54,9 @@ class Encoder:
         with nullcontext() if shapes in self._requests else self._weights.shedding():
             if shapes not in self._requests:
                 self._requests[shapes] = self._compile(shapes)
+            began_s = time.perf_counter()
             embedding: NDArray[np.float32] = self._requests[shapes].infer(inputs, share_outputs=True)[0][0]
+            self.last_tile_s = time.perf_counter() - began_s
         return embedding
 
     def _compile(self, shapes: Shapes) -> ov.InferRequest:

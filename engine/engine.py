@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..cache.keys import price_key
 from ..cache.redis_tier import RedisTier
 from ..configs.errors import RequestError, as_request_error
 from ..configs.settings import Settings
@@ -21,6 +23,7 @@ from .grammars import Grammars
 from .items import PromptTiles, ReadMedia
 from .kv_cache import KvCache
 from .language_model import LanguageModel
+from .prices import Price
 from .request import Request
 from .samplers import TokenSampler, sampler_for
 from .scheduler import Demand, plan_step
@@ -57,6 +60,8 @@ class Engine:
         if warm_up:
             warm_up.result()
         self.kv = KvCache(self.language_model.backend, self.tiles.producer, settings, kv_redis, self.wake.set)
+        key = price_key(self.tiles.producer.language_model, devices.decoder.name)
+        self._prefill_price = Price("prefill", key, self.tiles.record_tiers)
         self._grammars = Grammars(model)
         self._waiting: deque[Request] = deque()
         self._running: list[Request] = []
@@ -197,7 +202,10 @@ class Engine:
         rows = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.output_rows, end)]
         embeddings = np.concatenate([self._embed(work) for work in plan])
         positions = np.concatenate([work.request.positions[work.start : work.end] for work in plan])
+        began_s = time.perf_counter()
         hidden = self.language_model.forward(embeddings, positions, windows, rows)
+        if any(work.end - work.start >= self.kv.block_size for work in plan):  # Less is mostly the step's overhead.
+            self._prefill_price.observe(len(embeddings), time.perf_counter() - began_s)
         needs_logits = [work.request.sampler.needs_logits for work in plan]
         logits = self.language_model.logits(hidden) if rows and any(needs_logits) else hidden
         output_ends = np.cumsum([work.output_rows for work in plan])
@@ -236,9 +244,11 @@ class Engine:
         request.chunks += 1
         request.tokens["computed"] += end - start
         if request.prefilled:
-            request.tiles.release()
+            length, computed = request.prompt_length, request.tokens["computed"]
+            request.counts = self.tiles.release(request.tiles) + self._prefill_price.counts(length, length - computed)
+            request.counts["prompt_tokens.text_before_picture"] = self.kv.unshared_by_text(request)
             tiles_encoded = sum(slot.source == "encoded" for slot in request.tiles.slots)
-            self._events.append(Prefilled(request.task.id, tiles_encoded, request.tokens["computed"]))
+            self._events.append(Prefilled(request.task.id, tiles_encoded, computed))
 
     def _finish(self, request: Request, result: Outcome | RequestError) -> None:
         (self._running if request in self._running else self._waiting).remove(request)

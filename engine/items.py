@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ..cache.keys import Key
 from ..models.layout import Pixels
+from .misses import Miss
 from .tasks import Prompt, Span, TileSource
 
 ReadMedia = Callable[[str], bytes]  # from an item's digest; may block
@@ -41,6 +42,7 @@ class ItemState:
     stage: Stage = Stage.NEW
     tile_keys: list[Key] = field(default_factory=list)
     decoding: Future[DecodedItem] | None = None  # while it is DECODING or DECODED
+    miss: Miss | None = None  # once this engine has had to encode a tile of it
 
     @property
     def decoded(self) -> DecodedItem:
@@ -58,6 +60,8 @@ class TileSlot:
     tile: int
     embedding: NDArray[Any] | None = None  # held here, so that no eviction can come between lookup and use
     source: TileSource = "prefix_hits"
+    miss: str = ""  # as its entry has them
+    marks: str = ""
 
     @property
     def key(self) -> Key | None:
@@ -68,7 +72,7 @@ class PromptTiles:
     """The tiles that one prompt needs. Those encoded for it are credited to `task_id`, on whichever worker."""
 
     def __init__(self, task_id: str, prompt: Prompt, read_media: ReadMedia) -> None:
-        self.task_id, self.cache_salt, self.read_media = task_id, prompt.cache_salt, read_media
+        self.task_id, self.prompt, self.cache_salt, self.read_media = task_id, prompt, prompt.cache_salt, read_media
         self.met: dict[Key, NDArray[Any]] = {}  # for a tile that the prompt repeats
         items = {span.digest: ItemState(span) for span in prompt.spans}
         self.slots = [

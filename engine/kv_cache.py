@@ -11,6 +11,7 @@ from ..cache.redis_tier import RedisTier
 from ..configs.settings import Settings
 from .attention import AttentionBackend
 from .blocks import BlockPool
+from .leads import Leads
 from .request import Request
 from .sequence import Sequence
 
@@ -32,6 +33,7 @@ class KvCache:
         self._store = None
         if budget_bytes and backend.kv is not None:
             self._store = KvStore(redis, budget_bytes, backend.kv)
+        self._leads = Leads(self._producer, shares_kv=bool(self._store) and redis.exists)
 
     def counts(self) -> Counter[str]:
         return self._store.counts() if self._store else Counter()
@@ -82,6 +84,11 @@ class KvCache:
         if self._store:
             self._store.publish([(key, block) for key, block in keyed if block in self.blocks.unfilled])
         self.blocks.unfilled.difference_update(block for _, block in keyed)
+
+    def unshared_by_text(self, request: Request) -> int:
+        """The tokens of its pictures that it has just prefilled only because other text came before them."""
+        first_computed = request.prompt_length - request.tokens["computed"]
+        return self._leads.unshared_tokens(request.tiles, first_computed) if self._reuse else 0
 
     def fork(self, request: Request, sequence: Sequence) -> Sequence | None:
         full = sequence.computed // self.block_size

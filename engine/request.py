@@ -23,6 +23,7 @@ class Request:
     rotary: InitVar[Rotary]
     chunks: int = 0
     tokens: Counter[TokenSource] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)  # for its outcome, once it is prefilled
     block_keys: list[Key] = field(default_factory=list)
     borrowed: frozenset[int] = frozenset()  # blocks of its prefix that other requests filled, or are to
     restoring: Future[list[NDArray[Any]]] | None = None  # more of its prefix, on the way from Redis
@@ -57,4 +58,4 @@ class Request:
     def outcome(self, worker: str) -> Outcome:
         sources = (slot.source for slot in self.tiles.slots)
         tiles = tuple(tuple(next(sources) for _ in span.tile_starts) for span in self.task.prompt.spans)
-        return Outcome(self.sampler.output(), worker, self.chunks, tiles, self.tokens)
+        return Outcome(self.sampler.output(), worker, self.chunks, tiles, self.tokens, self.counts)

@@ -13,6 +13,7 @@ from ..models.layout import Layout, Tiling
 
 TileSource = Literal["prefix_hits", "local_hits", "redis_hits", "disk_hits", "encoded"]
 TokenSource = Literal["local_hits", "redis_hits", "computed"]
+MissKind = Literal["new", "lost", "other_settings", "cache_down", "unknown"]
 FinishReason = Literal["stop", "length", "repetition"]
 
 
@@ -26,6 +27,7 @@ class Span:
     layout: Layout
     tile_starts: tuple[int, ...]
     pages: int = 1  # of the document that it is a page of; only the response tells it
+    checksum: str = ""  # of the file's bytes alone; only the record of misses goes by it
 
     @property
     def end(self) -> int:
@@ -39,6 +41,7 @@ class Prompt:
     token_ids: list[int]
     spans: tuple[Span, ...] = ()
     cache_salt: str = ""
+    spans_before_text: int = 0  # how many come before any text of the request's own; only stats read it
 
 
 @dataclass(frozen=True)
@@ -161,6 +164,7 @@ class Outcome:
     chunks: int
     tiles: tuple[tuple[TileSource, ...], ...]  # for each span, for each tile
     tokens: Counter[TokenSource] = field(default_factory=Counter)
+    counts: Counter[str] = field(default_factory=Counter)  # why it missed and what it saved, by the stats' names
 
 
 OnText = Callable[[tuple[str, ...]], object]  # gets the text so far of each answer of a task that streams

@@ -1,6 +1,7 @@
 """Finds each tile's embedding the cheapest way: from the request itself, a cache tier, or the encoder."""
 
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal
@@ -8,8 +9,9 @@ from weakref import WeakValueDictionary
 
 from ..cache.disk import DiskTier
 from ..cache.entry import Entry
-from ..cache.keys import Key, Producer
+from ..cache.keys import Key, Producer, price_key
 from ..cache.memory import MemoryTier
+from ..cache.record import Record, RecordTiers
 from ..cache.redis_tier import RedisTier
 from ..cache.store import EmbeddingStore, Hit, Tier
 from ..configs.errors import RequestError
@@ -20,12 +22,16 @@ from ..models.registry import Model
 from .devices import Devices
 from .encoder import Encoder
 from .items import DecodedItem, ItemState, PromptTiles, ReadMedia, Stage, TileSlot
-from .tasks import Span, TileSource
+from .leads import marks_of
+from .misses import Miss, MissExplainer
+from .prices import Price
+from .tasks import Prompt, Span, TileSource
 
 # "claimed": other workers are encoding all that is missing. "pending": it waits for pixels, or for its turn.
 Gathered = Literal["complete", "encoded", "claimed", "pending"]
 
 CLAIM_POLL_S = 0.01  # nobody tells us when another worker publishes a tile
+_ENTRY_OVERHEAD_BYTES = 1024  # about what a tile's header, its key and a tier's bookkeeping take
 _SOURCES: dict[Tier, TileSource] = {"local": "local_hits", "redis": "redis_hits", "disk": "disk_hits"}
 
 
@@ -41,6 +47,9 @@ class TileSupply:
         disk = DiskTier(settings.cache_dir, settings.disk_cache_bytes) if settings.cache_dir else None
         self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk)
         self.store.label(self.producer, model.id.name, devices.precisions)
+        self.record_tiers, precision = RecordTiers(redis, disk), devices.encoder.precision
+        self._misses = MissExplainer(model, self.producer, precision, settings, Record(self.record_tiers), redis)
+        self._price = Price("encoding", price_key(self.producer.encoder, devices.encoder.name), self.record_tiers)
         self._decoding = ThreadPoolExecutor(1, "decode")  # beside inference, and one huge picture at a time
         self._in_use: WeakValueDictionary[tuple[Key, str], Future[DecodedItem]] = WeakValueDictionary()
         self.encoded = self.decoded = 0  # tiles, and items
@@ -62,6 +71,20 @@ class TileSupply:
                 self._fill(tiles, missing, hits)
                 return "encoded"
         return "claimed" if encodable == missing else "pending"
+
+    def release(self, tiles: PromptTiles) -> Counter[str]:
+        """For a prompt that has had all its tiles. Returns why they missed and what hits saved, as counts."""
+        counts, stored_bytes, saved_tokens = Counter[str](), Counter[ItemState](), 0
+        for slot in tiles.slots:
+            if slot.source == "encoded" and slot.embedding is not None:
+                counts.update(Miss.parse(slot.miss).counts())
+                stored_bytes[slot.item] += slot.embedding.nbytes + _ENTRY_OVERHEAD_BYTES
+            else:
+                saved_tokens += slot.end - slot.start
+        for item, size_bytes in stored_bytes.items():
+            self._misses.note_stored(tiles.cache_salt, item.span, size_bytes)
+        tiles.release()
+        return counts + self._price.counts(sum(slot.end - slot.start for slot in tiles.slots), saved_tokens)
 
     def _advance(self, tiles: PromptTiles, item: ItemState) -> None:
         """Takes the steps that need no decision. Only a missing tile starts a decoding."""
@@ -88,10 +111,20 @@ class TileSupply:
                 return {}
             if hits := self.store.get([slot.key]):  # the last holder finished between our lookup and our claim
                 return hits
-            entry = Entry(self.encoder.encode(slot.item.decoded.pixels[slot.tile]), cause=tiles.task_id)
+            item = slot.item
+            item.miss = item.miss or self._misses.explain(tiles.cache_salt, item.span)
+            embedding = self.encoder.encode(item.decoded.pixels[slot.tile])
+            self._price.observe(len(embedding), self.encoder.last_tile_s)
+            entry = Entry(embedding, tiles.task_id, item.miss.text, self._marks(tiles.prompt, slot))
             self.encoded += 1
             self.store.put(slot.key, entry)
             return {slot.key: Hit(entry, "local")}
+
+    def _marks(self, prompt: Prompt, slot: TileSlot) -> str:
+        """An item's last tile carries them."""
+        if slot.end != slot.item.span.end:
+            return ""
+        return "".join(marks_of(self.producer, prompt)[prompt.spans.index(slot.item.span)])
 
     def _fill(self, tiles: PromptTiles, slots: list[TileSlot], hits: dict[Key, Hit]) -> None:
         for slot in slots:
@@ -100,6 +133,7 @@ class TileSupply:
             elif slot.key and (hit := hits.get(slot.key)):
                 slot.embedding = tiles.met[slot.key] = hit.entry.tensor
                 slot.source = "encoded" if hit.entry.cause == tiles.task_id else _SOURCES[hit.tier]
+                slot.miss, slot.marks = hit.entry.miss, hit.entry.marks
 
     def _item_key(self, tiles: PromptTiles, item: ItemState) -> Key:
         return self.producer.item_key(tiles.cache_salt, item.span.digest)

@@ -3,7 +3,8 @@
 import re
 import threading
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from dataclasses import replace
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from cachetools import LRUCache
@@ -37,6 +38,7 @@ class PlacedItem(NamedTuple):
     tiling: Tiling
     layout: Layout
     pages: int = 1
+    checksum: str = ""
 
 
 def media_parts(messages: Sequence[Message]) -> list[MediaPart]:
@@ -76,7 +78,9 @@ class PromptBuilder:
             if sum(len(shown.content.data) for shown in media.values()) > MAX_MEDIA_BYTES:
                 raise RequestError(f"its media pass the limit of {MAX_MEDIA_BYTES >> 20} MiB", 413, "too_large")
             self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
-        return self._fill(pieces, items, body), media
+        parts = (part for message in messages for part in message.content)
+        leading = list(takewhile(lambda part: not isinstance(part, TextPart), parts))
+        return replace(self._fill(pieces, items, body), spans_before_text=len(leading)), media
 
     def from_items(self, messages: Sequence[Message], items: Sequence[PlacedItem], body: CommonBody) -> Prompt:
         """Reads no media: `items` stand for it."""
@@ -153,7 +157,7 @@ class PromptBuilder:
                 layout = self.family.layout(open_item(shown.content.data, name, tiling), tiling)
                 with self._layouts_lock:
                     self._layouts[digest] = layout
-        return PlacedItem(digest, name, tiling, layout, shown.pages), shown
+        return PlacedItem(digest, name, tiling, layout, shown.pages, shown.content.checksum), shown
 
     def _pieces(self, messages: Sequence[Message], body: CommonBody) -> list[str]:
         """The rendered text, with an item's placeholder at each odd place."""
@@ -199,8 +203,8 @@ class PromptBuilder:
         token_ids, tile_starts = self._tokenize("".join(pieces), tile_sizes)
         starts = iter(tile_starts)
         spans = (
-            Span(digest, name, tiling, layout, tuple(islice(starts, layout.tiles)), pages)
-            for digest, name, tiling, layout, pages in items
+            Span(digest, name, tiling, layout, tuple(islice(starts, layout.tiles)), pages, checksum)
+            for digest, name, tiling, layout, pages, checksum in items
         )
         return Prompt(token_ids, tuple(spans), body.cache_salt)
 

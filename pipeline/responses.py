@@ -93,6 +93,7 @@ def outcome_counts(outcomes: Sequence[Outcome]) -> Counter[str]:
     counts = Counter({"requests.completed": 1})
     for outcome in outcomes:
         counts.update({f"prompt_tokens.{source}": count for source, count in outcome.tokens.items()})
+        counts.update(outcome.counts)
         for sources in outcome.tiles:
             counts.update(f"tiles.{source}" for source in sources)
             counts.update({"items.total": 1, "items.hits": int("encoded" not in sources)})

@@ -8,13 +8,14 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..engine.tasks import TileSource, TokenSource
+from ..engine.tasks import MissKind, TileSource, TokenSource
 from ..workers.stats import Snapshot
 
 _COUNTERS = [  # a group of the stats, its label, the label's values, and what it counts
     ("requests", "outcome", ("completed", "failed"), "Requests that have ended."),
     ("tiles", "source", get_args(TileSource), "Tiles of answered requests."),
     ("prompt_tokens", "source", get_args(TokenSource), "Prompt tokens of answered requests."),
+    ("misses", "cause", get_args(MissKind), "Tiles that were encoded for answered requests."),
     ("templates", "result", ("hits", "misses"), "Lookups of compiled chat templates."),
 ]
 
@@ -42,6 +43,15 @@ class Metrics(Collector):
             (GaugeMetricFamily, "requests_queued", "Requests in the pool's queue.", stats["requests"]["queued"]),
         ]:
             yield family(f"prefill_pool_{name}", text, number)
+        text = "Computed tokens of pictures that other text before them kept from being shared."
+        unshared = stats["prompt_tokens"]["text_before_picture"]
+        yield CounterMetricFamily("prefill_pool_text_before_picture_tokens", text, unshared)
+        # A gauge, since it falls when the measured costs do.
+        saved = GaugeMetricFamily("prefill_pool_saved_seconds", "Compute time that the caches saved.", labels=["work"])
+        for name, seconds in stats["saved"].items():
+            if seconds is not None:
+                saved.add_metric([name.removesuffix("_s")], seconds)
+        yield saved
         workers = GaugeMetricFamily("prefill_pool_workers", "Workers.", labels=["node", "state"])
         for labels, count in Counter((worker["node"], worker["state"]) for worker in stats["workers"]).items():
             workers.add_metric(labels, count)

@@ -9,7 +9,7 @@ from ..configs.settings import Settings
 from ..engine.items import PromptTiles
 from ..engine.tasks import Prompt, Span
 from ..engine.tiles import CLAIM_POLL_S, TileSupply
-from ..media.content import digest_of
+from ..media.content import content_of, digest_of
 from ..media.items import open_item
 from ..models.layout import Kind, Tiling
 from ..models.registry import load_model
@@ -45,11 +45,13 @@ class Exporter:
                 self._wake.wait(CLAIM_POLL_S)
                 self._wake.clear()
         self.tiles += len(tiles.slots)
-        return np.concatenate([slot.embedding for slot in tiles.slots]).astype(np.float32)
+        embeddings = np.concatenate([slot.embedding for slot in tiles.slots]).astype(np.float32)
+        self._supply.release(tiles)
+        return embeddings
 
     def _span(self, name: str, kind: Kind, data: bytes) -> Span:
         """As if the item's tiles were a whole prompt."""
         tiling = self._model.family.tiling(kind, Tiling(), self._detail)
         layout = self._model.family.layout(open_item(data, name, tiling), tiling)
         starts = tuple(tile * layout.tile_tokens for tile in range(layout.tiles))
-        return Span(digest_of(data, tiling.options), name, tiling, layout, starts)
+        return Span(digest_of(data, tiling.options), name, tiling, layout, starts, checksum=content_of(data).checksum)

@@ -56,6 +56,8 @@ class RedisAccess:
 
 
 class _NoRedis(RedisTier):
+    exists = False
+
     def __init__(self) -> None:
         super().__init__(lambda commands: [])
         self.up = False

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, get_args
 
-from ..engine.tasks import TileSource, TokenSource
+from ..engine.tasks import MissKind, TileSource, TokenSource
+from .advice import advice
 
 _BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 1000)
 
@@ -48,17 +49,22 @@ class Snapshot:
 
     def document(self) -> dict[str, Any]:
         items = self._group("items", "total", "hits")
+        tiles = self._sources("tiles", get_args(TileSource), miss="encoded")
         tokens = self._sources("prompt_tokens", get_args(TokenSource), miss="computed")
-        known = self._group("misses", "new", "lost", "other_settings", "cache_down")
+        misses = self._group("misses", *get_args(MissKind))
+        misses["unknown"] += self.counts["tiles.encoded"] - sum(misses.values())  # An older server tells no causes.
         return {
             "requests": self._group("requests", "completed", "failed")
             | {"running": self.running, "queued": self.queued},
             "items": items | {"hit_rate": _share(items["hits"], items["total"])},
-            "tiles": self._sources("tiles", get_args(TileSource), miss="encoded"),
+            "tiles": tiles,
             "prompt_tokens": tokens | self._group("prompt_tokens", "text_before_picture"),
-            "misses": known | {"unknown": self.counts["tiles.encoded"] - sum(known.values())},
-            "saved": {"encoding_s": None, "prefill_s": None},  # seconds, or None where no cost is known
-            "advice": [],  # sentences, the main cause first
+            "misses": misses,
+            "saved": {
+                "encoding_s": self._saved_s("encoding", has_hits=tiles["hit_rate"] > 0),
+                "prefill_s": self._saved_s("prefill", has_hits=tokens["hit_rate"] > 0),
+            },
+            "advice": advice(self.counts),
             "templates": self._group("templates", "hits", "misses"),
             "redis": {
                 "up": self.redis is not None,
@@ -73,6 +79,13 @@ class Snapshot:
             "workers": self.workers,
             "notices": self.notices,
         }
+
+    def _saved_s(self, work: str, has_hits: bool) -> float | None:
+        """None if nobody has measured what the hits would have cost."""
+        if not (priced_tokens := self.counts[f"priced.{work}_tokens"]):
+            return None if has_hits else 0.0
+        token_s = self.counts[f"priced.{work}_ns"] / priced_tokens / 1e9
+        return round(self.counts[f"saved.{work}_tokens"] * token_s, 6)
 
     def _group(self, group: str, *names: str) -> dict[str, int]:
         return {name: self.counts[f"{group}.{name}"] for name in names}

@@ -45,6 +45,8 @@ class TestTwoWorkers:
         assert on_ray.keys() == here.keys() and on_ray["workers"][0].keys() == here["workers"][0].keys()
         assert on_ray["requests"] == here["requests"] and on_ray["tiles"]["total"] == here["tiles"]["total"]
         assert on_ray["tiles"]["encoded"] == sum(worker["tiles_encoded"] for worker in on_ray["workers"]) == 15
+        assert on_ray["misses"] == here["misses"] and on_ray["misses"]["new"] == 15 and not on_ray["advice"]
+        assert on_ray["saved"]["encoding_s"] > 0
 
     def test_workers_are_pinned_to_cores_of_their_own(self, pool):
         workers = pool.stats()["workers"]

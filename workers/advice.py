@@ -1,0 +1,67 @@
+"""The causes of misses, as sentences with their remedies."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.filesize import decimal
+
+from ..engine.misses import CUSTOM_DETAIL, Miss
+
+_TOKENS_A_TILE = 880  # that cost as much to prefill as it does to encode; this only ranks the causes
+
+_OPENINGS = {  # Each cause has one sentence at most, which is known by these words.
+    "lost": "Tiles were encoded again because the cache had lost them",
+    "other_settings": "Tiles were encoded again because they were cached with",
+    "cache_down": "Tiles were encoded while Redis was down",
+    "text_before_picture": "Pictures were prefilled again because different text came before them",
+}
+_ROOM = {"maxmemory": "Redis's maxmemory"}
+
+Json = dict[str, Any]
+
+
+def advice(counts: Counter[str]) -> list[str]:
+    """The main cause first."""
+    causes = {name.removeprefix("causes."): count for name, count in counts.items() if name.startswith("causes.")}
+    misses = [Miss.parse(text) for text, _ in Counter(causes).most_common()]
+    endings = {
+        "cache_down": ": start it, or check the way to it.",
+        "text_before_picture": ": put the picture first, and the question after it.",
+    }
+    if rooms := [miss.room for miss in misses if miss.room]:
+        size_bytes, setting = max(rooms)
+        endings["lost"] = f": raise {_ROOM.get(setting, setting)} by {decimal(size_bytes)}, which would have kept them"
+        endings["lost"] += " unless they were deleted or damaged."
+    if differences := next((miss.differences for miss in misses if miss.differences), None):
+        endings["other_settings"] = _settings_ending(differences)
+    tiles = {cause: counts[f"misses.{cause}"] for cause in _OPENINGS}
+    weights = _weights(tiles, counts["prompt_tokens.text_before_picture"])
+    return [_OPENINGS[cause] + endings[cause] for cause, _ in weights.most_common() if cause in endings]
+
+
+def advice_of_rounds(documents: Sequence[Json]) -> list[str]:
+    """For runs that are one job, which tries several details on purpose and so needs no advice against that."""
+    totals, said = Counter[str](), list[tuple[int, str, str]]()
+    for stats in documents:
+        weights = _weights(stats.get("misses", {}), stats["prompt_tokens"].get("text_before_picture", 0))
+        for sentence in stats.get("advice", []):
+            for cause, opening in _OPENINGS.items():
+                if sentence.startswith(opening) and not sentence.startswith(f"{opening} detail "):
+                    totals[cause] += weights[cause]
+                    said.append((weights[cause], cause, sentence))
+    weightiest = {cause: sentence for _, cause, sentence in sorted(said)}
+    return [weightiest[cause] for cause, _ in totals.most_common()]
+
+
+def _weights(tiles: Mapping[str, int], text_before_picture: int) -> Counter[str]:
+    weights = Counter({cause: tiles.get(cause, 0) * _TOKENS_A_TILE for cause in _OPENINGS})
+    return weights + Counter(text_before_picture=text_before_picture)
+
+
+def _settings_ending(differences: Sequence[tuple[str, str, str]]) -> str:
+    then = " and ".join(f"{name} {old}" for name, old, _ in differences)
+    now = " and ".join(f"{name} {new}" for name, _, new in differences)
+    is_custom = any(name == "detail" and CUSTOM_DETAIL in values for name, *values in differences)
+    note = " A custom detail comes from a request's mm_processor_kwargs, fps or max_frames." * is_custom
+    return f" {then}, and are now wanted with {now}: keep to one or the other to reuse them.{note}"
