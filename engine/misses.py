@@ -85,7 +85,7 @@ class MissExplainer:
 
 
 def _differences(then: Variant, now: Variant) -> tuple[tuple[str, str, str], ...]:
-    found = []
+    found: list[tuple[str, str, str]] = []
     if then.encoder != now.encoder:
         values = ((name, getattr(then, name), getattr(now, name)) for name in ("model", "weights", "precision"))
         # Another revision has the same name, and only its digest tells it apart.
