@@ -29,7 +29,7 @@ class DiskTier:
     """
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.errors, self._record_folder = 0, folder / _RECORD_FOLDER
+        self.errors, self._record_folder = 0, Path(folder, _RECORD_FOLDER)
         try:
             self._cache = diskcache.Cache(
                 folder, timeout=5, disk=_BytesOnly, size_limit=int(max_bytes), eviction_policy="least-recently-used"
