@@ -60,8 +60,8 @@ def _weights(tiles: Mapping[str, int], text_before_picture: int) -> Counter[str]
 
 
 def _settings_ending(differences: Sequence[tuple[str, str, str]]) -> str:
-    then = " and ".join(f"{name} {old}" for name, old, _ in differences)
-    now = " and ".join(f"{name} {new}" for name, _, new in differences)
+    then = " and ".join(f"{name} '{old}'" for name, old, _ in differences)
+    now = " and ".join(f"{name} '{new}'" for name, _, new in differences)
     is_custom = any(name == "detail" and CUSTOM_DETAIL in values for name, *values in differences)
     note = " A custom detail comes from a request's mm_processor_kwargs, fps or max_frames." * is_custom
     return f" {then}, and are now wanted with {now}: keep to one or the other to reuse them.{note}"

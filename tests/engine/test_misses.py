@@ -78,19 +78,19 @@ def test_other_weights_are_named_by_a_pool_that_shares_only_the_disk(run_on_disk
     run_on_disk(pictures(1))
     stats = run_on_disk(pictures(2), weights="int8")
     assert misses(stats) == {"other_settings": TILES, "new": TILES}
-    assert "cached with weights stored, and are now wanted with weights int8" in summary(stats)
+    assert "cached with weights 'stored', and are now wanted with weights 'int8'" in summary(stats)
 
 
 def test_another_detail_or_model_is_named_but_never_across_salts(rig, new_rig, tiny_model, tmp_path, summary):
     rig.answer(chat(image(1)))
     low = stats_of(rig, chat(image(1, detail="low")), chat(image(1, detail="low"), cache_salt="theirs"))
     assert misses(low) == {"other_settings": 1, "new": 1}
-    assert "cached with detail high, and are now wanted with detail low" in summary(low)
-    for name, named in [("other", "model other:"), (tiny_model.name, rf"model {tiny_model.name} \(\w{{8}}\):")]:
+    assert "cached with detail 'high', and are now wanted with detail 'low'" in summary(low)
+    for name, named in [("other", "model 'other':"), (tiny_model.name, rf"model '{tiny_model.name} \(\w{{8}}\)':")]:
         (tmp_path / name).mkdir()
-        other = type(rig)(write_tiny_model(tmp_path / name, seed=len(name) + (name == "other")), redis=rig.redis)
+        other = type(rig)(write_tiny_model(tmp_path / name, seed=1), redis=rig.redis)
         rig.answer(body := chat(image(1), cache_salt=name))
-        assert re.search(f"cached with model {tiny_model.name}.* wanted with {named}", summary(stats_of(other, body)))
+        assert re.search(f"cached with model '{tiny_model.name}.* wanted with {named}", summary(stats_of(other, body)))
 
 
 @pytest.mark.parametrize("setting", ["memory_cache_bytes", "disk_cache_bytes"])
@@ -208,7 +208,7 @@ def test_rounds_add_up_and_are_not_advised_against_their_own_details(rig):
     rounds = [stats_of(rig, *each) for each in bodies]
     added = _added(rounds)
     assert misses(added) == misses(rounds[0]) + misses(rounds[1]) and unshared(added) == PICTURE_TOKENS
-    assert "detail low" in rounds[1]["advice"][0] and added["advice"] == rounds[1]["advice"][1:] != []
+    assert "detail 'low'" in rounds[1]["advice"][0] and added["advice"] == rounds[1]["advice"][1:] != []
     assert added["saved"] == rounds[1]["saved"]
 
 
