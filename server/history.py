@@ -70,7 +70,7 @@ class History:
     def document(self, span_s: int, now_s: float) -> Json:
         """Steps begin at round times, so one that is over never changes. A step without a sample is null."""
         step_s = span_s // _STEPS
-        first = int(now_s // step_s) + 1 - _STEPS
+        first = int((now_s - _INTERVAL_S) // step_s) + 1 - _STEPS  # A step shows once its first sample is due.
         steps = defaultdict(list)
         for sample in self._since(first * step_s):
             steps[int(sample.at_s // step_s)].append(sample)

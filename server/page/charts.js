@@ -31,13 +31,14 @@ function chart({steps, start_s: startS, step_s: stepS}, names, labelAt, measure)
     const parts = step && Object.entries(names).map(([series, name]) => [series, name, ...measure(step, series)]);
     return bar(index, timeAt(index, "medium"), parts);
   });
+  const style = stepS < 10 ? "medium" : "short";
   const plot = {viewBox: `0 0 ${steps.length} 1`, preserveAspectRatio: "none", role: "img"};
   return [
     element("div", {class: "chart"},
       axis("y", GRID.map(labelAt)),
       element("svg", {...plot, "aria-label": `${Object.values(names).join(", ")}, over time`},
         ...GRID.map(y => element("line", {x2: steps.length, y1: y, y2: y})), ...bars),
-      axis("x", [timeAt(0), timeAt(steps.length / 2), timeAt(steps.length)])),
+      axis("x", [0, 0.5, 1].map(share => timeAt(share * steps.length, style)))),
     element("div", {class: "legend"},
       ...Object.entries(names).map(([series, name]) => element("span", {class: `swatch ${series}`}, name))),
   ];

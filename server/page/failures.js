@@ -29,8 +29,8 @@ function explain({error, reasons, counted: read}, failed) {
   const others = reasons.reduce((rest, reason) => rest - reason.count, read);
   return [
     ...reasons.map(({count: number, message, lines}) => {
-      const places = `line${number > 1 ? "s" : ""} ${lines.join(", ")}${number > lines.length ? " and more" : ""}`;
-      return reason(number, message, number > 1 ? `like this: ${places}` : places);
+      const places = `${lines.join(", ")}${number > lines.length ? " and more" : ""}`;
+      return reason(number, message, number > 1 ? `and similar, on lines ${places}` : `on line ${places}`);
     }),
     others && reason(others, "other reasons", "The file of errors has them all."),
     read < failed && reason(failed - read, "not looked at", "Only the start of a long file is read."),

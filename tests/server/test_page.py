@@ -186,7 +186,7 @@ def test_it_says_why_tiles_missed_and_what_the_caches_saved(page):
     expect(page.locator("#advice p")).to_have_text([MARKUP, "Put the picture first."])
     expect(page.locator("#misses b")).to_have_text(list("12345"))
     expect(page.locator("#misses")).to_contain_text("1,234 prompt tokens")
-    expect(figure(page, "Compute time saved")).to_contain_text("encoding 10 min, prefill not measured")
+    expect(figure(page, "Compute time saved")).to_contain_text(re.compile("encoding 10 min.*prefill unknown"))
     expect(figure(page, "Encoding saved")).to_contain_text("25%")
 
 
@@ -217,6 +217,7 @@ def test_it_fits_each_width_and_all_text_has_contrast(page):
             "all => all.filter(it => !it.matches('.actions')).map(it => it.getBoundingClientRect().toJSON())"
         )
         assert not [(a, b) for index, a in enumerate(parts) for b in parts[:index] if overlap(a, b)]
+        assert page.locator("button").evaluate_all("all => all.every(it => it.offsetHeight < 40)")  # on one line
     for state in ("", "stale"):
         page.locator("main").evaluate("(main, state) => main.className = state", state)
         for scheme in ("light", "dark"):
@@ -230,7 +231,7 @@ def overlap(a, b):
     )
 
 
-def test_cancel_asks_first(server, page):
+def test_cancel_asks_first_and_a_restart_keeps_the_batches_but_not_the_charts(server, page):
     """This comes last, since it ends the batch that the others look at."""
     cancel = batch(page, "long").get_by_role("button", name="Cancel")
     page.once("dialog", lambda dialog: dialog.dismiss())
@@ -241,3 +242,13 @@ def test_cancel_asks_first(server, page):
     cancel.click()
     expect(batch(page, "long").locator(".state")).to_contain_text("cancel")
     assert "seconds_left" not in server.await_batch(server.long, lambda now: now.status == "cancelled").model_extra
+    expect(page.locator("#tiers rect.encoded")).to_have_count(1)
+    server.stop()
+    page.clock.run_for(8000)
+    expect(page.locator("#contact")).to_have_text("stale")
+    server.start()
+    page.get_by_label("Span").select_option("Last hour")
+    expect(page.locator("#contact")).to_have_text("live")
+    expect(page.locator("#tiers rect.encoded")).to_have_count(0)
+    page.get_by_role("button", name="Show all 16").click()
+    expect(batch(page, "long").locator(".state")).to_have_text("cancelled")

@@ -1,4 +1,4 @@
-"""The history behind the page's charts, and the grouping of a batch's failed lines."""
+"""What the server works out for the page: the charts' history, reasons for failed lines, and held-up batches."""
 
 import json
 from collections import Counter
@@ -9,8 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefill_pool.configs.errors import RequestError
+from prefill_pool.configs.settings import load_settings
 from prefill_pool.pipeline.batch_output import answered_row, failed_row
 from prefill_pool.server import failures
+from prefill_pool.server.batches import Batches
+from prefill_pool.server.files import FileStore
 from prefill_pool.server.history import KEPT_S, History
 
 
@@ -65,3 +68,14 @@ def test_reasons_are_bounded_in_number_in_length_and_in_what_is_read(tmp_path, m
     monkeypatch.setattr(failures, "_MAX_READ_BYTES", 100_000)
     found = failures.failure_reasons(write_rows(tmp_path / "rows", ["x" * n + " y" * 1000 for n in range(100)]))
     assert len(found["reasons"]) == 10 < found["counted"] < 100 and len(json.dumps(found)) < 6000
+
+
+def test_a_batch_is_held_up_from_a_setback_until_its_next_row(tmp_path):
+    files = FileStore(tmp_path / "files", lifetime_s=60)
+    batches = Batches(load_settings(state_dir=tmp_path), files)
+    batch_id = batches.create(files.add([b"{}"], "in.jsonl", "batch")["id"], "/v1/embeddings", "24h", None)["id"]
+    assert not batches.is_held_up(batch_id)
+    batches.note_setback(batch_id, "its job was killed", dead_jobs=1)
+    assert batches.is_held_up(batch_id)
+    write_rows(batches.folder(batch_id).rows, [])
+    assert not batches.is_held_up(batch_id)
