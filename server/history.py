@@ -48,7 +48,7 @@ class History:
             while not (closed.is_set() or pool.failure):
                 with contextlib.suppress(SetupError):  # The charts then have a gap.
                     self.observe(pool.snapshot(), time.time())
-                closed.wait(_INTERVAL_S)
+                closed.wait(_INTERVAL_S - time.time() % _INTERVAL_S)  # Drifting samples would skip a step.
 
         thread = threading.Thread(target=run, name="history", daemon=True)
         thread.start()

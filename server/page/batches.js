@@ -2,7 +2,7 @@
 
 import {draw, element, small, stateLabel} from "./dom.js";
 import {failures} from "./failures.js";
-import {count, counted, duration, moment} from "./format.js";
+import {count, duration, moment} from "./format.js";
 import {download, post} from "./server.js";
 
 const FEW = 5;  // of the waiting batches, and as many of the ended ones
@@ -62,7 +62,7 @@ function progress({state, request_counts: {total, completed, failed}}) {
   if (!total) return [];
   return [
     CANCELLABLE.includes(state) && element("progress", {max: total, value: completed + failed}),
-    small(`${count(completed)} of ${counted(total, "line")} answered`),
+    small(`${count(completed)} of ${count(total)} answered`),
   ];
 }
 

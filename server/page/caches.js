@@ -22,7 +22,7 @@ const MISSES = {
 export function drawCaches({tiles, misses, prompt_tokens: tokens, advice}) {
   draw("advice", ...advice.map(text => element("p", {class: "card advice"}, text)));
   draw("sources", ...Object.entries(SOURCES).map(([name, words]) => share(words, tiles[name], tiles.total, name)));
-  const unshared = counted(tokens.text_before_picture ?? 0, "prompt token");
+  const unshared = counted(tokens.text_before_picture, "prompt token");
   draw("misses",
     ...Object.entries(MISSES).map(([name, words]) => share(words, misses[name], tiles.encoded, "encoded")),
     tokens.text_before_picture && element("small", {class: "footnote"},

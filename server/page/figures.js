@@ -33,5 +33,6 @@ function savedFigure({encoding_s: encodingS, prefill_s: prefillS}) {
 function redisFigure({up, bytes, max_bytes: maxBytes, evictions, errors}) {
   if (!up) return figure("Redis", "down", errors ? counted(errors, "error") : "or not in use");
   const cap = maxBytes ? `of ${megabytes(maxBytes)}` : "no cap";
-  return figure("Redis", megabytes(bytes), cap, `${count(evictions)} evicted, ${counted(errors, "error")}`);
+  const troubles = [counted(evictions, "eviction"), ...errors ? [counted(errors, "error")] : []];
+  return figure("Redis", megabytes(bytes), cap, ...troubles);
 }
