@@ -111,7 +111,7 @@ def test_the_room_that_is_advised_keeps_what_was_lost(tiny_model, tmp_path, summ
     assert misses(second_pass(60_000 + more_bytes)) == {"new": 6 * TILES}
 
 
-def test_the_record_outlasts_what_a_real_redis_evicts(new_rig, redis_server):
+def test_tiles_that_are_gone_from_a_real_redis_count_as_lost(new_rig, redis_server):
     client = redis_server.client
     new_rig(redis=client, **NO_REUSE).together(*pictures(1))
     client.delete(*client.keys("*:tile:*"), *client.keys("*:item:*"))
