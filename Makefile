@@ -4,7 +4,7 @@ PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
 # Tests on Ray spend much of their time waiting, so two files run at once, in the order that conftest.py gives.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick test-thorough test-lowest test-wheel simulate chaos lint bench bench-accuracy bench-convert bench-templates parity-answers
+.PHONY: demo test test-quick test-thorough test-lowest test-wheel test-vllm simulate chaos lint bench bench-accuracy bench-convert bench-templates parity-answers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -13,7 +13,7 @@ test: .venv/installed
 	$(BIN)/pytest $(SIDE_BY_SIDE) $(PYTEST_ARGS)
 
 test-quick: .venv/installed
-	$(BIN)/pytest -m "not real_model and not ray and not thorough" $(PYTEST_ARGS)
+	$(BIN)/pytest -m "not real_model and not ray and not thorough and not vllm" $(PYTEST_ARGS)
 
 test-thorough: .venv/installed
 	$(BIN)/pytest -m thorough $(PYTEST_ARGS)
@@ -23,6 +23,11 @@ test-lowest: build/lowest/installed
 
 test-wheel: .venv/installed
 	$(BIN)/python -m tests.installed
+
+# The tests start vLLM with build/vllm/bin/python. They see only loopback.
+test-vllm: .venv/installed build/vllm/installed
+	unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' - \
+		env HF_HUB_OFFLINE=1 VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 $(BIN)/pytest -m vllm -s tests/vllm $(PYTEST_ARGS)
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.simulation.schedule 10000
