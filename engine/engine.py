@@ -18,6 +18,7 @@ from ..models.attention import Window
 from ..models.registry import Model
 from .attention import Floats
 from .devices import Devices
+from .encode_queue import EncodeQueue
 from .events import Cold, Event, Finished, Prefilled, Wrote
 from .grammars import Grammars
 from .items import PromptTiles, ReadMedia
@@ -28,7 +29,7 @@ from .request import Request
 from .samplers import TokenSampler, sampler_for
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
-from .tasks import Outcome, Task
+from .tasks import Encode, Outcome, Task
 from .tiles import CLAIM_POLL_S, TileSupply
 
 
@@ -67,15 +68,19 @@ class Engine:
         self._running: list[Request] = []
         self._helping: dict[str, PromptTiles] = {}  # of other workers' tasks, by id
         self._events: list[Event] = []
+        self._encodes = EncodeQueue(name, self.tiles, self._events.append)
 
     @property
     def queued(self) -> int:
-        return len(self._waiting)
+        return len(self._waiting) + self._encodes.queued
 
     def step(self) -> bool:
         """Returns whether it did anything."""
         self._admit()
-        encoded = self._gather() or self._help()
+        encoded = self._encodes.step(urgent=True, may_encode=True)
+        encoded |= self._gather(may_encode=not encoded)
+        encoded |= self._encodes.step(urgent=False, may_encode=not encoded and not self._has_urgent_work())
+        encoded = encoded or self._help()
         if plan := self._plan():
             try:
                 outputs = self._run(plan)
@@ -88,10 +93,13 @@ class Engine:
 
     def rest(self) -> None:
         """Waits until a step may have something to do."""
-        self.wake.wait(CLAIM_POLL_S if self._running else None)
+        self.wake.wait(CLAIM_POLL_S if self._running or self._encodes.is_running else None)
         self.wake.clear()
 
     def add(self, task: Task, read_media: ReadMedia) -> None:
+        if isinstance(task.goal, Encode):
+            self._encodes.add(task, read_media)
+            return
         rotary = self._model.family.decoder.config.rope_scaling
         request = Request(task, read_media, sampler_for(task, self._model, self._grammars), rotary)
         if request.kv_tokens > (capacity := self.kv.capacity_tokens):
@@ -105,16 +113,19 @@ class Engine:
     def help_with(self, task: Task, read_media: ReadMedia, first_token: int) -> None:
         """In spare time, encodes tiles of a task that runs elsewhere."""
         tiles = self._helping[task.id] = PromptTiles(task.id, task.prompt, read_media)
-        tiles.slots = tiles.between(first_token, len(task.prompt.token_ids))[::-1]  # its worker starts in front
+        tiles.slots = tiles.between(first_token, task.prompt.spans[-1].end)[::-1]  # its worker starts in front
 
     def cancel(self, task_id: str) -> None:
+        cancelled = RequestError("cancelled", 499, "cancelled")
         self._helping.pop(task_id, None)
+        self._encodes.cancel(task_id, cancelled)
         for request in [*self._waiting, *self._running]:
             if request.task.id == task_id:
-                self._finish(request, RequestError("cancelled", 499, "cancelled"))
+                self._finish(request, cancelled)
 
     def take_events(self) -> list[Event]:
-        events, self._events = self._events, []
+        events = self._events.copy()
+        self._events.clear()
         return events
 
     def counts(self) -> Counter[str]:
@@ -148,7 +159,7 @@ class Engine:
         """Work that would be held up by a tile or a chunk of a batch, and can do without."""
         return any(r.task.urgent and self._is_ready(r) and not self.kv.awaited(r) for r in self._running)
 
-    def _gather(self) -> bool:
+    def _gather(self, may_encode: bool) -> bool:
         """Fetches each request's prefix, then the tiles of its next chunk. Returns whether it encoded one."""
         encoded = False
         for request in self._by_urgency():
@@ -156,8 +167,8 @@ class Engine:
                 self.kv.restore(request)
                 if request.restoring or not (slots := request.missing_slots(self._settings.chunk_tokens)):
                     continue
-                may_encode = not encoded and (request.task.urgent or not self._has_urgent_work())
-                gathered = self.tiles.gather(request.tiles, slots, may_encode)
+                has_turn = may_encode and not encoded and (request.task.urgent or not self._has_urgent_work())
+                gathered = self.tiles.gather(request.tiles, slots, has_turn)
             except Exception as error:
                 self._finish(request, as_request_error(error))
                 return True  # that may have sent others back to wait
@@ -247,8 +258,7 @@ class Engine:
             length, computed = request.prompt_length, request.tokens["computed"]
             request.counts = self.tiles.release(request.tiles) + self._prefill_price.counts(length, length - computed)
             request.counts["prompt_tokens.text_before_picture"] = self.kv.unshared_by_text(request)
-            tiles_encoded = sum(slot.source == "encoded" for slot in request.tiles.slots)
-            self._events.append(Prefilled(request.task.id, tiles_encoded, computed))
+            self._events.append(Prefilled(request.task.id, request.tiles.encoded, computed))
 
     def _finish(self, request: Request, result: Outcome | RequestError) -> None:
         (self._running if request in self._running else self._waiting).remove(request)

@@ -81,6 +81,20 @@ class PromptTiles:
             for tile, start in enumerate(span.tile_starts)
         ]
 
+    @property
+    def missing(self) -> list[TileSlot]:
+        return [slot for slot in self.slots if slot.embedding is None]
+
+    @property
+    def encoded(self) -> int:
+        return sum(slot.source == "encoded" for slot in self.slots)
+
+    @property
+    def sources(self) -> tuple[tuple[TileSource, ...], ...]:
+        """For each span, for each tile."""
+        sources = (slot.source for slot in self.slots)
+        return tuple(tuple(next(sources) for _ in span.tile_starts) for span in self.prompt.spans)
+
     def between(self, start: int, end: int) -> list[TileSlot]:
         return [slot for slot in self.slots if slot.start < end and slot.end > start]
 

@@ -56,6 +56,4 @@ class Request:
         return [slot for slot in self.tiles.between(start, start + next_tokens) if slot.embedding is None]
 
     def outcome(self, worker: str) -> Outcome:
-        sources = (slot.source for slot in self.tiles.slots)
-        tiles = tuple(tuple(next(sources) for _ in span.tile_starts) for span in self.task.prompt.spans)
-        return Outcome(self.sampler.output(), worker, self.chunks, tiles, self.tokens, self.counts)
+        return Outcome(self.sampler.output(), worker, self.chunks, self.tiles.sources, self.tokens, self.counts)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -42,6 +42,10 @@ class Prompt:
     spans: tuple[Span, ...] = ()
     cache_salt: str = ""
     spans_before_text: int = 0  # how many come before any text of the request's own; only stats read it
+
+    @property
+    def tile_tokens(self) -> int:
+        return sum(span.layout.tiles * span.layout.tile_tokens for span in self.spans)
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,14 @@ class Embed:
     pass
 
 
-Goal = Generate | Score | Embed
+@dataclass(frozen=True)
+class Encode:
+    """Its prompt has one span and no token ids: the item's tiles lie end to end."""
+
+    returns_embedding: bool = True  # or else it makes sure that Redis and the disk hold every tile
+
+
+Goal = Generate | Score | Embed | Encode
 
 
 @dataclass(frozen=True)
@@ -152,7 +163,12 @@ class Embedded:
     vector: NDArray[np.float32]
 
 
-Output = Generated | Scored | Embedded
+@dataclass(frozen=True)
+class Encoded:
+    embedding: NDArray[Any] | None  # [tokens, width], in the stored precision
+
+
+Output = Generated | Scored | Embedded | Encoded
 
 
 @dataclass(frozen=True)

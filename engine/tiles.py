@@ -54,6 +54,7 @@ class TileSupply:
         self._in_use: WeakValueDictionary[tuple[Key, str], Future[DecodedItem]] = WeakValueDictionary()
         self.encoded = self.decoded = 0  # tiles, and items
         self.decoding_began_s: float | None = None
+        self._redis, self._disk = redis, disk
 
     def gather(self, tiles: PromptTiles, slots: list[TileSlot], may_encode: bool) -> Gathered:
         """Fills what it can of `slots` without waiting, and encodes one tile at most."""
@@ -72,6 +73,23 @@ class TileSupply:
                 return "encoded"
         return "claimed" if encodable == missing else "pending"
 
+    def keep(self, tiles: PromptTiles) -> None:
+        """Makes sure that Redis and the disk hold a prompt's tiles, of which this worker may have the only copy."""
+        entries: dict[Key, Entry] = {}
+        for slot in tiles.slots:
+            assert slot.key and slot.embedding is not None
+            entries[slot.key] = Entry(slot.embedding, miss=slot.miss, marks=slot.marks)
+        for item in dict.fromkeys(slot.item for slot in tiles.slots):
+            entries[self._item_key(tiles, item)] = Entry.of_text(" ".join(item.tile_keys))
+        if not (lacking := self._lacking(list(entries))):
+            return
+        for key in lacking:
+            self.store.put(key, entries[key])
+        if lacking := self._lacking(list(entries)):
+            fault = f"{' and '.join(sorted(set(lacking.values())))} did not keep the tiles of"
+            message = f"{fault} {tiles.prompt.spans[0].name}. Check that it can be reached and has room"
+            raise RequestError(message, 503, "cache_unavailable")
+
     def release(self, tiles: PromptTiles) -> Counter[str]:
         """For a prompt that has had all its tiles. Returns why they missed and what hits saved, as counts."""
         counts, stored_bytes, saved_tokens = Counter[str](), Counter[ItemState](), 0
@@ -85,6 +103,12 @@ class TileSupply:
             self._misses.note_stored(tiles.cache_salt, item.span, size_bytes)
         tiles.release()
         return counts + self._price.counts(sum(slot.end - slot.start for slot in tiles.slots), saved_tokens)
+
+    def _lacking(self, keys: list[Key]) -> dict[Key, str]:
+        """Each with a tier that has no sound entry for it."""
+        lacking = {key: "the cache folder" for key in keys if self._disk and not self._disk.get(key)}
+        found = self._redis.get(keys)
+        return lacking | {key: "Redis" for key in keys if self._redis.exists and key not in found}
 
     def _advance(self, tiles: PromptTiles, item: ItemState) -> None:
         """Takes the steps that need no decision. Only a missing tile starts a decoding."""
@@ -121,8 +145,8 @@ class TileSupply:
             return {slot.key: Hit(entry, "local")}
 
     def _marks(self, prompt: Prompt, slot: TileSlot) -> str:
-        """An item's last tile carries them."""
-        if slot.end != slot.item.span.end:
+        """An item's last tile carries them, unless it is encoded for no prompt, and so leaves no KV."""
+        if slot.end != slot.item.span.end or not prompt.token_ids:
             return ""
         return "".join(marks_of(self.producer, prompt)[prompt.spans.index(slot.item.span)])
 

@@ -39,6 +39,9 @@ class Family(Protocol):
     def tiles(self, item: Item, tiling: Tiling) -> Iterator[Pixels]:
         """In the prompt's order."""
 
+    def decoder_inputs(self, kind: Kind, layout: Layout) -> dict[str, Any]:
+        """What another engine's decoder needs beside an item's embedding, under vLLM's names and fit for JSON."""
+
     def blank_tile(self) -> Pixels:
         """To warm up with."""
 

@@ -76,6 +76,7 @@ class Layout:
     columns: int
     time_step: float = 0.0  # in positions, between tiles that no text separates
     size: tuple[int, int] = (0, 0)  # the width and height in pixels that a picture or a frame is resized to
+    times_s: tuple[float, ...] = ()  # of each tile, where the decoder is to be given them
 
     @property
     def tile_tokens(self) -> int:

@@ -52,6 +52,9 @@ class Qwen25VL(QwenVL):
         pairs, step = math.ceil(sampling.count / 2), 2 * sampling.stride_s * self._vision.tokens_per_second
         return Layout(f"<|vision_start|>{'<|video_pad|>' * pairs}<|vision_end|>", pairs, rows, columns, step)
 
+    def _video_times(self, layout: Layout) -> dict[str, Any]:
+        return {"second_per_grid_ts": layout.time_step / self._vision.tokens_per_second}
+
     def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
         members = parameter("members", [-1, self._window_side**2], np.int32)  # the patches of each window
         mask = parameter("mask", [-1, 1, 1, self._window_side**2])

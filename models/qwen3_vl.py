@@ -39,9 +39,13 @@ class Qwen3VL(QwenVL):
 
     def _video_layout(self, sampling: Sampling, rows: int, columns: int) -> Layout:
         times_s = sampling.times_s
-        pairs = list(zip(times_s[::2], [*times_s[1::2], times_s[-1]], strict=False))
-        text = "".join(f"<{(first + second) / 2:.1f} seconds>{VIDEO}" for first, second in pairs)
-        return Layout(text, len(pairs), rows, columns)
+        pairs = zip(times_s[::2], [*times_s[1::2], times_s[-1]], strict=False)
+        middles_s = tuple((first + second) / 2 for first, second in pairs)
+        text = "".join(f"<{time_s:.1f} seconds>{VIDEO}" for time_s in middles_s)
+        return Layout(text, len(middles_s), rows, columns, times_s=middles_s)
+
+    def _video_times(self, layout: Layout) -> dict[str, Any]:
+        return {"timestamps": [*layout.times_s]}
 
     def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
         stream = residual_stream(precision, Norm("layer", NORM_EPSILON), self._vision.hidden_size)

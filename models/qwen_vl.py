@@ -127,6 +127,11 @@ class QwenVL(ABC):
         frames = (np.asarray(frame.resize(size, Image.Resampling.BICUBIC)) for frame in item.frames())
         return (np.stack([first, next(frames, first)]) for first in frames)
 
+    def decoder_inputs(self, kind: Kind, layout: Layout) -> dict[str, Any]:
+        """The grid counts patches, of which a token has two each way."""
+        grid = {f"{kind}_grid_thw": [layout.tiles, 2 * layout.rows, 2 * layout.columns]}
+        return grid | (self._video_times(layout) if kind == "video" else {})
+
     def blank_tile(self) -> Pixels:
         return np.zeros((2, 2 * self._token_edge, 2 * self._token_edge, 3), np.uint8)
 
@@ -153,6 +158,9 @@ class QwenVL(ABC):
 
     @abstractmethod
     def _video_layout(self, sampling: Sampling, rows: int, columns: int) -> Layout: ...
+
+    @abstractmethod
+    def _video_times(self, layout: Layout) -> dict[str, Any]: ...
 
     @abstractmethod
     def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:

@@ -127,6 +127,9 @@ class SmolVLM:
                     yield from map(np.ascontiguousarray, np.hsplit(row, columns))
             yield np.asarray(frame.resize((self._edge, self._edge), Image.Resampling.LANCZOS))
 
+    def decoder_inputs(self, kind: Kind, layout: Layout) -> dict[str, Any]:
+        return {}
+
     def blank_tile(self) -> Pixels:
         return np.zeros((self._edge, self._edge, 3), np.uint8)
 

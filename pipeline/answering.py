@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Self, TypeVar
 
 from ..cache.keys import canonical, digest
 from ..configs.errors import RequestError, SetupError
@@ -20,22 +20,27 @@ from ..media.pages import Shown
 from ..media.reader import Lease, MediaReader
 from ..models.registry import Model
 from .batch_input import Line
-from .bodies import Body, ChatBody, EmbeddingsBody, parse_body
+from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body
+from .encodings import Encoding, check_response_size, encode_response, encodings_of
 from .goals import asked_for, goal_of
 from .prompts import PromptBuilder
 from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
 from .templates import ChatTemplate
 
 OnCounts = Callable[[Counter[str]], object]  # is told what one request adds to the stats
+Answer = TypeVar("Answer")
 
 
 @dataclass(frozen=True)
 class Prepared:
     body: Body
-    tasks: tuple[Task, ...]  # several only for a list of embedding inputs
+    tasks: tuple[Task, ...]  # several only for a list of inputs
     media: dict[str, bytes]
     fingerprint: str  # of all that decides the answer
     leases: tuple[Lease, ...] = ()  # kept until it is answered, so that other requests share its media
+
+    def media_of(self, task: Task) -> dict[str, bytes]:
+        return {span.digest: self.media[span.digest] for span in task.prompt.spans}
 
 
 def load_template(model: Model, settings: Settings) -> ChatTemplate:
@@ -88,14 +93,16 @@ class Pipeline:
     def prepare(self, url: str, raw_body: object, reader: MediaReader) -> Prepared:
         body = parse_body(url, raw_body)
         self.check_model(body.model)
-        if isinstance(body, EmbeddingsBody) and body.input:
+        if isinstance(body, EncodeBody):
+            prompts, shown = self.prompts.from_parts(body, reader)
+        elif isinstance(body, EmbeddingsBody) and body.input:
             prompts, shown = [self.prompts.from_input(given, body) for given in body.input], dict[str, Shown]()
         else:
             prompt, shown = self.prompts.from_messages(body.messages or [], body, reader)
             prompts = [prompt]
         tasks = tuple(Task(new_id(), prompt, self._goal(body, prompt)) for prompt in prompts)
         for task in tasks:
-            if not task.prompt.token_ids:
+            if not task.prompt.token_ids and not isinstance(body, EncodeBody):
                 raise RequestError("the chat template wrote an empty prompt", code="template_error")
             self.prompts.check_fits(len(task.prompt.token_ids), task.extra_tokens)
         media = {item: it.content.data for item, it in shown.items()}
@@ -110,49 +117,80 @@ class Pipeline:
     ) -> Future[Json]:
         """Fails with a `RequestError`, which the caller passes to `count_failure`. Cancelling it stops the work."""
         body, tasks = prepared.body, prepared.tasks
+        if isinstance(body, EncodeBody):
+            check_response_size(body, sum(task.prompt.tile_tokens for task in tasks), self._model.family)
+        return self._run(prepared, partial(self._respond, body, tasks), on_text, on_counts)
+
+    def encode(self, prepared: Prepared, on_counts: OnCounts | None = None) -> Future[list[Encoding]]:
+        """`submit` for a request to `/v1/encode`, but it gives an `Encoding` for each input: arrays, not base64.
+
+            part = {"type": "image_url", "image_url": {"url": "cat.jpg"}}
+            [encoding] = pipeline.encode(pipeline.prepare(ENCODE_URL, {"input": [part]}, reader)).result()
+
+        One bad item fails its whole request, so give each file its own. The limit on a response's size then does not
+        apply either. The caller bounds its memory, by how many futures it keeps.
+        """
+        body = prepared.body
+        assert isinstance(body, EncodeBody)
+        answer = partial(encodings_of, body, prepared.tasks, family=self._model.family)
+        return self._run(prepared, answer, None, on_counts)
+
+    def embedding_bytes(self, prepared: Prepared) -> int:
+        return self._token_bytes * sum(task.prompt.tile_tokens for task in prepared.tasks)
+
+    def count_failure(self) -> None:
+        self._count(Counter({"requests.failed": 1}))
+
+    def _run(
+        self,
+        prepared: Prepared,
+        answer: Callable[[list[Outcome]], Answer],
+        on_text: OnText | None,
+        on_counts: OnCounts | None,
+    ) -> Future[Answer]:
         leases = list(prepared.leases)  # the callbacks must not keep the media alive once the request has ended
-        parts = [self._executor.submit(task, prepared.media, on_text) for task in tasks]
-        response: Future[Json] = Future()
+        parts = [self._executor.submit(task, prepared.media_of(task), on_text) for task in prepared.tasks]
+        response: Future[Answer] = Future()
         pending, lock = set(parts), threading.Lock()
 
         def gather(part: Future[Outcome]) -> None:
             with lock:
                 pending.discard(part)
-                is_last = not pending
+                is_last, ended = not pending, parts.copy()
             if is_last and not response.cancelled():
                 with contextlib.suppress(InvalidStateError):  # cancelled just now
                     try:
-                        response.set_result(self._respond(body, tasks, [part.result() for part in parts], on_counts))
+                        result = answer(outcomes := [part.result() for part in ended])
+                        self._count(counts := outcome_counts(outcomes))
+                        if on_counts:
+                            on_counts(counts)
+                        response.set_result(result)
                     except Exception as error:
                         response.set_exception(error)
 
-        response.add_done_callback(lambda _: leases.clear())
-        response.add_done_callback(lambda _: [part.cancel() for part in parts])
-        for part in parts:
+        def let_go(_: Future[Answer]) -> None:
+            """The futures refer to each other, which would keep their tensors until the garbage collector comes."""
+            leases.clear()
+            for part in parts:
+                part.cancel()
+            parts.clear()
+
+        response.add_done_callback(let_go)
+        for part in parts.copy():
             part.add_done_callback(gather)
         return response
-
-    def embedding_bytes(self, prepared: Prepared) -> int:
-        layouts = (span.layout for task in prepared.tasks for span in task.prompt.spans)
-        return self._token_bytes * sum(layout.tiles * layout.tile_tokens for layout in layouts)
-
-    def count_failure(self) -> None:
-        self._count(Counter({"requests.failed": 1}))
 
     def _count(self, counts: Counter[str]) -> None:
         counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
         self._executor.count(counts)
 
-    def _respond(
-        self, body: Body, tasks: Sequence[Task], outcomes: Sequence[Outcome], on_counts: OnCounts | None
-    ) -> Json:
+    def _respond(self, body: Body, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> Json:
         if isinstance(body, ChatBody):
             response = chat_response(body, tasks[0], outcomes[0], self._model.tokenizer)
+        elif isinstance(body, EncodeBody):
+            response = encode_response(body, tasks, outcomes, self._model.family)
         else:
             response = embeddings_response(body, tasks, outcomes)
-        self._count(counts := outcome_counts(outcomes))
-        if on_counts:
-            on_counts(counts)
         return response | {"model": self.model_name}
 
     def _goal(self, body: Body, prompt: Prompt) -> Goal:

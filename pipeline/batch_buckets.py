@@ -16,7 +16,7 @@ from ..media import buckets
 from ..media.reader import UPLOAD_ID, is_local
 from .batch_input import file_fault, open_input, parse_line, raw_lines
 from .batch_output import OutputFile
-from .bodies import MEDIA_FIELDS
+from .bodies import MEDIA_FIELDS, unchecked_contents
 from .bucket_output import BucketOutput, path_or_url, store_errors
 from .responses import Json
 
@@ -49,7 +49,7 @@ def media_sources(body: Any) -> list[dict[str, str]]:
     """The `image_url` and `video_url` objects of an unchecked body, to be changed in place."""
     sources = []
     with contextlib.suppress(LookupError, TypeError):
-        for part in (part for message in body["messages"] for part in message["content"]):
+        for part in (part for content in unchecked_contents(body) for part in content):
             for field in MEDIA_FIELDS:
                 if isinstance(part, dict) and isinstance(source := part.get(field), str | dict):
                     source = part[field] = {"url": source} if isinstance(source, str) else source

@@ -11,6 +11,7 @@ from .records import Flag, Label, Number, Record, Text, Whole
 
 CHAT_URL = "/v1/chat/completions"
 EMBEDDINGS_URL = "/v1/embeddings"
+ENCODE_URL = "/v1/encode"
 MAX_ANSWERS = 128
 MAX_INPUTS = 2048
 MAX_FPS = 240
@@ -256,15 +257,34 @@ class EmbeddingsBody(CommonBody):
         return self
 
 
-Body = ChatBody | EmbeddingsBody
+class EncodeBody(CommonBody):
+    input: list[Annotated[MediaPart, Field(discriminator="type")]] = Field(
+        min_length=1, max_length=MAX_INPUTS, fail_fast=True
+    )
+    return_embeddings: Flag = True
+    return_token_ids: Literal[False] = False
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def _wrap_one_input(cls, value: Any) -> Any:
+        return [value] if isinstance(value, dict) else value
+
+
+Body = ChatBody | EmbeddingsBody | EncodeBody
+BODIES: dict[str, type[Body]] = {CHAT_URL: ChatBody, EMBEDDINGS_URL: EmbeddingsBody, ENCODE_URL: EncodeBody}
+
+
+def unchecked_contents(body: Any) -> list[Any]:
+    """The texts or lists of parts in a body that is not validated yet. It raises where the body has another shape."""
+    if "messages" in body:
+        return [message["content"] for message in body["messages"]]
+    return [[given] if isinstance(given := body["input"], dict) else given]
 
 
 def parse_body(url: str, body: object) -> Body:
-    if url not in (CHAT_URL, EMBEDDINGS_URL):
-        raise RequestError(
-            f"url {url[:200]!r} is not supported: use {CHAT_URL} or {EMBEDDINGS_URL}", 404, "unknown_url"
-        )
+    if url not in BODIES:
+        raise RequestError(f"url {url[:200]!r} is not supported: use {' or '.join(BODIES)}", 404, "unknown_url")
     try:
-        return ChatBody.model_validate(body) if url == CHAT_URL else EmbeddingsBody.model_validate(body)
+        return BODIES[url].model_validate(body)
     except ValidationError as error:
         raise RequestError(f"body: {describe(error)[:1000]}") from None

@@ -3,9 +3,9 @@
 from dataclasses import asdict
 
 from ..configs.errors import RequestError
-from ..engine.tasks import Embed, Generate, Goal, Prompt, Repetition, Sampling, Score
+from ..engine.tasks import Embed, Encode, Generate, Goal, Prompt, Repetition, Sampling, Score
 from ..models.registry import Model
-from .bodies import Body, ChatBody, EmbeddingsBody, RepetitionDetection
+from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, RepetitionDetection
 from .prompts import PromptBuilder
 
 DEFAULT_MAX_TOKENS = 256
@@ -14,6 +14,8 @@ DEFAULT_MAX_TOKENS = 256
 def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) -> Goal:
     if isinstance(body, EmbeddingsBody):
         return Embed()
+    if isinstance(body, EncodeBody):
+        return Encode(body.return_embeddings)
     limit = body.token_limit
     if body.choices and limit != 0:
         return Score(prompts.choice_tokens(body, body.choices))
@@ -46,6 +48,8 @@ def asked_for(body: Body, goal: Goal) -> list[object]:
     asked: list[object] = [body.cache_salt, body.return_token_ids]
     if isinstance(body, EmbeddingsBody):
         return [*asked, "embed", body.encoding_format]
+    if isinstance(body, EncodeBody):
+        return [*asked, "encode", body.return_embeddings]
     if not isinstance(goal, Generate):
         return [*asked, "score", body.choices, *filter(None, [body.chat_template_kwargs])]
     given, defaults = _options(goal), _options(Generate(0))

@@ -8,7 +8,7 @@ from os.path import normpath
 from typing import Any, NamedTuple
 
 from ..media.addresses import split_page
-from .bodies import MEDIA_FIELDS
+from .bodies import MEDIA_FIELDS, unchecked_contents
 
 _TEXT_PREFIX_CHARACTERS = 256
 
@@ -22,7 +22,7 @@ class Kinship(NamedTuple):
 def kinship(body: Any) -> Kinship:
     try:
         parts = list(_parts(body))
-    except (LookupError, TypeError, AttributeError):  # it has no messages, or will be refused
+    except (LookupError, TypeError, AttributeError):  # it has no parts, or will be refused
         return Kinship(0, 0)
     pictures = [index for index, (is_picture, _) in enumerate(parts) if is_picture]
     if not pictures:
@@ -38,8 +38,7 @@ def _document_and_page(url: str) -> tuple[int, int]:
 
 
 def _parts(body: Any) -> Iterator[tuple[bool, str]]:
-    for message in body["messages"]:
-        content = message["content"]
+    for content in unchecked_contents(body):
         for part in [{"text": content}] if isinstance(content, str) else content:
             if source := next(filter(None, map(part.get, MEDIA_FIELDS)), None):
                 url = source if isinstance(source, str) else source["url"]

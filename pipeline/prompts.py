@@ -19,7 +19,8 @@ from ..media.reader import Lease, MediaReader, media_name
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
-from .bodies import ChatBody, CommonBody, MediaPart, Message, TextPart, VideoPart
+from .bodies import ChatBody, CommonBody, EncodeBody, MediaPart, Message, TextPart, VideoPart
+from .encodings import check_response_size
 from .system_messages import History, keep_system_messages
 from .templates import ChatTemplate
 
@@ -43,6 +44,15 @@ class PlacedItem(NamedTuple):
 
 def media_parts(messages: Sequence[Message]) -> list[MediaPart]:
     return [part for message in messages for part in message.content if not isinstance(part, TextPart)]
+
+
+def _hold(media: dict[str, Shown], digest: str, shown: Shown) -> None:
+    """Adds an item to a request's media, within their limit."""
+    media[digest] = shown
+    if sum(len(file.data) for file in {held.lease.content for held in media.values()}) > MAX_MEDIA_BYTES:
+        media[digest] = shown._replace(lease=Lease(shown.content))  # Its page is all that it needs.
+    if sum(len(held.content.data) for held in media.values()) > MAX_MEDIA_BYTES:
+        raise RequestError(f"its media pass the limit of {MAX_MEDIA_BYTES >> 20} MiB", 413, "too_large")
 
 
 def _reply(text: str) -> dict[str, Any]:
@@ -72,15 +82,25 @@ class PromptBuilder:
         for part in media_parts(messages):
             item, shown = self.read_item(part, body, reader)
             items.append(item)
-            media[item.digest] = shown
-            if sum(len(file.data) for file in {shown.lease.content for shown in media.values()}) > MAX_MEDIA_BYTES:
-                media[item.digest] = shown._replace(lease=Lease(shown.content))  # Its page is all that it needs.
-            if sum(len(shown.content.data) for shown in media.values()) > MAX_MEDIA_BYTES:
-                raise RequestError(f"its media pass the limit of {MAX_MEDIA_BYTES >> 20} MiB", 413, "too_large")
+            _hold(media, item.digest, shown)
             self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
         parts = (part for message in messages for part in message.content)
         leading = list(takewhile(lambda part: not isinstance(part, TextPart), parts))
         return replace(self._fill(pieces, items, body), spans_before_text=len(leading)), media
+
+    def from_parts(self, body: EncodeBody, reader: MediaReader) -> tuple[list[Prompt], dict[str, Shown]]:
+        """For each item, a prompt of nothing but its tiles. The model's context sets them no limit."""
+        prompts, media, tokens = list[Prompt](), dict[str, Shown](), 0
+        for part in body.input:
+            self._placeholder(part)  # refuses a kind that the model does not take
+            (digest, name, tiling, layout, pages, checksum), shown = self.read_item(part, body, reader)
+            _hold(media, digest, shown)
+            starts = tuple(tile * layout.tile_tokens for tile in range(layout.tiles))
+            prompts.append(Prompt([], (Span(digest, name, tiling, layout, starts, pages, checksum),), body.cache_salt))
+            tokens += prompts[-1].tile_tokens
+            if len(body.input) > 1:  # before more is read; one item may be as large as it likes if it stays an array
+                check_response_size(body, tokens, self.family)
+        return prompts, media
 
     def from_items(self, messages: Sequence[Message], items: Sequence[PlacedItem], body: CommonBody) -> Prompt:
         """Reads no media: `items` stand for it."""

@@ -100,15 +100,20 @@ def outcome_counts(outcomes: Sequence[Outcome]) -> Counter[str]:
     return counts
 
 
-def _accounting(tasks: Sequence[Task], outcomes: Sequence[Outcome], completion_tokens: int, with_ids: bool) -> Json:
-    prompts = [task.prompt.token_ids for task in tasks]
-    prompt_tokens = sum(map(len, prompts))
+def pool_report(tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> Json:
+    """A response's `prefill_pool`."""
     items = [
         {"hash": span.digest, "tiles": len(sources), "encoded": sources.count("encoded"), "size": [*span.layout.size]}
         | ({"pages": span.pages} if span.pages > 1 else {})
         for task, outcome in zip(tasks, outcomes, strict=True)
         for span, sources in zip(task.prompt.spans, outcome.tiles, strict=True)
     ]
+    return {"worker": outcomes[0].worker, "chunks": sum(o.chunks for o in outcomes), "items": items}
+
+
+def _accounting(tasks: Sequence[Task], outcomes: Sequence[Outcome], completion_tokens: int, with_ids: bool) -> Json:
+    prompts = [task.prompt.token_ids for task in tasks]
+    prompt_tokens = sum(map(len, prompts))
     return {
         "usage": {
             "prompt_tokens": prompt_tokens,
@@ -116,6 +121,6 @@ def _accounting(tasks: Sequence[Task], outcomes: Sequence[Outcome], completion_t
             "total_tokens": prompt_tokens + completion_tokens,
             "prompt_tokens_details": {"cached_tokens": prompt_tokens - sum(o.tokens["computed"] for o in outcomes)},
         },
-        "prefill_pool": {"worker": outcomes[0].worker, "chunks": sum(o.chunks for o in outcomes), "items": items},
+        "prefill_pool": pool_report(tasks, outcomes),
         **({"prompt_token_ids": prompts[0] if len(prompts) == 1 else prompts} if with_ids else {}),
     }

@@ -14,7 +14,7 @@ from ..models.family import Family
 from ..models.layout import Layout, Tiling
 from .answering import Pipeline
 from .batch_input import Line
-from .bodies import Body, parse_body
+from .bodies import Body, EncodeBody, parse_body
 from .prompts import PlacedItem, media_parts
 from .responses import Json
 
@@ -50,7 +50,7 @@ class PartialCheck:
 
     def _possible_items(self, body: Body, recorded: list[Json]) -> Iterator[list[PlacedItem]]:
         """For each media part: what it is if it can be read, and else what it may have been."""
-        parts = media_parts(body.messages or [])
+        parts = body.input if isinstance(body, EncodeBody) else media_parts(body.messages or [])
         for part, item in zip(parts, recorded, strict=True):
             try:  # A part that stands alone has just failed, and a second download could take minutes.
                 found = self._prompts.read_item(part, body, self._reader)[0] if len(parts) > 1 else None
@@ -67,6 +67,8 @@ class PartialCheck:
 
     def _fingerprint_with(self, items: list[PlacedItem], body: Body, prompt_tokens: int) -> str:
         """For rows without a line fingerprint. They hold each item's digest, so only its layout has to be guessed."""
+        if isinstance(body, EncodeBody):
+            raise ValueError("every row of that route has a line fingerprint")
         messages = body.messages or []
         prompt = self._prompts.from_items(messages, items, body)
         # Where a picture is one tile of any size, the length of the prompt gives that size away.

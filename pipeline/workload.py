@@ -139,7 +139,7 @@ class WorkCounter:
                 work.specimens.append(item)
 
     def _unshared_tokens(self, prompt: Prompt) -> int:
-        if not self._reuses_kv:
+        if not self._reuses_kv or not prompt.token_ids:
             return len(prompt.token_ids)
         items = [(span.digest, span.tile_starts[0], span.end) for span in prompt.spans]
         blocks = self._producer.block_keys(prompt.cache_salt, prompt.token_ids, items, _BLOCK_TOKENS)

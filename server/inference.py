@@ -1,4 +1,4 @@
-"""The routes that answer at once: chat completions, streamed or not, and embeddings."""
+"""The routes that answer at once: chat completions, streamed or not, embeddings and encodings."""
 
 import asyncio
 import contextlib
@@ -21,7 +21,7 @@ from ..configs.settings import Settings
 from ..engine.tasks import Generate, OnText
 from ..pipeline.answering import OnCounts, Pipeline
 from ..pipeline.batch_input import parse_object
-from ..pipeline.bodies import CHAT_URL, EMBEDDINGS_URL
+from ..pipeline.bodies import BODIES, CHAT_URL
 from ..pipeline.responses import Json, error_response
 from .job import server_reader
 
@@ -41,7 +41,7 @@ class Inference:
         self._threads = CapacityLimiter(math.inf)
         self.system_fingerprint = pipeline.system_fingerprint()
         self.router = APIRouter()
-        for url in (CHAT_URL, EMBEDDINGS_URL):
+        for url in BODIES:
             self.router.add_api_route(url, self._answer, methods=["POST"])
 
     async def _answer(self, request: Request) -> Response:

@@ -15,7 +15,7 @@ from ..configs.settings import Settings
 from ..engine.engine import Engine
 from ..engine.events import Event, Finished, Prefilled, Wrote
 from ..engine.loop import EngineLoop
-from ..engine.tasks import OnText, Outcome, Task
+from ..engine.tasks import Encode, OnText, Outcome, Task
 from ..models.registry import Model
 from .cluster.placement import Placement, offers_int8
 from .in_flight import InFlight, Submitted
@@ -161,7 +161,7 @@ class InProcessPool:
 
     def _take_events(self, events: list[Event]) -> None:
         for event in events:
-            if isinstance(event, Prefilled):
+            if isinstance(event, Prefilled) and not isinstance(self._on_engine[event.task_id].task.goal, Encode):
                 self._time_to_first_token.observe(time.monotonic() - self._on_engine[event.task_id].at_s)
             if isinstance(event, Finished):
                 del self._on_engine[event.task_id]

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field, replace
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
 from ..engine.events import Cold, Finished, Prefilled, Wrote
+from ..engine.tasks import Encode
 from ..models.registry import ModelId
 from .cluster.fleet import WorkerHandle
 from .cluster.nodes import last_line
@@ -155,7 +156,8 @@ class PoolActor:
                 self._router.found_cold(job, event.first_token, event.missing_tiles)
             elif isinstance(event, Prefilled):
                 self._router.prefilled(job, event.tiles_encoded, event.tokens_computed)
-                self._ledger.time_to_first_token.observe(now_s() - job.arrived_at_s)
+                if not isinstance(job.task.goal, Encode):
+                    self._ledger.time_to_first_token.observe(now_s() - job.arrived_at_s)
             elif isinstance(event, Finished):
                 self._finish(job, event)
             else:

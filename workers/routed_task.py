@@ -4,7 +4,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..engine.tasks import Task
+from ..engine.tasks import Encode, Task
 
 TILE_WORK = 880
 DECODE_WORK = 4  # of one token, packed with others
@@ -29,7 +29,11 @@ class RoutedTask:
             (prompt.cache_salt, span.digest): span.layout.tiles * (TILE_WORK + span.layout.tile_tokens)
             for span in prompt.spans
         }
-        self.own_work = length - sum(span.layout.tiles * span.layout.tile_tokens for span in prompt.spans)
+        self.own_work = length - prompt.tile_tokens
+        if isinstance(self.task.goal, Encode):  # It leaves no KV, so a chat must not take its worker for a holder.
+            [span] = prompt.spans
+            self.parts = {(prompt.cache_salt, span.digest, "tiles"): span.layout.tiles * TILE_WORK}
+            self.own_work = span.layout.tiles
         if not prompt.spans and length > _TEXT_PREFIX_TOKENS:
             self.parts[prompt.cache_salt, hash(tuple(prompt.token_ids[:_TEXT_PREFIX_TOKENS]))] = _TEXT_PREFIX_TOKENS
         self.group: Hashable = tuple(self.parts) or self.task.id

@@ -53,7 +53,18 @@ def choose(*parts, choices):
     return {"messages": messages(*parts), "structured_outputs": {"choice": choices}}
 
 
+def encode(*parts, **fields):
+    return {"input": list(parts), **fields}
+
+
+def tensor_of(item):
+    """Of an entry in the `data` of an encode response."""
+    return np.load(io.BytesIO(base64.b64decode(item["embedding"])))
+
+
 def url_of(body):
+    if isinstance(given := body.get("input"), list) and given and isinstance(given[0], dict):
+        return "/v1/encode"
     is_chat = body.keys() & {"max_tokens", "max_completion_tokens", "structured_outputs"}
     return "/v1/chat/completions" if is_chat else "/v1/embeddings"
 
