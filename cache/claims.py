@@ -20,7 +20,7 @@ def claim(redis: RedisTier, key: Key) -> Iterator[bool]:
     name = f"{NAMESPACE}claim:{key}"
     [reply] = redis.send([("SET", name, "", "NX", "PX", LIFETIME_MS)])
     if not reply:
-        redis.send([("PEXPIRE", name, LIFETIME_MS, "NX")])  # a damaged claim may have lost its lifetime
+        _ensure_lifetime(redis, name)
     if not reply or isinstance(reply, Exception):
         yield bool(reply)
         return
@@ -38,3 +38,11 @@ def claim(redis: RedisTier, key: Key) -> Iterator[bool]:
     finally:
         released.set()
         redis.send([("DEL", name)])
+
+
+def _ensure_lifetime(redis: RedisTier, name: str) -> None:
+    """A damaged claim may have lost it. Kvrocks lacks the NX option, and a Redis user's ACL need not allow PTTL."""
+    if not redis.is_kvrocks:
+        redis.send([("PEXPIRE", name, LIFETIME_MS, "NX")])
+    elif redis.send([("PTTL", name)]) == [-1]:
+        redis.send([("PEXPIRE", name, LIFETIME_MS)])

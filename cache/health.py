@@ -5,7 +5,7 @@ from collections import Counter
 _DOWN = "Redis is down or too slow. Work goes on without it, and uses it again when it returns."
 _TROUBLES = {  # by the workers' count that shows each
     "redis.unreachable": _DOWN,
-    "redis.refused": "Redis refuses commands, as it does when full under noeviction. Work goes on without them.",
+    "redis.refused": "Redis refuses commands, as it does when full and unable to evict. Work goes on without them.",
     "redis.damaged": "Redis holds damaged values. They are computed again.",
     "redis.kv_blocks_late": "Redis takes KV more slowly than it is made. Other workers will prefill some of it again.",
     "disk.errors": "The cache folder is full, failing or holds damaged files. Work goes on without them.",

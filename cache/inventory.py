@@ -4,7 +4,8 @@ import contextlib
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, Protocol
+from itertools import chain, islice, pairwise
+from typing import NamedTuple, Protocol, TypeVar
 from urllib.parse import urlsplit
 
 from pydantic import SecretStr
@@ -18,11 +19,13 @@ from .keys import Key, kind_and_producer, label_key
 from .redis_link import Link, check_url
 from .redis_tier import NAMESPACE, RedisTier
 
-_KEYS_A_TRIP = 1000
+_KEYS_A_TRIP = 100  # few enough for a Kvrocks that has to read their values
+
+T = TypeVar("T")
 
 
 class InspectedTier(Protocol):
-    def sizes(self) -> list[tuple[Key, int]]: ...
+    def sizes(self) -> Iterable[tuple[Key, int]]: ...
 
     def get(self, key: Key) -> Entry | None: ...
 
@@ -41,23 +44,19 @@ class _InspectedRedis:
         check_url(url, trials=[("STRLEN", f"{NAMESPACE}tile:")])  # a user who may only read can still look
         self._link = Link(url)
 
-    def sizes(self) -> list[tuple[Key, int]]:
-        keys = [name.decode(errors="surrogateescape").removeprefix(NAMESPACE) for name in self._link.our_keys()]
-        lengths = self._send_each("STRLEN", keys)
-        return [(key, size if isinstance(size, int) else 0) for key, size in zip(keys, lengths, strict=True)]
+    def sizes(self) -> Iterator[tuple[Key, int]]:
+        for names in _trips(self._link.our_keys()):
+            for name, size in zip(names, self._link.send([("STRLEN", name) for name in names]), strict=True):
+                key = name.decode(errors="surrogateescape").removeprefix(NAMESPACE)
+                yield key, size if isinstance(size, int) else 0
 
     def get(self, key: Key) -> Entry | None:
         return RedisTier(self._link.send).get([key]).get(key)
 
     def delete(self, keys: Iterable[Key]) -> None:
-        for reply in self._send_each("UNLINK", list(keys)):
+        for reply in self._link.send([("UNLINK", (NAMESPACE + key).encode(errors="surrogateescape")) for key in keys]):
             if isinstance(reply, Exception):
                 raise reply
-
-    def _send_each(self, command: str, keys: list[Key]) -> Iterator[object]:
-        for start in range(0, len(keys), _KEYS_A_TRIP):
-            names = ((NAMESPACE + key).encode(errors="surrogateescape") for key in keys[start : start + _KEYS_A_TRIP])
-            yield from self._link.send([(command, name) for name in names])
 
 
 def named_tiers(settings: Settings) -> Iterator[tuple[str, InspectedTier | None]]:
@@ -88,10 +87,19 @@ def holdings(tier: InspectedTier) -> list[Holding]:
 
 def clear(tier: InspectedTier) -> int:
     """Returns the bytes that it freed."""
+    freed_bytes = 0
     with _explaining():
-        sizes = dict(tier.sizes())
-        tier.delete(sizes)
-    return sum(sizes.values())
+        # Deleting stays a trip behind, since Kvrocks's scan skips a key if the one that it stopped at is gone.
+        for trip, _ in pairwise(chain(_trips(tier.sizes()), [[]])):
+            tier.delete(key for key, _ in trip)
+            freed_bytes += sum(size_bytes for _, size_bytes in trip)
+    return freed_bytes
+
+
+def _trips(items: Iterable[T]) -> Iterator[list[T]]:
+    rest = iter(items)
+    while trip := list(islice(rest, _KEYS_A_TRIP)):
+        yield trip
 
 
 @contextlib.contextmanager

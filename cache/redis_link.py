@@ -19,6 +19,8 @@ from .redis_pool import PatientPool
 from .redis_tier import NAMESPACE, Command, pipelined
 
 _MEMORY_FIELDS = ("used_memory", "maxmemory", "evicted_keys")
+_KVROCKS_FIELDS = {"used_memory": "used_db_size", "maxmemory": "max_db_size"}  # its entries lie on disk
+_KEYS_A_SCAN, _KEYS_A_KVROCKS_SCAN = 1000, 100  # Kvrocks reads each key's value, and must answer within the timeout.
 _TIMEOUT_S = 2.0  # of silence
 _RECONNECT_INTERVAL_S = 1.0  # while the URL leads to a replica
 _FROM_A_REPLICA = (redis.ReadOnlyError, MasterDownError)
@@ -35,12 +37,13 @@ Client = redis.Redis | redis.RedisCluster
 
 
 class Link:
-    """Connects on first use and after each failure, since Redis may be down now and may come back changed."""
+    """A `Transport`. Connects on first use and after each failure, since Redis may be down and come back changed."""
 
     def __init__(self, url: SecretStr) -> None:
         self._url = url
         self._client: Client | None = None
         self._next_reconnect_s = 0.0
+        self.is_kvrocks = False  # as of the last connection
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
         """A failover leaves connections open to what is now a replica. New ones follow the URL to the primary."""
@@ -55,19 +58,26 @@ class Link:
         with self._connected() as client:
             return pipelined(client, commands)
 
+    __call__ = send
+
     def memory(self) -> dict[str, int]:
+        """By Redis's names."""
         with self._connected() as client:
             if isinstance(client, redis.RedisCluster):
                 servers = [client.get_redis_connection(node) for node in client.get_primaries()]
             else:
                 servers = [client]
             reports = [server.info() for server in servers]
-        return {name: sum(report.get(name, 0) for report in reports) for name in _MEMORY_FIELDS}
+        fields = _KVROCKS_FIELDS if self.is_kvrocks else {}
+        return {name: sum(report.get(fields.get(name, name), 0) for report in reports) for name in _MEMORY_FIELDS}
 
-    def our_keys(self) -> set[bytes]:
-        """With their namespace."""
+    def our_keys(self) -> Iterator[bytes]:
+        """Each once, with its namespace. Redis may repeat keys. Kvrocks does not, and may hold too many to remember."""
         with self._connected() as client:
-            return set(client.scan_iter(f"{NAMESPACE}*", 1000))
+            if self.is_kvrocks:
+                yield from client.scan_iter(f"{NAMESPACE}*", _KEYS_A_KVROCKS_SCAN)
+            else:
+                yield from set(client.scan_iter(f"{NAMESPACE}*", _KEYS_A_SCAN))
 
     @contextlib.contextmanager
     def _connected(self) -> Iterator[Client]:
@@ -85,7 +95,12 @@ class Link:
         retry = Retry(NoBackoff(), 1, supported_errors=(redis.ConnectionError,))
         options: dict[str, Any] = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, "retry": retry}
         server = redis.Redis.from_pool(PatientPool.from_url(self._url.get_secret_value(), **options))
-        server.ping()
+        try:
+            server.ping()
+        except AttributeError:  # how the client fails when its greeting is answered in the older protocol
+            raise redis.InvalidResponse("the server has RESP3 turned off, so end the URL in ?protocol=2") from None
+        with contextlib.suppress(redis.ResponseError):  # an ACL may forbid it, and Kvrocks has none
+            self.is_kvrocks = "kvrocks_version" in server.info("server")
         try:
             server.cluster("INFO")
         except redis.ResponseError:

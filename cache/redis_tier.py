@@ -1,5 +1,6 @@
 """The tier that workers share. Whatever goes wrong with Redis is a counted miss, never an error."""
 
+import re
 import threading
 import time
 from collections import Counter
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 NAMESPACE = "prefill-pool:"
 _PROBE_INTERVAL_S = 1.0
-_WRONG_VALUE = ("WRONGTYPE", "value is not an integer")  # how Redis's replies begin
+_WRONG_VALUE = re.compile("(Invalid argument: )?(WRONGTYPE|value is not an integer)")  # Kvrocks adds the first part
 
 Fault = Literal["unreachable", "refused", "damaged"]
 Command = tuple[str | bytes | int, ...]
@@ -44,6 +45,11 @@ class RedisTier:
     def errors(self) -> int:
         return self.faults.total()
 
+    @property
+    def is_kvrocks(self) -> bool:
+        """Only a `Link` can lead to one, and it knows once it has connected."""
+        return getattr(self._transport, "is_kvrocks", False)
+
     def get(self, keys: Sequence[Key]) -> dict[Key, Entry]:
         found = {}
         for key, value in zip(keys, self.send([("GET", NAMESPACE + key) for key in keys]), strict=True):
@@ -53,8 +59,9 @@ class RedisTier:
                 self.faults["damaged"] += 1
         return found
 
-    def put(self, entries: Mapping[Key, Entry]) -> None:
-        self.send([("SET", NAMESPACE + key, pack(key, entry)) for key, entry in entries.items()])
+    def put(self, entries: Mapping[Key, Entry], lifetime_s: int = 0) -> None:
+        expiry = ("EX", lifetime_s) if lifetime_s else ()
+        self.send([("SET", NAMESPACE + key, pack(key, entry), *expiry) for key, entry in entries.items()])
 
     def send(self, commands: Sequence[Command]) -> list[Any]:
         """One reply a command: an exception where it failed. While Redis is down, this takes no time."""
@@ -72,7 +79,7 @@ class RedisTier:
             self.faults["unreachable"] += 1
             return [error] * len(commands)
         for command, reply in zip(commands, replies, strict=True):
-            if isinstance(reply, ResponseError) and str(reply).startswith(_WRONG_VALUE):
+            if isinstance(reply, ResponseError) and _WRONG_VALUE.match(str(reply)):
                 self.faults["damaged"] += 1
                 self.send([("DEL", command[1])])  # or else it would stand in the way for good
             elif isinstance(reply, Exception):

@@ -9,6 +9,7 @@ from .claims import claim
 from .disk import DiskTier
 from .entry import Entry
 from .keys import Key, Producer, label_key
+from .lifetimes import Lifetimes
 from .memory import MemoryTier
 from .redis_tier import RedisTier
 
@@ -23,8 +24,11 @@ class Hit(NamedTuple):
 class EmbeddingStore:
     """An entry found in one tier is copied to the others."""
 
-    def __init__(self, memory: MemoryTier, redis: RedisTier, disk: DiskTier | None) -> None:
+    def __init__(
+        self, memory: MemoryTier, redis: RedisTier, disk: DiskTier | None, lifetime_s: int | None = None
+    ) -> None:
         self._memory, self._redis, self._disk = memory, redis, disk
+        self._lifetimes = Lifetimes(redis, lifetime_s)
 
     @property
     def disk_errors(self) -> int:
@@ -38,16 +42,17 @@ class EmbeddingStore:
             self._memory.put(key, entry)
             if self._disk:
                 self._disk.put(key, entry, replace=False)
+        self._lifetimes.renew(hits)
         for key in wanted.keys() - hits.keys():
             if self._disk and (stored := self._disk.get(key)):
                 hits[key] = Hit(stored, "disk")
                 self._memory.put(key, stored)
-                self._redis.put({key: stored})
+                self._redis.put({key: stored}, self._lifetimes.lifetime_s)
         return hits
 
-    def put(self, key: Key, entry: Entry) -> None:
+    def put(self, key: Key, entry: Entry, expires: bool = True) -> None:
         self._memory.put(key, entry)
-        self._redis.put({key: entry})
+        self._redis.put({key: entry}, self._lifetimes.lifetime_s if expires else 0)
         if self._disk:
             self._disk.put(key, entry)
 
@@ -63,6 +68,6 @@ class EmbeddingStore:
         self.put(item_key, Entry.of_text(" ".join(tile_keys)))
 
     def label(self, producer: Producer, model: str, precisions: Precisions) -> None:
-        """Lets `cache info` say whose entries these are."""
-        self.put(label_key(producer.encoder), Entry.of_text(f"{model} ({precisions.encoder})"))
-        self.put(label_key(producer.language_model), Entry.of_text(f"{model} ({precisions.decoder})"))
+        """Lets `cache info` say whose entries these are. No hit would renew a label, so it has no lifetime."""
+        self.put(label_key(producer.encoder), Entry.of_text(f"{model} ({precisions.encoder})"), expires=False)
+        self.put(label_key(producer.language_model), Entry.of_text(f"{model} ({precisions.decoder})"), expires=False)

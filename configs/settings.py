@@ -103,6 +103,7 @@ class Settings(BaseSettings):
     prefix_cache: bool = True
     redis: SecretStr | None = None
     redis_kv_bytes: ByteSize | None = None
+    redis_lifetime_s: int | None = Field(None, ge=0, le=100 * 365 * 24 * 3600)
     private_redis_bytes: ByteSize = Field(ByteSize(2048 * MIB), gt=0)
     cache_dir: UserPath | None = None
     disk_cache_bytes: ByteSize = Field(ByteSize(50 * 10**9), gt=0)

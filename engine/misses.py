@@ -17,7 +17,7 @@ CUSTOM_DETAIL = "custom"  # of a tiling that a request's own options made
 _MAX_NAME_LENGTH = 100
 _ROUND_SIZES = [int(step * 10**power) for power in range(3, 18) for step in (1, 1.5, 2, 3, 4, 5, 6, 8)]
 
-RoomSetting = Literal["disk_cache_bytes", "maxmemory", "private_redis_bytes", "memory_cache_bytes"]
+RoomSetting = Literal["disk_cache_bytes", "maxmemory", "private_redis_bytes", "memory_cache_bytes", "redis_lifetime_s"]
 
 
 class Miss(NamedTuple):
@@ -68,7 +68,8 @@ class MissExplainer:
         earlier = history.bytes_since
         if same := [size for then, size in earlier.items() if (then.encoder, then.tiling) == (now.encoder, now.tiling)]:
             # Whatever pushed it out was either in the cache already, or has been stored since.
-            return Miss("lost", room=(next(size for size in _ROUND_SIZES if size >= min(same)), self._room))
+            room = "redis_lifetime_s" if self._room == "maxmemory" and self._redis.is_kvrocks else self._room
+            return Miss("lost", room=(next(size for size in _ROUND_SIZES if size >= min(same)), room))
         if earlier:
             nearest = min(earlier, key=lambda then: (len(_differences(then, now)), earlier[then]))
             return Miss("other_settings", differences=_differences(nearest, now))

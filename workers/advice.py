@@ -30,9 +30,7 @@ def advice(counts: Counter[str]) -> list[str]:
         "text_before_picture": ": put the picture first, and the question after it.",
     }
     if rooms := [miss.room for miss in misses if miss.room]:
-        size_bytes, setting = max(rooms)
-        endings["lost"] = f": raise {_ROOM.get(setting, setting)} by {decimal(size_bytes)}, which would have kept them"
-        endings["lost"] += " unless they were deleted or damaged."
+        endings["lost"] = _room_ending(*max(rooms))
     if differences := next((miss.differences for miss in misses if miss.differences), None):
         endings["other_settings"] = _settings_ending(differences)
     tiles = {cause: counts[f"misses.{cause}"] for cause in _OPENINGS}
@@ -57,6 +55,13 @@ def advice_of_rounds(documents: Sequence[Json]) -> list[str]:
 def _weights(tiles: Mapping[str, int], text_before_picture: int) -> Counter[str]:
     weights = Counter({cause: tiles.get(cause, 0) * _TOKENS_A_TILE for cause in _OPENINGS})
     return weights + Counter(text_before_picture=text_before_picture)
+
+
+def _room_ending(size_bytes: int, setting: str) -> str:
+    if setting == "redis_lifetime_s":
+        return ": raise redis_lifetime_s, or Kvrocks's max-db-size if it is full, unless they were deleted or damaged."
+    more = f"{_ROOM.get(setting, setting)} by {decimal(size_bytes)}"
+    return f": raise {more}, which would have kept them unless they were deleted or damaged."
 
 
 def _settings_ending(differences: Sequence[tuple[str, str, str]]) -> str:

@@ -20,7 +20,7 @@ class RedisAccess:
             from ..cache.redis_link import Link  # Redis's client is slow to import, and a small job needs none.
 
             self._link = Link(url)
-            self.tier, self.kv_tier = RedisTier(self._link.send), RedisTier(Link(url).send)
+            self.tier, self.kv_tier = RedisTier(self._link), RedisTier(Link(url))
 
     @classmethod
     def checked(cls, url: SecretStr | None) -> "RedisAccess":
@@ -45,14 +45,16 @@ class RedisAccess:
 
     def kv_budget_bytes(self, settings: Settings) -> int:
         """Refuses a Redis whose user may not store KV, unless the settings keep KV out of it."""
-        if self._url is None or settings.redis_kv_bytes == 0:
+        if self._url is None or self._link is None or settings.redis_kv_bytes == 0:
             return 0
         from ..cache.redis_link import check_url
 
         memory = self.memory()
         if memory is not None and settings.prefix_cache:
             check_url(self._url, KV_TRIALS, otherwise=", or keep KV out of Redis with redis_kv_bytes = 0")
-        return settings.redis_kv_bytes or int((memory or {}).get("maxmemory", 0)) // 4 or DEFAULT_BUDGET_BYTES
+        # Kvrocks frees a deleted block only when it compacts, so a share of its terabytes would be too much.
+        max_bytes = 0 if self._link.is_kvrocks else int((memory or {}).get("maxmemory", 0))
+        return settings.redis_kv_bytes or max_bytes // 4 or DEFAULT_BUDGET_BYTES
 
 
 class _NoRedis(RedisTier):

@@ -63,3 +63,16 @@ class RedisServer:
 
     def __exit__(self, *_):
         self.stop()
+
+
+class KvrocksServer(RedisServer):
+    """Keeps its entries in `folder`. Its settings are those that the docs recommend, with little memory."""
+
+    def __init__(self, folder, *options):
+        super().__init__()
+        settings = {"bind": "127.0.0.1", "port": self.port, "dir": folder, "workers": 2}
+        rocksdb = {"enable_blob_files": "yes", "compression": "no", "wal_size_limit_mb": 1, "wal_ttl_seconds": 0}
+        rocksdb |= {"block_cache_size": 16, "write_buffer_size": 16}
+        settings |= {f"rocksdb.{name}": value for name, value in rocksdb.items()}
+        flags = [part for name, value in settings.items() for part in (f"--{name}", value)]
+        self._command = ["kvrocks", *map(str, [*flags, *options])]

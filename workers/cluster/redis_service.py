@@ -69,7 +69,7 @@ class StandIn:
 
 def connect(address: RedisAddress) -> Transport:
     if isinstance(address, SecretStr):
-        return Link(address).send
+        return Link(address)
 
     def send(commands: Sequence[Command]) -> list[Any]:
         try:
