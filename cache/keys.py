@@ -22,6 +22,8 @@ RECORD_PREFIX = "record:"  # of all that explains misses and prices hits; a new 
 RECORD_HEAD = f"{RECORD_PREFIX}head"
 RECORD_PAGES = 256
 
+LATEST_DESCRIPTION = "label:encoder:latest"
+
 
 def digest(*fields: str | bytes | memoryview) -> str:
     hasher = blake3()
@@ -112,10 +114,17 @@ def label_key(producer: str) -> Key:
     return f"label:{producer[:8]}"
 
 
+def description_key(traits: Mapping[str, object]) -> Key:
+    """It can be short, since a reader compares the traits themselves."""
+    return f"label:encoder:{digest('description', canonical(traits))[:16]}"
+
+
 def kind_and_producer(key: str) -> tuple[str, str] | None:
     """None for what is no entry of ours."""
     if re.fullmatch(RECORD_PREFIX + r"(head|page:\d+|price:[0-9a-f]{16})", key):
         return "record", ""
+    if re.fullmatch(r"label:encoder:(latest|[0-9a-f]{16})", key):
+        return "label", ""
     parsed = re.fullmatch(r"(item|tile|kv):([0-9a-f]{8}):[0-9a-f]{64}|(label):([0-9a-f]{8})", key)
     return (parsed[1] or parsed[3], parsed[2] or parsed[4]) if parsed else None
 

@@ -1,11 +1,13 @@
 """Embeddings, looked up tier by tier."""
 
+import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
 from ..configs.settings import Precisions
 from .claims import claim
+from .description import Description
 from .disk import DiskTier
 from .entry import Entry
 from .keys import Key, Producer, label_key
@@ -14,6 +16,8 @@ from .memory import MemoryTier
 from .redis_tier import RedisTier
 
 Tier = Literal["local", "redis", "disk"]
+
+_REPUBLISH_INTERVAL_S = 30
 
 
 class Hit(NamedTuple):
@@ -29,6 +33,8 @@ class EmbeddingStore:
     ) -> None:
         self._memory, self._redis, self._disk = memory, redis, disk
         self._lifetimes = Lifetimes(redis, lifetime_s)
+        self._description: Description | None = None
+        self._republish_at_s = 0.0
 
     @property
     def disk_errors(self) -> int:
@@ -61,11 +67,18 @@ class EmbeddingStore:
 
     def get_tile_keys(self, item_key: Key) -> list[Key]:
         """Empty for an item that is not known."""
+        if self._description and time.monotonic() >= self._republish_at_s:
+            self.publish(self._description)
         hit = self.get([item_key]).get(item_key)
         return hit.entry.text.split() if hit else []
 
     def put_tile_keys(self, item_key: Key, tile_keys: list[Key]) -> None:
         self.put(item_key, Entry.of_text(" ".join(tile_keys)))
+
+    def publish(self, description: Description) -> None:
+        """Now, and again from time to time while items are looked up, since Redis may evict it or be down."""
+        self._description, self._republish_at_s = description, time.monotonic() + _REPUBLISH_INTERVAL_S
+        self._redis.put(description.entries())
 
     def label(self, producer: Producer, model: str, precisions: Precisions) -> None:
         """Lets `cache info` say whose entries these are. No hit would renew a label, so it has no lifetime."""

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal
 from weakref import WeakValueDictionary
 
+from ..cache.description import Description
 from ..cache.disk import DiskTier
 from ..cache.entry import Entry
 from ..cache.keys import Key, Producer, price_key
@@ -18,7 +19,9 @@ from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..media.content import digest_of
 from ..media.items import open_item
+from ..models.layout import Tiling
 from ..models.registry import Model
+from ..models.traits import encoder_traits
 from .devices import Devices
 from .encoder import Encoder
 from .items import DecodedItem, ItemState, PromptTiles, ReadMedia, Stage, TileSlot
@@ -48,6 +51,10 @@ class TileSupply:
         self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk)
         self.store.label(self.producer, model.id.name, devices.precisions)
         self.record_tiers, precision = RecordTiers(redis, disk), devices.encoder.precision
+        if redis.exists:
+            tiling = model.family.tiling("image", Tiling(), settings.detail)
+            traits = encoder_traits(model.checkpoint, model.weights, tiling, precision)
+            self.store.publish(Description(model.id.name, self.producer.encoder, traits))
         self._misses = MissExplainer(model, self.producer, precision, settings, Record(self.record_tiers), redis)
         self._price = Price("encoding", price_key(self.producer.encoder, devices.encoder.name), self.record_tiers)
         self._decoding = ThreadPoolExecutor(1, "decode")  # beside inference, and one huge picture at a time
