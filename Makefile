@@ -24,8 +24,10 @@ test-lowest: build/lowest/installed
 test-wheel: .venv/installed
 	$(BIN)/python -m tests.installed
 
-# The tests start vLLM with build/vllm/bin/python. They see only loopback.
+# The tests start vLLM with build/vllm/bin/python. They see only loopback, so all that they need is fetched first.
 test-vllm: .venv/installed build/vllm/installed
+	$(BIN)/uv pip install --quiet --python build/vllm --reinstall-package prefill-pool-vllm ./vllm_connector
+	$(BIN)/python -c "from prefill_pool.models.registry import load_model; load_model('HuggingFaceTB/SmolVLM-256M-Instruct')"
 	unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' - \
 		env HF_HUB_OFFLINE=1 VLLM_NO_USAGE_STATS=1 VLLM_HOST_IP=127.0.0.1 $(BIN)/pytest -m vllm -s tests/vllm $(PYTEST_ARGS)
 
@@ -42,7 +44,8 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	mkdir -p build/typed/prefill_pool
 	for package in $(PACKAGES); do ln -sfn ../../../$$package build/typed/prefill_pool/$$package; done
-	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml $(PACKAGES:%=-p prefill_pool.%)
+	ln -sfn ../../vllm_connector/prefill_pool_vllm build/typed/prefill_pool_vllm
+	cd build/typed && ../../$(BIN)/mypy --strict --config-file ../../pyproject.toml $(PACKAGES:%=-p prefill_pool.%) -p prefill_pool_vllm
 
 bench: .venv/installed build/peer/installed build/vllm/installed
 	$(BIN)/python -m benchmarks.speed $(BENCH_ARGS)

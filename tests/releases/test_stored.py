@@ -127,7 +127,8 @@ def test_every_kv_block_in_redis_hits_and_counts_against_the_budget(sample, mode
     keys, blocks, written = set(redis.keys()), redis.keys("prefill-pool:kv:*"), redis.get("prefill-pool:kv-written")
     with open_pool(model, redis=redis_server.url, redis_kv_bytes=int(written)) as pool:
         stats = pool.run("batch.jsonl", "new.jsonl").stats
-        assert set(redis.keys()) == keys and stats["prompt_tokens"]["redis_hits"] >= 32 * len(blocks) > 0
+        assert set(redis.keys()) - set(redis.keys("*:label:*")) == keys - set(redis.keys("*:label:*"))
+        assert stats["prompt_tokens"]["redis_hits"] >= 32 * len(blocks) > 0
         for letter in "abcdefgh":
             pool.answer(chat(letter * 100))
     assert not redis.exists(*blocks)

@@ -1,0 +1,1 @@
+"""Lets an unmodified vLLM load pictures' embeddings from the pool's Redis. docs/vllm.md explains how."""

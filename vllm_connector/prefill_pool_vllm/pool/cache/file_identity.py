@@ -1,0 +1,1 @@
+../../../../cache/file_identity.py

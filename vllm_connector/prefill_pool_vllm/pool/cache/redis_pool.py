@@ -1,0 +1,1 @@
+../../../../cache/redis_pool.py

@@ -1,0 +1,1 @@
+../../../../configs/user_cache.py

@@ -1,0 +1,1 @@
+../../../../media/avif_boxes.py

@@ -1,0 +1,1 @@
+../../../../media/camera_raw.py

@@ -1,0 +1,1 @@
+../../../../media/grey_levels.py

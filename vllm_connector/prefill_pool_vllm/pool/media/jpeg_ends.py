@@ -1,0 +1,1 @@
+../../../../media/jpeg_ends.py
