@@ -48,7 +48,7 @@ class TileSupply:
         self.producer = Producer.of(model.id.vision_digest, model.id.language_digest, *devices.precisions)
         redis.probe_soon()  # so that no request has to find out that it is down
         disk = DiskTier(settings.cache_dir, settings.disk_cache_bytes) if settings.cache_dir else None
-        self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk)
+        self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk, settings.redis_lifetime_s)
         self.store.label(self.producer, model.id.name, devices.precisions)
         self.record_tiers, precision = RecordTiers(redis, disk), devices.encoder.precision
         if redis.exists:

@@ -130,6 +130,12 @@ def test_a_hit_renews_an_aged_entry_and_shortens_no_life(kind, request, tmp_path
     assert server.client.info("commandstats")["cmdstat_pttl"]["calls"] == asked
 
 
+@pytest.mark.parametrize(("lifetime_s", "left_s"), [(0, -1), (5000, 5000)])
+def test_the_setting_overrules_the_default(kvrocks, rig_on, lifetime_s, left_s):
+    rig_on(kvrocks, redis_lifetime_s=lifetime_s).answer(chat(image(1)))
+    assert lifetimes_s(kvrocks, "tile:*") == pytest.approx([left_s] * 5, rel=0.1)
+
+
 def test_on_redis_nothing_expires_unless_the_setting_says_so(redis_server):
     store = store_on(redis_server)
     store.put("key", ENTRY)
