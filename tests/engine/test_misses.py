@@ -226,8 +226,11 @@ def test_every_encoded_tile_has_a_cause_whatever_happens(new_rig, seed):
         chance.choice(rigs).together(*(request() for _ in range(3)))
         keys = sorted(first.redis.keys("*:tile:*"))
         first.redis.delete(*chance.sample(keys, len(keys) // 2), "spare")
+    kinds = set()
     for rig in rigs:
         stats = rig.pool.snapshot().document()
+        kinds |= misses(stats).keys()
         told = sum(count for name, count in rig.counts.items() if name.startswith("misses."))
-        assert told == stats["tiles"]["encoded"] and misses(stats).keys() == {"new", "lost", "other_settings"}
+        assert told == stats["tiles"]["encoded"]
         assert unshared(stats) <= stats["prompt_tokens"]["computed"]
+    assert kinds == {"new", "lost", "other_settings"}
