@@ -21,7 +21,7 @@ from ..media.reader import Lease, MediaReader
 from ..models.registry import Model
 from .batch_input import Line
 from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body
-from .encodings import Encoding, check_response_size, encode_response, encodings_of
+from .encodings import Encoding, checked_response_bytes, encode_response, encodings_of
 from .goals import asked_for, goal_of
 from .prompts import PromptBuilder
 from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
@@ -116,10 +116,8 @@ class Pipeline:
         self, prepared: Prepared, on_text: OnText | None = None, on_counts: OnCounts | None = None
     ) -> Future[Json]:
         """Fails with a `RequestError`, which the caller passes to `count_failure`. Cancelling it stops the work."""
-        body, tasks = prepared.body, prepared.tasks
-        if isinstance(body, EncodeBody):
-            check_response_size(body, sum(task.prompt.tile_tokens for task in tasks), self._model.family)
-        return self._run(prepared, partial(self._respond, body, tasks), on_text, on_counts)
+        self.checked_response_bytes(prepared)
+        return self._run(prepared, partial(self._respond, prepared.body, prepared.tasks), on_text, on_counts)
 
     def encode(self, prepared: Prepared, on_counts: OnCounts | None = None) -> Future[list[Encoding]]:
         """`submit` for a request to `/v1/encode`, but it gives an `Encoding` for each input: arrays, not base64.
@@ -128,12 +126,19 @@ class Pipeline:
             [encoding] = pipeline.encode(pipeline.prepare(ENCODE_URL, {"input": [part]}, reader)).result()
 
         One bad item fails its whole request, so give each file its own. The limit on a response's size then does not
-        apply either. The caller bounds its memory, by how many futures it keeps.
+        apply either. It blocks while the pool has many embeddings to return. Results last as long as their futures.
         """
         body = prepared.body
         assert isinstance(body, EncodeBody)
         answer = partial(encodings_of, body, prepared.tasks, family=self._model.family)
         return self._run(prepared, answer, None, on_counts)
+
+    def checked_response_bytes(self, prepared: Prepared) -> int:
+        """Of the tensors in a response of `/v1/encode`, and 0 for other routes. It refuses one past the limit."""
+        if not isinstance(prepared.body, EncodeBody):
+            return 0
+        tokens = sum(task.prompt.tile_tokens for task in prepared.tasks)
+        return checked_response_bytes(prepared.body, tokens, self._model.family)
 
     def embedding_bytes(self, prepared: Prepared) -> int:
         return self._token_bytes * sum(task.prompt.tile_tokens for task in prepared.tasks)

@@ -56,11 +56,13 @@ def encode_response(body: EncodeBody, tasks: Sequence[Task], outcomes: Sequence[
     return {"object": "list", "data": data, "prefill_pool": pool_report(tasks, outcomes)}
 
 
-def check_response_size(body: EncodeBody, tokens: int, family: Family) -> None:
-    size_bytes = tokens * family.decoder.input_width * np.float32().nbytes * 4 // 3
-    if body.return_embeddings and size_bytes > MAX_RESPONSE_BYTES:
+def checked_response_bytes(body: EncodeBody, tokens: int, family: Family) -> int:
+    """What the embeddings of so many tokens add to a response. Base64 writes three bytes as four."""
+    size_bytes = tokens * family.decoder.input_width * np.float32().nbytes * 4 // 3 if body.return_embeddings else 0
+    if size_bytes > MAX_RESPONSE_BYTES:
         fault = f"its embeddings would pass the limit of {MAX_RESPONSE_BYTES >> 20} MiB for a response"
         raise RequestError(f"input: {fault}. Send fewer items or frames, or ask for less detail", 413, "too_large")
+    return size_bytes
 
 
 def _npy_in_base64(array: NDArray[np.float32]) -> str:

@@ -20,7 +20,7 @@ from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
 from .bodies import ChatBody, CommonBody, EncodeBody, MediaPart, Message, TextPart, VideoPart
-from .encodings import check_response_size
+from .encodings import checked_response_bytes
 from .system_messages import History, keep_system_messages
 from .templates import ChatTemplate
 
@@ -98,8 +98,8 @@ class PromptBuilder:
             starts = tuple(tile * layout.tile_tokens for tile in range(layout.tiles))
             prompts.append(Prompt([], (Span(digest, name, tiling, layout, starts, pages, checksum),), body.cache_salt))
             tokens += prompts[-1].tile_tokens
-            if len(body.input) > 1:  # before more is read; one item may be as large as it likes if it stays an array
-                check_response_size(body, tokens, self.family)
+            if len(body.input) > 1:  # This is before more is read. A lone item has no limit if it stays an array.
+                checked_response_bytes(body, tokens, self.family)
         return prompts, media
 
     def from_items(self, messages: Sequence[Message], items: Sequence[PlacedItem], body: CommonBody) -> Prompt:

@@ -19,13 +19,15 @@ from starlette.types import Send
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
 from ..engine.tasks import Generate, OnText
-from ..pipeline.answering import OnCounts, Pipeline
+from ..pipeline.answering import OnCounts, Pipeline, Prepared
 from ..pipeline.batch_input import parse_object
 from ..pipeline.bodies import BODIES, CHAT_URL
 from ..pipeline.responses import Json, error_response
 from .job import server_reader
 
 Texts = tuple[str, ...] | None  # of each answer so far; None once the response is whole
+
+_MAX_AWAITED_BYTES = 1 << 30  # of the tensors in all responses that are being made
 
 
 def unavailable(error: SetupError) -> RequestError:
@@ -37,6 +39,7 @@ class Inference:
         self._pipeline, self._reader = pipeline, server_reader(settings, settings.state_dir / "files")
         self._in_flight, self._limit = 0, settings.max_queued_requests
         self._arriving_bytes, self._max_arriving_bytes = 0, self._limit * settings.max_request_bytes
+        self._awaited_bytes = 0
         # Each request in the queue has a thread to read its media on, so a slow download holds up no one else.
         self._threads = CapacityLimiter(math.inf)
         self.system_fingerprint = pipeline.system_fingerprint()
@@ -59,9 +62,12 @@ class Inference:
                 loop.call_soon_threadsafe(texts.put_nowait, so_far)
 
             counts: Counter[str] = Counter()
+            prepared = await to_thread.run_sync(self._pipeline.prepare, url, body, self._reader, limiter=self._threads)
+            stack.enter_context(self._room_for_response(self._pipeline.checked_response_bytes(prepared)))
             task_id, response = await to_thread.run_sync(
-                self._start, url, body, tell if is_stream else None, counts.update, limiter=self._threads
+                self._start, prepared, tell if is_stream else None, counts.update, limiter=self._threads
             )
+            del prepared  # A slow stream must not keep its media alive.
             response.add_done_callback(lambda _: tell(None))
             watcher = asyncio.ensure_future(request.receive())  # with the body read, only a disconnect can come
             watcher.add_done_callback(lambda _: response.cancel())
@@ -97,8 +103,7 @@ class Inference:
         if self._in_flight >= self._limit:
             raise RequestError(f"{self._limit} requests are in progress, which is the limit", 429, "queue_full")
 
-    def _start(self, url: str, body: Json, on_text: OnText | None, on_counts: OnCounts) -> tuple[str, Future[Json]]:
-        prepared = self._pipeline.prepare(url, body, self._reader)
+    def _start(self, prepared: Prepared, on_text: OnText | None, on_counts: OnCounts) -> tuple[str, Future[Json]]:
         tasks = [replace(task, urgent=True, streams=bool(on_text)) for task in prepared.tasks]
         if isinstance(goal := tasks[0].goal, Generate) and goal.seed is None:  # a rerun must go on with the same text
             tasks[0] = replace(tasks[0], goal=replace(goal, seed=secrets.randbits(63)))
@@ -114,6 +119,16 @@ class Inference:
             raise
         finally:
             self._in_flight -= 1
+
+    @contextlib.contextmanager
+    def _room_for_response(self, size_bytes: int) -> Iterator[None]:
+        if self._awaited_bytes + size_bytes > _MAX_AWAITED_BYTES:
+            raise RequestError("too many large responses are being made at once", 429, "queue_full")
+        self._awaited_bytes += size_bytes
+        try:
+            yield
+        finally:
+            self._awaited_bytes -= size_bytes
 
 
 class _Stream(StreamingResponse):

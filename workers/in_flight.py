@@ -13,12 +13,15 @@ from typing import Generic, TypeVar
 
 from ..configs.errors import SetupError
 from ..engine.events import Finished, Wrote
-from ..engine.tasks import OnText, Outcome, Task
+from ..engine.tasks import Encode, OnText, Outcome, Task
 
 # Of the media that is held at once. One task alone may pass the limit.
 _BASE_MEDIA_BYTES = 512 << 20
 _MEDIA_BYTES_A_WORKER = 16 << 20  # a photo at work, and the next few
 _MAX_MEDIA_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
+# Of the embeddings that are to come back, which pile up in the pool if it is faster than this client.
+_BASE_RETURNED_TOKENS = 16384
+_RETURNED_TOKENS_A_WORKER = 4096
 
 Held = TypeVar("Held")  # an item's bytes, in the form that workers fetch them
 
@@ -42,6 +45,7 @@ class InFlight(Generic[Held]):
         self._media: dict[str, tuple[Held, int]] = {}  # by digest, with its size
         self._media_users: Counter[str] = Counter()
         self._media_bytes, self._window_bytes = 0, _BASE_MEDIA_BYTES
+        self._returned_tokens, self._window_tokens = 0, _BASE_RETURNED_TOKENS
         self.failure: SetupError | None = None
 
     def all(self) -> list[Submitted[Held]]:
@@ -53,12 +57,13 @@ class InFlight(Generic[Held]):
         wanted = _BASE_MEDIA_BYTES + workers * _MEDIA_BYTES_A_WORKER
         with self._changed:
             self._window_bytes = max(_BASE_MEDIA_BYTES, min(wanted, _MAX_MEDIA_BYTES))
+            self._window_tokens = _BASE_RETURNED_TOKENS + workers * _RETURNED_TOKENS_A_WORKER
             self._changed.notify_all()
 
     def add(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None) -> Submitted[Held]:
-        """Blocks while too much media is held."""
+        """Blocks while too much media is held, or too many embeddings are awaited."""
         with self._changed:
-            self._changed.wait_for(lambda: self.failure or self._has_room_for(media))
+            self._changed.wait_for(lambda: self.failure or (self._has_room_for(media) and self._may_await(task)))
             if self.failure:
                 raise self.failure
             for digest, data in media.items():
@@ -66,6 +71,7 @@ class InFlight(Generic[Held]):
                     self._media[digest] = self._hold(data), len(data)
                     self._media_bytes += len(data)
                 self._media_users[digest] += 1
+            self._returned_tokens += _returned_tokens(task)
             held = {digest: self._media[digest][0] for digest in media}
             submitted = self._tasks[task.id] = Submitted(task, held, on_text)
         submitted.future.add_done_callback(partial(self._release, task.id))
@@ -91,9 +97,15 @@ class InFlight(Generic[Held]):
         new_bytes = sum(len(data) for digest, data in media.items() if digest not in self._media)
         return not (new_bytes and self._media) or self._media_bytes + new_bytes <= self._window_bytes
 
+    def _may_await(self, task: Task) -> bool:
+        tokens = _returned_tokens(task)
+        return not (tokens and self._returned_tokens) or self._returned_tokens + tokens <= self._window_tokens
+
     def _release(self, task_id: str, future: Future[Outcome]) -> None:
         with self._changed:
-            for digest in self._tasks.pop(task_id).media:
+            submitted = self._tasks.pop(task_id)
+            self._returned_tokens -= _returned_tokens(submitted.task)
+            for digest in submitted.media:
                 self._media_users[digest] -= 1
                 if not self._media_users[digest]:
                     self._media_bytes -= self._media.pop(digest)[1]
@@ -101,6 +113,12 @@ class InFlight(Generic[Held]):
             self._changed.notify_all()
         if future.cancelled():
             self._on_cancel(task_id)
+
+
+def _returned_tokens(task: Task) -> int:
+    """An urgent task waits behind no batch. Its server has a limit of its own."""
+    is_held_back = isinstance(task.goal, Encode) and task.goal.returns_embedding and not task.urgent
+    return task.prompt.tile_tokens if is_held_back else 0
 
 
 def _settle(future: Future[Outcome], result: Outcome | Exception) -> None:

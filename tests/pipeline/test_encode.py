@@ -1,7 +1,10 @@
 """Requests that only encode."""
 
+import gc
 import random
+import weakref
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 
 import numpy as np
@@ -12,6 +15,7 @@ from prefill_pool.cache.redis_tier import NAMESPACE, pipelined
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.engine.events import Cold
 from prefill_pool.pipeline import encodings
+from prefill_pool.workers import in_flight
 from prefill_pool.workers.routed_task import RoutedTask
 from prefill_pool.workers.router import Router
 from tests.support.clips import clip_bytes, footage, video
@@ -120,6 +124,35 @@ def test_many_at_once_among_chats_run_a_few_at_a_time_and_can_be_cancelled(rig, 
         np.testing.assert_array_equal(future.result()[0].embedding, wanted)
     assert rig.engine.tiles.encoded == other.engine.tiles.encoded
     assert not rig.pool._on_engine and not rig.redis.keys(f"{NAMESPACE}*claim*")
+
+
+def test_a_client_awaits_only_so_many_embeddings(new_rig, monkeypatch):
+    monkeypatch.setattr(in_flight, "_BASE_RETURNED_TOKENS", 1)
+    rig = new_rig()
+    first = rig.start(encode(image(1)), encode(image(2), return_embeddings=False))
+    with ThreadPoolExecutor(1) as thread:
+        second = thread.submit(rig.start, encode(image(3)))
+        was_held_back = not wait([second], 0.1).done
+        rig.finish(first)
+        rig.finish(second.result(30))
+    assert was_held_back
+
+
+def test_a_result_is_freed_with_its_future_and_waits_for_no_garbage_collector(rig, monkeypatch):
+    def noting(event):
+        shipped.append(weakref.ref(event.result.output.embedding))
+        deliver(event)
+
+    shipped, deliver = [], rig.pool._in_flight.deliver
+    monkeypatch.setattr(rig.pool._in_flight, "deliver", noting)
+    gc.disable()
+    try:
+        [[encoding]] = rig.finish([rig.pipeline.encode(rig.prepare(encode(image(1))))])
+        shipped.append(weakref.ref(encoding.embedding))
+        del encoding
+        assert [array() is None for array in shipped] == [True, True]
+    finally:
+        gc.enable()
 
 
 def test_an_idle_worker_helps_and_the_task_is_credited(rig, new_rig):
