@@ -33,7 +33,7 @@ MARKED_VIDEOS = TEMPLATE.replace(
 
 
 def as_embeds(rig, part):
-    """The part that a client of vLLM would send, with the embedding, grid and timestamps just as the route gave them."""
+    """The part that a client of vLLM sends, with the embedding, grid and timestamps as the route gave them."""
     if isinstance(part, str):
         return part
     [item] = json.loads(json.dumps(rig.answer(encode(part))))["data"]
