@@ -1,5 +1,7 @@
 """The `cache` commands."""
 
+import contextlib
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -7,14 +9,15 @@ import typer
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from ..configs.errors import RequestError, SetupError
-from .display import console, out, user_errors
-from .options import with_pool_flags
+from .display import console, out, print_reuse, progress_bar, user_errors
+from .options import SERVER_OPTION, ApiKey, MediaColumn, Pages, Stats, check_stats_path, with_pool_flags
 
 if TYPE_CHECKING:
+    from ..asking.sources import Sources
     from ..configs.settings import Settings
+    from ..pipeline.runner import Result
 
-app = typer.Typer(no_args_is_help=True, help="Look into, export or clear a cache: by default, the one of `ask`.")
+app = typer.Typer(no_args_is_help=True, help="Warm, look into, export or clear a cache: by default, the one of `ask`.")
 
 _PLACES = ("config", "redis", "cache_dir")
 
@@ -49,38 +52,72 @@ def clear(**flags: Any) -> None:
 
 
 @app.command()
-@with_pool_flags(*_PLACES, "model", "revision", "weights", "device", "precision", "detail")
+@with_pool_flags()
+def warm(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Any source of `ask`.")],
+    media_column: MediaColumn = None,
+    pages: Pages = None,
+    stats: Stats = None,
+    server: Annotated[str | None, SERVER_OPTION] = None,
+    api_key: ApiKey = None,
+    **flags: Any,
+) -> None:
+    """Encode what the cache lacks, so that later questions need not."""
+    with user_errors():
+        from .encoders import PoolEncoder, ServerEncoder
+        from .warming import warm
+
+        check_stats_path(stats, *sources)
+        with progress_bar("starting", "items") as show, contextlib.ExitStack() as stack:
+            found = _find(sources, media_column, pages, whole_names=False)
+            if server:
+                result, verdicts = warm(found, ServerEncoder(server, api_key, flags), show)
+            else:
+                result, verdicts = warm(found, PoolEncoder(_settings(flags), stack, found.is_small_job), show)
+        _conclude(result, "read", "", stats)
+        for verdict in verdicts:
+            console.print(verdict.text)
+        raise typer.Exit(int(result.progress.failed > 0 or not all(verdict.is_warm for verdict in verdicts)))
+
+
+@app.command()
+@with_pool_flags()
 def export(
-    paths: Annotated[list[str], typer.Argument(metavar="FILE", help="Pictures, videos, or any source of `ask`.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.safetensors")],
+    paths: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Any source of `ask`.")],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.safetensors", help="Or a folder, for shards.")],
+    shard_size: Annotated[str | None, typer.Option(metavar="1GB", help="The most that a shard holds.")] = None,
+    media_column: MediaColumn = None,
+    pages: Pages = None,
+    stats: Stats = None,
     **flags: Any,
 ) -> None:
     """Write files' embeddings for transformers. What the cache lacks is encoded."""
     with user_errors():
-        from safetensors import SafetensorError
-        from safetensors.numpy import save_file
+        from .encoders import PoolEncoder
+        from .exporting import Target, export
 
-        from ..asking.sources import Sources
-        from ..media.pages import shown_by
-        from ..media.reader import ALLOW_ALL, MediaReader
-        from ..workers.export import Exporter
+        check_stats_path(stats, *paths, output)
+        target = Target.checked(output, shard_size)
+        with progress_bar("starting", "items") as show, contextlib.ExitStack() as stack:
+            found = _find(paths, media_column, pages, whole_names=True)
+            result = export(found, PoolEncoder(_settings(flags), stack, found.is_small_job), target, show)
+        _conclude(result, "exported", f": {output}", stats)
+        raise typer.Exit(int(result.progress.failed > 0))
 
-        if output.suffix != ".safetensors" or not output.parent.is_dir():
-            raise SetupError(f"the output {output} must end in .safetensors, in a folder that exists")
-        sources = Sources.find(paths, whole_names=True)
-        exporter, reader = Exporter(_settings(flags)), MediaReader(ALLOW_ALL, Path.cwd()).for_job()
-        tensors: dict[str, Any] = {}
-        try:
-            with console.status("exporting"):
-                for item in sources.of_kinds(exporter.kinds):
-                    if item.fault:
-                        raise RequestError(item.fault)
-                    data = item.data or shown_by(reader.lease(item.url), item.name).content.data
-                    tensors |= exporter.tensors(item.name, item.kind, data)
-            save_file(tensors, output, exporter.metadata | {"format": "pt"})
-        except (RequestError, SafetensorError) as error:
-            raise SetupError(f"nothing was written to {output}: {error}") from None
-        console.print(f"{exporter.tiles} tiles, {exporter.tiles_encoded} encoded: {output}")
+
+def _find(names: list[str], media_column: str | None, pages: str | None, whole_names: bool) -> "Sources":
+    from ..asking.sources import Sources
+    from ..media.pages import PageRanges
+
+    return Sources.find(names, media_column, None if pages is None else PageRanges.parse(pages), whole_names)
+
+
+def _conclude(result: "Result", verb: str, place: str, stats: Path | None) -> None:
+    progress = result.progress
+    console.print(f"{progress.answered} {verb}, {progress.failed} failed in {progress.seconds:.1f} s{place}")
+    print_reuse(progress, result.stats)
+    if stats:
+        stats.write_text(json.dumps(result.stats, indent=2) + "\n")
 
 
 def _settings(flags: dict[str, Any]) -> "Settings":

@@ -58,7 +58,7 @@ def user_errors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def progress_bar(first_step: str) -> Iterator[Callable[["Progress"], None]]:
+def progress_bar(first_step: str, unit: str = "answers") -> Iterator[Callable[["Progress"], None]]:
     """A live bar on a terminal, and a line now and then in a log."""
     columns = bars.BarColumn(bar_width=24), bars.TextColumn("{task.description}")
     logged_s = time.monotonic()
@@ -68,7 +68,7 @@ def progress_bar(first_step: str) -> Iterator[Callable[["Progress"], None]]:
         def show(progress: "Progress") -> None:
             nonlocal logged_s
             done = progress.total - progress.left
-            text = f"{done}/{progress.total}  {progress.answered / progress.seconds:.2f} answers/s"
+            text = f"{done}/{progress.total}  {progress.answered / progress.seconds:.2f} {unit}/s"
             text += f"  {progress.hit_rate:.0%} tile hits  {duration(progress.seconds_left)} left"
             bar.update(task, completed=done, total=progress.total, description=text)
             if not console.is_terminal and time.monotonic() - logged_s > _LOG_INTERVAL_S:

@@ -90,6 +90,7 @@ class Program(typer.Typer):
 
 def _check_system(words: list[str]) -> None:
     is_portable = not words or words[0] in {*_PORTABLE_COMMANDS, "--version"} or "--help" in words
+    is_portable &= "--help" in words or words[1:2] not in (["warm"], ["export"])  # These two of `cache` run a pool.
     if not is_portable and not find_spec("fcntl"):
         raise OSError("Windows is not supported: prefill-pool runs on Linux, so use WSL 2 or a Linux container")
 

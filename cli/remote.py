@@ -11,7 +11,7 @@ import httpx
 
 from ..configs.errors import RequestError, SetupError
 
-_CHAT_TIMEOUT_S = 3600  # An answer may wait behind many others on a slow machine.
+_ANSWER_TIMEOUT_S = 3600  # An answer may wait behind many others on a slow machine.
 _BUSY_WAITS_S = (0.1, 0.25, 0.5, 1, 2, *[4] * 75)  # Five minutes in all.
 _NOT_THE_REQUESTS_FAULT = (401, 403, 404, 429, 503)
 
@@ -32,18 +32,19 @@ class Remote:
         with self._explaining():
             return _checked(self._client.request(method, path, **options)).json()
 
-    def chat(self, body: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
+    def answer(self, path: str, body: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
         """The response, and what it adds to the stats. Raises `RequestError` if only this request has failed."""
         with self._explaining():
             for wait_s in (0, *_BUSY_WAITS_S):
                 time.sleep(wait_s)
-                response = self._client.post("/v1/chat/completions", json=body, timeout=_CHAT_TIMEOUT_S)
+                response = self._client.post(path, json=body, timeout=_ANSWER_TIMEOUT_S)
                 if response.status_code != 429:
                     break
-            if response.is_error and response.status_code not in _NOT_THE_REQUESTS_FAULT:
+            if response.is_error:
                 with contextlib.suppress(ValueError, LookupError, TypeError):  # A proxy's error has another form.
                     error = response.json()["error"]
-                    raise RequestError(error["message"], response.status_code, error["code"])
+                    if response.status_code not in _NOT_THE_REQUESTS_FAULT or error["code"] == "cache_unavailable":
+                        raise RequestError(error["message"], response.status_code, error["code"])
             return _checked(response).json(), json.loads(response.headers.get("Prefill-Pool-Counts", "{}"))
 
     def upload(self, file: BinaryIO, name: str, purpose: str) -> str:

@@ -10,7 +10,6 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.support.processes import cli
-from tests.support.random_qwen import write_qwen3_vl
 from tests.support.samples import chat, drawing, image, read_table, write_pictures
 
 
@@ -85,10 +84,9 @@ def test_an_export_holds_what_a_worker_encodes_and_workers_reuse_it(tmp_path, ne
     assert warm.media_reads == 0
 
 
-def test_deep_features_are_exported_beside_the_inputs(tmp_path):
-    succeed("cache", "export", "photos/a.png", "-o", "e.safetensors", "--model", write_qwen3_vl(tmp_path / "qwen"))
-    exported = load_file(tmp_path / "e.safetensors")
-    assert exported["photos/a.png:deepstack"].shape[1:] == exported["photos/a.png"].shape
+def test_a_small_export_needs_no_ray():
+    arguments = ["cache", "export", "photos", "-o", "e.safetensors"]
+    assert subprocess.run([sys.executable, "-c", LAUNCH_SPY, *arguments]).returncode == 0
 
 
 def test_clear_removes_only_our_entries_from_the_places_named(tmp_path, redis_server, new_rig):
@@ -114,10 +112,9 @@ def test_clear_removes_only_our_entries_from_the_places_named(tmp_path, redis_se
         (["ask", "absent", "Q", "-o", "a.csv"], "no folder or file absent"),
         (["ask", "photos", "Q", "-o", "a.csv", "--stats", "a.csv"], "a file of its own"),
         (["cache", "export", "photos", "-o", "photos/a.png"], "must end in .safetensors"),
-        (["cache", "export", "empty.png", "-o", "e.safetensors"], "empty.png: it is empty"),
+        (["cache", "export", "photos", "-o", "shards", "--shard-size", "big"], "a size such as"),
     ],
 )
-def test_a_mistake_gets_one_line(tmp_path, arguments, cause):
-    (tmp_path / "empty.png").touch()
+def test_a_mistake_gets_one_line(arguments, cause):
     result = cli(*arguments)
     assert result.returncode == 2 and cause in result.stderr and result.stderr.count("\n") == 1, result.stderr

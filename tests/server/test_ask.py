@@ -167,7 +167,7 @@ def test_a_fault_of_the_servers_ends_the_run_and_fails_no_row(monkeypatch, statu
     transport = httpx.MockTransport(lambda _: httpx.Response(status, json=body))
     remote._client = httpx.Client(base_url=remote.url, transport=transport)
     with pytest.raises(SetupError, match=f"answered {status}"):
-        remote.chat({})
+        remote.answer("/v1/chat/completions", {})
 
 
 def test_the_fingerprint_changes_with_all_that_decides_answers(tiny_model, tmp_path):
