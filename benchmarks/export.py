@@ -6,7 +6,6 @@
 import contextlib
 import itertools
 import os
-
 import sys
 import tempfile
 import time

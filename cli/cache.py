@@ -84,7 +84,9 @@ def warm(
 @with_pool_flags()
 def export(
     paths: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Any source of `ask`.")],
-    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE.safetensors", help="Or a folder, for shards.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE.safetensors", help="Or a folder, for shards.")
+    ],
     shard_size: Annotated[str | None, typer.Option(metavar="1GB", help="The most that a shard holds.")] = None,
     media_column: MediaColumn = None,
     pages: Pages = None,

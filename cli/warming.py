@@ -89,5 +89,7 @@ def _ask_again(encoder: PoolEncoder | ServerEncoder, first: list[Item]) -> Verdi
         with contextlib.suppress(RequestError):
             held += not encoder.warm(item).encoded
     if held < len(first):
-        return Verdict(False, f"Not warm: the pool holds {held} of the first {len(first)} items. Give it larger caches.")
+        return Verdict(
+            False, f"Not warm: the pool holds {held} of the first {len(first)} items. Give it larger caches."
+        )
     return Verdict(True, f"The pool holds {held} of the first {len(first)} items, which it would drop first.")

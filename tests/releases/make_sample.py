@@ -58,6 +58,8 @@ def store_output_and_caches(release):
     (release.folder / "half.jsonl").write_bytes(b"".join(reversed(rows)) + torn[: len(torn) // 2])
     flags = ["--model", "sample/tiny", "--config", "settings.toml", "--cache-dir", "cache"]
     release.call("cache", "export", "pictures/a.png", "-o", "export.safetensors", *flags)
+    if "shard" in (release.folder / "surface.json").read_text():
+        release.call("cache", "export", "pictures/a.png", "-o", "shards", *flags)
 
 
 def store_table(release):

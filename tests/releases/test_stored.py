@@ -143,9 +143,24 @@ def test_an_export_has_the_same_names_and_tensors(sample, model, cache, toleranc
     command("cache", "export", "pictures/a.png", "-o", "new.safetensors", *flags)
     with safe_open("export.safetensors", "numpy") as old, safe_open("new.safetensors", "numpy") as new:
         assert new.metadata().items() >= (old.metadata() | {"model": str(model)}).items()
-        assert new.keys() == old.keys() != []
+        assert {*new.keys()} >= {*old.keys()} != set()
         for name, tensor in old.get_tensors().items():
             np.testing.assert_allclose(new.get_tensor(name), tensor, atol=tolerance, rtol=0, strict=True)
+
+
+def test_a_folder_of_shards_is_written_again_with_the_same_index_and_tensors(sample, model):
+    def read():
+        index = json.loads(Path("shards/embeddings.safetensors.index.json").read_text())
+        assert {path.name for path in Path("shards").glob("*.safetensors")} == {*index["weight_map"].values()}
+        places = index["weight_map"].items()
+        return {name: safe_open(Path("shards", shard), "numpy").get_tensor(name).tobytes() for name, shard in places}
+
+    # A release from before shards has the same tensors in its one file.
+    one_file = safe_open("export.safetensors", "numpy").get_tensors()
+    old = read() if Path("shards").exists() else {name: tensor.tobytes() for name, tensor in one_file.items()}
+    flags = ["--config", "settings.toml", "--model", model, "--cache-dir", "cache"]
+    command("cache", "export", "pictures/a.png", "-o", "shards", *flags)
+    assert read().items() >= old.items() != set()
 
 
 def test_a_server_takes_up_its_state_and_submit_finds_its_batch(sample, model):
