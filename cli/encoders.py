@@ -16,6 +16,9 @@ from ..pipeline.answering import Prepared
 from ..pipeline.bodies import ENCODE_URL
 from ..pipeline.encodings import Encoding
 from ..pipeline.responses import Json
+from .ask_server import served_model
+from .chats import server_snapshot
+from .remote import Remote
 from .uploads import Upload
 
 if TYPE_CHECKING:
@@ -64,14 +67,10 @@ class ServerEncoder:
     """It reads every item here and uploads it, as `ask` does."""
 
     def __init__(self, url: str, api_key: str | None, flags: dict[str, Any]) -> None:
-        from .ask_server import served_model
-        from .chats import server_snapshot
-        from .remote import Remote
-
-        self._remote = remote = Remote(url, api_key)
-        model, self._snapshot = served_model(remote, flags), lambda: server_snapshot(remote)
+        self._remote = Remote(url, api_key)
+        model = served_model(self._remote, flags)
         self._detail = load_settings(detail=flags["detail"]).detail if flags["detail"] else None
-        self._reader, self._start = MediaReader(ALLOW_ALL, Path.cwd()).for_job(), self._snapshot()
+        self._reader, self._start = MediaReader(ALLOW_ALL, Path.cwd()).for_job(), server_snapshot(self._remote)
         self._counts, self._counting = Counter[str](), threading.Lock()
         self._uploading = threading.Lock()  # or else each page of a document would send all of it
         self.kinds = tuple(model["media"])
@@ -93,7 +92,7 @@ class ServerEncoder:
             self._counts["requests.failed"] += 1
 
     def run_stats(self, seconds: float) -> Json:
-        return self._snapshot().since(self._start, self._counts, seconds).document()
+        return server_snapshot(self._remote).since(self._start, self._counts, seconds).document()
 
 
 def _for_one_pass(settings: Settings) -> Settings:
