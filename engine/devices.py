@@ -82,7 +82,7 @@ def native_precisions() -> dict[str, tuple[Precision, ...]]:
 
 
 def _has_vnni() -> bool:
-    """Without these instructions int8 is no faster than floats. OpenVINO lists INT8 for every CPU all the same."""
+    """Without these instructions int8 is no faster than floats, and saturates. OpenVINO lists INT8 all the same."""
     return _CPU_INFO.exists() and not {"avx512_vnni", "avx_vnni"}.isdisjoint(_CPU_INFO.read_text().split())
 
 

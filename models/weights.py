@@ -27,6 +27,7 @@ from ..configs.settings import WeightFormat
 from .memo import recall, remember
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
+_LARGEST_INT8 = 127
 _SHED_INTERVAL_S = 0.05
 _PIECE_VALUES = 1 << 20  # quantised at a time
 
@@ -89,7 +90,7 @@ class Weights:
         step = max(1, _PIECE_VALUES // matrix.shape[1])
         for rows in (slice(start, start + step) for start in range(0, len(matrix), step)):
             piece = matrix[rows].astype(np.float32)
-            scales[rows] = np.maximum(np.abs(piece).max(1, keepdims=True), 1e-12) / 127
+            scales[rows] = np.maximum(np.abs(piece).max(1, keepdims=True), 1e-12) / _LARGEST_INT8
             values[rows] = np.rint(piece / scales[rows])
         return values, scales
 

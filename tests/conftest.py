@@ -8,6 +8,7 @@ from huggingface_hub.constants import HF_HOME
 from hypothesis import settings
 
 from prefill_pool.api import Pool
+from prefill_pool.engine.devices import native_precisions
 from tests.support.processes import RedisServer
 from tests.support.rig import Rig
 from tests.support.tiny_model import write_tiny_model
@@ -98,6 +99,13 @@ def new_pool(request):
         return partial(Pool, in_process=True)
     request.getfixturevalue("shared_ray")
     return partial(Pool, workers=1)
+
+
+@pytest.fixture
+def unsaturated_int8(monkeypatch):
+    """Without VNNI the product uses no int8, but tests can: its 16-bit sums saturate unless weights keep to 7 bits."""
+    if "int8-f32" not in native_precisions()["CPU"]:
+        monkeypatch.setattr("prefill_pool.models.weights._LARGEST_INT8", 63)
 
 
 @pytest.fixture

@@ -16,6 +16,8 @@ from tests.support.random_qwen import write_qwen2_5_vl, write_qwen3_vl
 from tests.support.samples import REAL_MODEL, assert_same, cached_tokens, choose, drawing, encoded, image, numbers
 from tests.support.tiny_model import write_tiny_model
 
+pytestmark = pytest.mark.usefixtures("unsaturated_int8")
+
 # Every CPU can run the first, if slowly.
 INT8 = ["int8-f32", *(["int8-bf16"] if "int8-bf16" in native_precisions()["CPU"] else [])]
 BODIES = [choose(image(seed), "Which of these is it, would you say?", choices=["A", "B", "C"]) for seed in range(3)]
@@ -33,7 +35,9 @@ def test_every_family_encodes_in_int8_nearly_as_in_f32(write, weights, tmp_path)
     blank = model.family.blank_tile()
     shape = blank.shape if blank.ndim == 3 else (2, 3 * blank.shape[1], 2 * blank.shape[2], 3)
     tile = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
-    assert all(1e-3 < error < 0.06 for error in errors(model, tile))
+    bound = 0.06 if "int8-f32" in native_precisions()["CPU"] else 0.09  # Weights of 7 bits are rounded more.
+    for error in errors(model, tile):
+        assert 1e-3 < error < bound
 
 
 @pytest.mark.real_model

@@ -41,6 +41,7 @@ def convolve_patches(layers, config, pixels):
     return op.add(rows, floats(layers.tensor("position_embedding.weight") + layers.tensor("patch_embedding.bias")))
 
 
+@pytest.mark.usefixtures("unsaturated_int8")
 @pytest.mark.parametrize(("precision", "tolerance"), [("f32", 1e-4), ("int8-f32", 0.1)])
 def test_a_tile_that_is_no_multiple_of_its_patch_embeds_as_by_a_convolution(model, monkeypatch, precision, tolerance):
     tile = np.random.default_rng(0).integers(0, 256, (384, 384, 3), np.uint8)
