@@ -57,7 +57,9 @@ def test_it_runs_batches_without_ray_or_any_other_process_and_cannot_scale(serve
     assert server.await_batch(batch, lambda now: now.status == "completed").ray_job_id is None
     process = psutil.Process(server.process.pid)
     libraries = " ".join(mapped.path for mapped in process.memory_maps())
-    assert "openvino" in libraries and "_raylet" not in libraries and not process.children()
+    assert "openvino" in libraries and "_raylet" not in libraries
+    # Other tests have had this server draw PDFs.
+    assert not [child for child in process.children() if "prefill_pool.media.pdf_child" not in child.cmdline()]
     refused = cli("scale", 2, *server.flags)
     assert refused.returncode == 2 and "400" in refused.stderr and "process" in refused.stderr
 
