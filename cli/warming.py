@@ -75,7 +75,7 @@ def _look_into_caches(config: PoolConfig, warmed: IO[str], total: int) -> Iterat
         return Verdict(False, f"Not warm: {place} holds {held} of {total} items. {cause}.")
 
     if settings.redis:
-        cause = "It has gone down, or evicted the rest: raise its maxmemory or use --detail low"
+        cause = "It has gone down, or evicted the rest: give it more room or use --detail low"
         yield verdict("Redis", Presence(RedisAccess(settings.redis).tier, None, 0), cause)
     if folder := settings.cache_dir:
         cause = f"Its cap is {decimal(settings.disk_cache_bytes)}: raise PREFILL_POOL_DISK_CACHE_BYTES"
