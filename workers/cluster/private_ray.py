@@ -20,6 +20,8 @@ from ...configs.quiet import quiet_head_environment
 from .remains import Remains
 
 _OBJECT_STORE_BYTES = 1 << 30
+# Ray would remember the latest 100,000 calls for its dashboard, which takes about 200 MB.
+_SHORT_HISTORY = {"RAY_task_events_max_num_task_in_gcs": "2000"}
 
 
 @contextlib.contextmanager
@@ -29,7 +31,7 @@ def private_ray(job_server: bool, verbose: bool, options: Mapping[str, Any]) -> 
         with (
             _adjusted_ray(verbose),
             remains.noting_daemons(),
-            environment(quiet_head_environment(remains.folder) | remains.variables),
+            environment(quiet_head_environment(remains.folder) | remains.variables | _SHORT_HISTORY),
         ):
             ray.init(
                 "local",
