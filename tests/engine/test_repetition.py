@@ -28,6 +28,11 @@ def element(tag, line, text):
     return f"<{tag}><loc_40><loc_{line * 7 % 500}><loc_460><loc_{(line * 7 + 6) % 500}>{text}</{tag}>\n"
 
 
+def labels(count, text="Ann Lee, 4 Mill Road"):
+    corners = ((place % 5 * 100, place // 5 * 12) for place in range(count))
+    return "".join(f"<text><loc_{x}><loc_{y}><loc_{x + 100}><loc_{y + 12}>{text}</text>\n" for x, y in corners)
+
+
 def table(cell, columns, rows):
     return element("otsl", 0, f"{cell * columns}<nl>" * rows)
 
@@ -71,11 +76,30 @@ def test_a_page_in_a_loop_is_stopped_and_one_copy_kept_though_its_locations_chan
         "".join(element("text", line, f"Chapter {line}{' .' * 150} {line}") for line in range(40)),
         "".join(element("text", line, " ." * 80) for line in range(40)),
         "".join(element("picture", line, "") for line in range(80)),
+        labels(65),
+        f"<form><loc_0><loc_0><loc_499><loc_499>{labels(190)}</form>",
     ],
-    ids=["empty cells", "equal cells", "equal remarks", "contents", "lines to write on", "contact sheet"],
+    ids=[
+        "empty cells",
+        "equal cells",
+        "equal remarks",
+        "contents",
+        "lines to write on",
+        "contact sheet",
+        "labels",
+        "form",
+    ],
 )
 def test_a_real_page_that_repeats_itself_is_not_stopped(splitter, page):
     assert first_loop(PAGES, re.findall(splitter, HEAD + page)) is None
+
+
+@pytest.mark.parametrize("splitter", SPLITTERS)
+@pytest.mark.parametrize("places", [1, 3])
+def test_labels_that_come_again_in_the_same_places_are_a_loop(splitter, places):
+    tokens = re.findall(splitter, HEAD + labels(places) * 90)
+    taken, _ = first_loop(PAGES, tokens)
+    assert "".join(tokens[:taken]).count("Ann") < 40
 
 
 def test_a_stopped_answer_is_the_beginning_of_the_unstopped_one(rig):
