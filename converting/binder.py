@@ -2,15 +2,13 @@
 
 import errno
 import logging
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from ..asking.items import Item
-from ..asking.survey import Survey
 from .folder import Folder
 from .formats import FORMATS
-from .journal import Journal
-from .names import FileNames
 from .reading import Page
 
 log = logging.getLogger(__name__)
@@ -22,37 +20,46 @@ _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
 class _Document:
     name: str
     file: PurePosixPath
-    items: dict[int, Item] = field(default_factory=dict)  # by their lines
-    settled: int = 0
+    items: list[Item]
+    pages: dict[str, Page] = field(default_factory=dict)  # those that have been read, by their names
 
 
 class Binder:
-    def __init__(self, survey: Survey, journal: Journal, folder: Folder, names: FileNames) -> None:
-        self._survey, self._journal, self._folder = survey, journal, folder
-        self._unsettled: dict[int, _Document] = {}  # by line
-        documents: dict[str, _Document] = {}
-        for line, item in enumerate(survey.sources, 1):
-            if item.document not in documents:
-                documents[item.document] = _Document(item.document, names.take(item.document))
-            documents[item.document].items[line] = item
-            self._unsettled[line] = documents[item.document]
-        self.files = self.faulty_pages = self.unwritten = 0
-        journal.on_settled = self._settle
+    """A document with a page that has looped waits for that page's retries."""
+
+    def __init__(
+        self, items: Iterable[Item], folder: Folder, file_of: Callable[[str, list[Item]], PurePosixPath]
+    ) -> None:
+        documents: dict[str, list[Item]] = {}
+        for item in items:
+            documents.setdefault(item.document, []).append(item)
+        self._folder = folder
+        self._waiting = {name: _Document(name, file_of(name, its), its) for name, its in documents.items()}
+        self.files = self.faulty_pages = self.mended_pages = self.unwritten = 0
+
+    def add(self, item: Item, page: Page) -> None:
+        """Takes a page's first reading, or a retry of one that has looped."""
+        document = self._waiting[item.document]
+        if looped := document.pages.get(item.name):
+            if not page.mends(looped):
+                return
+            self.mended_pages += 1
+        document.pages[item.name] = page
+        if len(document.pages) == len(document.items) and not any(it.has_looped for it in document.pages.values()):
+            self._write(self._waiting.pop(document.name))
+
+    def looped(self) -> list[Item]:
+        """Once every page has been read, returns the pages that are still in a loop."""
+        return [item for it in self._waiting.values() for item in it.items if it.pages[item.name].has_looped]
 
     def finish(self) -> None:
-        """After the run, which does not tell of every row that it has kept."""
-        for line in list(self._unsettled):
-            self._settle(line)
-
-    def _settle(self, line: int) -> None:
-        document = self._unsettled.pop(line)
-        document.settled += 1
-        if document.settled == len(document.items):
-            self._write(document)
+        """Writes the documents with a page that no retry has mended."""
+        for name in list(self._waiting):
+            self._write(self._waiting.pop(name))
 
     def _write(self, document: _Document) -> None:
-        pages = {page.number: page for page in (self._page(line, item) for line, item in document.items.items())}
-        text, checked = FORMATS[document.file.suffix[1:]](document.name, [pages[number] for number in sorted(pages)])
+        pages = sorted(document.pages.values(), key=lambda page: page.number)
+        text, checked = FORMATS[document.file.suffix[1:]](document.name, pages)
         for page in checked:
             if page.fault:
                 self.faulty_pages += 1
@@ -68,7 +75,3 @@ class Binder:
                 raise
             self.unwritten += 1
             log.warning("%s is not written: %s", document.name, error)
-
-    def _page(self, line: int, item: Item) -> Page:
-        row = self._journal.row_of(line)
-        return Page.read(item, row, self._survey.finding(item, [row]).answers[0].error)

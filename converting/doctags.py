@@ -3,46 +3,42 @@
 import re
 from collections.abc import Iterable
 
+from .elements import CELLS, TAG, Parser
+
 GRID = 500  # Locations go from 0 to this, across and down any page.
 
-_ENCLOSING = (
-    r"text|paragraph|title|section_header_level_\d|page_header|page_footer|caption|footnote|formula|code|inline"
-    r"|ordered_list|unordered_list|list_item|otsl|picture|chart|checkbox_selected|checkbox_unselected"
-    r"|document_index|key_value_region|key_\d+|value_\d+"
-)
-_ENCLOSING_TAG = re.compile(f"<(/?)({_ENCLOSING})>")
-_TORN_LOCATION = re.compile(r"<(l|lo|loc|loc_\d*)?\Z")
-_EMPTY_LAST_ELEMENT = re.compile(rf"<({_ENCLOSING})>(<loc_\d+>)*\s*\Z")
-_OPEN_ROW = re.compile(r"<([felux]cel|[cr]hed|srow)>((?!<nl>|</?otsl>|<caption>).)*\Z", re.DOTALL)
-_PAGE_TAG = re.compile("</?doctag>|<page_break>")
+_TORN_TAG = re.compile(r"<(l|lo|loc|/?(loc|key|value|link)_\d*)?\Z")
+_PAGE_TAG = re.compile(r"</?doctag>|<page_break>|<end_of_utterance>\s*\Z")
 
 
 def is_doctags(text: str) -> bool:
-    return bool(_PAGE_TAG.search(text) or _ENCLOSING_TAG.search(text))
+    return bool(_PAGE_TAG.search(text) or TAG.match(text.lstrip()) or "<loc_" in text)
 
 
 def body_of(page: str) -> str:
     """A break within a page's answer would move every later page of a file."""
-    return _PAGE_TAG.sub("", page).strip()
+    return _PAGE_TAG.sub(_space_between_words, page).strip()
+
+
+def _space_between_words(tag: re.Match[str]) -> str:
+    return " " if tag.string[tag.end() : tag.end() + 1].isalnum() else ""
+
+
+def without_torn_tag(elements: str) -> str:
+    """Some models spell a tag in several tokens, so a cut may fall within one."""
+    return _TORN_TAG.sub("", elements)
 
 
 def closed(elements: str) -> str:
     """Ends the elements that a cut left open, since docling drops the text of those."""
-    elements = _EMPTY_LAST_ELEMENT.sub("", _TORN_LOCATION.sub("", elements))
-    open_tags: list[str] = []
-    for slash, name in _ENCLOSING_TAG.findall(elements):
-        if not slash:
-            open_tags.append(name)
-        elif name in open_tags:
-            while open_tags.pop() != name:
-                pass
-    row_end = "<nl>" if open_tags[-1:] == ["otsl"] and _OPEN_ROW.search(elements) else ""
-    return elements + row_end + "".join(f"</{name}>" for name in reversed(open_tags))
+    unclosed = Parser(elements).unclosed[:0:-1]
+    return elements + "".join("<nl>" if it.name in CELLS else f"</{it.name}>" for it in unclosed)
 
 
 def as_element(text: str) -> str:
-    """Over the whole page. DocTags has no escapes, so what would be a tag gets a space."""
-    return f"<text><loc_0><loc_0><loc_{GRID}><loc_{GRID}>{text.replace('<', '< ')}</text>"
+    """Makes one element that covers the page. DocTags has no escapes, so what would be a tag gets a space."""
+    spaced = re.sub(f"(?={TAG.pattern}|<page_break>)<", "< ", text)
+    return f"<text><loc_0><loc_0><loc_{GRID}><loc_{GRID}>{spaced}</text>"
 
 
 def as_document(pages: Iterable[str]) -> str:

@@ -1,6 +1,7 @@
 """The folder or prefix that documents end up in, and the hidden folder that lets a run resume."""
 
 import os
+import shutil
 from pathlib import Path, PurePosixPath
 
 from blake3 import blake3
@@ -26,6 +27,7 @@ class Folder:
         else:
             self.state = place / _STATE
         self.state.mkdir(parents=True, exist_ok=True)
+        self.state.chmod(0o700)  # It holds the text of every page, whatever the modes of the files.
         self._place, self._draft = place, self.state / "draft"
         self._ledger = self.state / "files"  # the digest of each file that was written, one a line
         self._written = set(self._ledger.read_text().split() if self._ledger.exists() else [])
@@ -42,6 +44,8 @@ class Folder:
             raise PermissionError(f"{target} leads out of {self._place} through a link")
         if self._drafted(data, target if target.exists() else None, target):
             target.parent.mkdir(parents=True, exist_ok=True)
+            if target.exists():
+                shutil.copymode(target, self._draft)
             self._draft.replace(target)
 
     def _drafted(self, data: bytes, present: Path | None, shown_as: Path | str) -> bool:

@@ -1,24 +1,17 @@
 """A document's pages as the text of one file."""
 
 import json
-import re
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
-
-from PIL import Image
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..configs.errors import SetupError
-from .doctags import GRID, as_document, as_element
-from .reading import Page
+from .doctags import as_document, as_element
+from .elements import FURNITURE, Element
+from .reading import Page, words_in
 
 if TYPE_CHECKING:
     from docling_core.types.doc.document import DoclingDocument
-
-_Part = TypeVar("_Part")
-_PICTURE_BOX = re.compile(r"(<picture>|<chart>)" + r"<loc_(\d+)>" * 4)
-_TAG = re.compile(r"</?\w+>")
 
 
 class Converted(NamedTuple):
@@ -26,22 +19,39 @@ class Converted(NamedTuple):
     pages: Sequence[Page]  # with any fault that converting them found
 
 
+class _LostWord(Exception):
+    """A word that the model read is not in the converted page."""
+
+
 def _as_doctags(name: str, pages: Sequence[Page]) -> Converted:
     return Converted(as_document(page.doctags for page in pages), pages)
 
 
 def _as_markdown(name: str, pages: Sequence[Page]) -> Converted:
-    pages, parts = _each_alone(pages, lambda page: _parse(name, page).export_to_markdown())
+    from .markdown import shown_text, to_markdown
+
+    furniture: set[str] = set()  # the headers and footers of earlier pages
+
+    def convert(page: Page) -> str:
+        root = page.parse()
+        root.children = [child for child in root.children if _furniture(child) not in furniture]
+        markdown = to_markdown(_document(name, {page.number: root}))
+        _check_words(root, shown_text(markdown))
+        furniture.update(filter(None, map(_furniture, root.children)))
+        return markdown
+
+    pages, parts = _each_alone(pages, convert)
     return Converted("\n\n".join(filter(None, parts)) + "\n", pages)
 
 
 def _as_json(name: str, pages: Sequence[Page]) -> Converted:
-    from docling_core.types.doc.document import DoclingDocument
+    def convert(page: Page) -> str:
+        root = page.parse()
+        return _check_words(root, " ".join(_texts(_document(name, {page.number: root}).export_to_dict())))
 
-    pages, parts = _each_alone(pages, lambda page: _parse(name, page))
-    document = _renumbered(DoclingDocument.concatenate(parts).export_to_dict(), [page.number for page in pages])
-    document["pages"] = {str(page["page_no"]): page for page in document["pages"].values()}
-    return Converted(json.dumps(document, ensure_ascii=False, indent=2) + "\n", pages)
+    pages, _ = _each_alone(pages, convert)
+    document = _document(name, {page.number: page.parse() for page in pages})
+    return Converted(json.dumps(document.export_to_dict(), ensure_ascii=False, indent=2) + "\n", pages)
 
 
 FORMATS = {"md": _as_markdown, "json": _as_json, "doctags": _as_doctags}  # by the file's ending
@@ -54,47 +64,47 @@ def check_format(ending: str) -> None:
         raise SetupError(f"--to {ending} needs docling-core: install 'prefill-pool[docling]', or give --to doctags")
 
 
-def _each_alone(pages: Sequence[Page], convert: Callable[[Page], _Part]) -> tuple[list[Page], list[_Part]]:
-    """A model can write what docling-core chokes on. That page is then kept as plain text."""
+def _each_alone(pages: Sequence[Page], convert: Callable[[Page], str]) -> tuple[list[Page], list[str]]:
+    """A model can write what docling-core chokes on, or loses a word of. That page is then kept as plain text."""
     checked, parts = [], []
     for page in pages:
         try:
             parts.append(convert(page))
         except Exception as error:
-            fault = f"is kept as plain text, since docling-core refused its DocTags ({type(error).__name__})"
-            plain = as_element(" ".join(_TAG.sub(" ", page.elements).split()))
-            page = page._replace(elements=plain, fault=" and ".join(filter(None, [page.fault, fault])))
+            cause = error if isinstance(error, _LostWord) else f"its DocTags were refused ({type(error).__name__})"
+            fault = " and ".join(filter(None, [page.fault, f"is kept as plain text, since {cause}"]))
+            plain = as_element(page._replace(fault=None).parse().text)
+            page = page._replace(elements=plain, fault=fault)
             parts.append(convert(page))
         checked.append(page)
     return checked, parts
 
 
-def _parse(name: str, page: Page) -> "DoclingDocument":
-    from docling_core.types.doc.doctags import DocTagsDocument, DocTagsPage
+def _check_words(root: Element, converted: str) -> str:
+    if lost := words_in(root.text) - words_in(converted):
+        raise _LostWord(f"its layout would lose the word {next(iter(lost))!r}")
+    return converted
+
+
+def _document(name: str, roots: dict[int, Element]) -> "DoclingDocument":
     from docling_core.types.doc.document import DoclingDocument
 
-    # docling-core passes over a <paragraph>, and without a picture it gives a list's items no page.
-    doctags = _PICTURE_BOX.sub(_with_area, re.sub("<(/?)paragraph>", r"<\1text>", page.doctags))
-    on_blank = DocTagsPage(tokens=doctags, image=Image.new("1", (GRID, GRID)))
-    with warnings.catch_warnings(action="ignore"):
-        document = DoclingDocument.load_from_doctags(DocTagsDocument(pages=[on_blank]), name)
-    document.pages[1].image = None
-    for picture in document.pictures:
-        picture.image = None
+    from .document import PageBuilder
+
+    document = DoclingDocument(name=name)
+    for number, root in roots.items():
+        PageBuilder(document, number).add(root.children)
     return document
 
 
-def _with_area(box: re.Match[str]) -> str:
-    """docling-core cuts each picture out of the page, which fails for a box that is empty or inside out."""
-    left, top, right, bottom = (min(int(side), GRID) for side in box.groups()[1:])
-    sides = (left, top, max(right, left + 2), max(bottom, top + 2))
-    return box[1] + "".join(f"<loc_{side}>" for side in sides)
+def _furniture(child: Element | str) -> str | None:
+    return child.text if isinstance(child, Element) and child.name in FURNITURE else None
 
 
-def _renumbered(value: Any, numbers: Sequence[int]) -> Any:
-    """docling-core counts the pages that it is given from 1."""
-    if isinstance(value, list):
-        return [_renumbered(entry, numbers) for entry in value]
-    if isinstance(value, dict):
-        return {key: numbers[it - 1] if key == "page_no" else _renumbered(it, numbers) for key, it in value.items()}
-    return value
+def _texts(value: Any) -> Iterator[str]:
+    """Yields the texts in docling's JSON. A table's `grid` only repeats its cells."""
+    for key, entry in value.items() if isinstance(value, dict) else enumerate(value):
+        if key == "text":
+            yield entry
+        elif key != "grid" and isinstance(entry, dict | list):
+            yield from _texts(entry)

@@ -69,7 +69,7 @@ def test_only_pages_that_are_new_or_edited_are_read_whatever_the_format_and_the_
     assert [name for name in files() if name.endswith(".md")] == ["a.pdf.md", "a.tif.md", "deep/b.png.md"]
     assert Path("out/a.tif.md").read_text() == "# a.tif#page=1\n\n# a.tif#page=2\n"
     assert convert("in/a.pdf", "--pages", "2-3", "--to", "json")[0] == 0
-    texts = json.loads(Path("out/a.pdf.json").read_text())["texts"]
+    texts = json.loads(Path("out/a.pdf.pages-2-3.json").read_text())["texts"]
     assert [(it["text"], it["prov"][0]["page_no"]) for it in texts] == [("a.pdf#page=2", 2), ("a.pdf#page=3", 3)]
 
     write_document("in/a.pdf", 1, 9, 3)
@@ -79,13 +79,66 @@ def test_only_pages_that_are_new_or_edited_are_read_whatever_the_format_and_the_
     assert re.findall(r"a\.pdf#page=\d|Page \d was cut", markdown) == ["a.pdf#page=1", "Page 2 was cut", "a.pdf#page=3"]
 
 
+def test_some_pages_never_replace_the_whole_document():
+    write_document("in/a.pdf", 1, 2, 3)
+    convert("in", "--to", "doctags")
+    whole = Path("out/a.pdf.doctags").read_text()
+    convert("in", "--to", "doctags", "--pages", "2")
+    convert("in/a.pdf#page=1", "--to", "doctags")
+    assert files() == ["a.pdf.doctags", "a.pdf.pages-1.doctags", "a.pdf.pages-2.doctags"]
+    assert Path("out/a.pdf.doctags").read_text() == whole and whole.count("<page_break>") == 2
+
+
+LOOP = ("One two three again", "repetition")
+
+
+@pytest.mark.parametrize(
+    "retries, last_line, status",
+    [
+        ([("One two three again four", "stop")], "One two three again four", 0),
+        ([LOOP, ("One two three again five", "stop")], "One two three again five", 0),
+        ([("One", "stop"), LOOP], "[Page 2 was stopped in a loop]", 1),
+    ],
+    ids=["sampling", "penalty", "ends early"],
+)
+def test_only_a_page_that_loops_is_retried_and_each_retry_is_saved(monkeypatch, retries, last_line, status):
+    write_document("in/a.pdf", 1, 2)
+    answers, asked, write = [LOOP, *retries], [], Journal.write
+
+    def write_scripted(journal, row):
+        is_second = "page=2" in row["custom_id"]
+        text, reason = answers.pop(0) if is_second else ("Fine", "stop")
+        reply = {"message": {"content": f"<doctag><text>{text}</text>"}, "finish_reason": reason}
+        row["response"]["body"]["choices"][0].update(reply)
+        asked.append(row["fingerprint"])
+        write(journal, row)
+
+    monkeypatch.setattr(Journal, "write", write_scripted)
+    for _ in range(2):
+        got, said = convert("in", "--stats", "stats.json")
+        assert got == status and ("came out whole" in said) == (not status), said
+        lines = Path("out/a.pdf.md").read_text().splitlines()
+        assert lines[0] == "Fine" and lines[2].startswith("One two three again") and lines[-1] == last_line
+        assert len(asked) == len(set(asked)) == 2 + len(retries)
+
+
+def test_the_saved_pages_are_private_and_a_file_keeps_its_mode():
+    write_pictures(Path("in"), "a.png")
+    convert("in")
+    (file := Path("out/a.png.md")).chmod(0o600)
+    answer_with_headings()
+    convert("in")
+    assert file.read_text() == "# a.png\n"
+    assert (file.stat().st_mode & 0o777, ROWS.parent.stat().st_mode & 0o777) == (0o600, 0o700)
+
+
 def test_a_page_or_a_document_that_fails_does_so_alone_and_by_name():
     write_document("in/a.pdf", 1, 2)
     Path("in/bad.pdf").write_text("%PDF-1.7 and no more")
     status, said = convert("in/a.pdf#page=7", "in/bad.pdf", "in/a.pdf#page=1", "--to", "doctags")
     assert status == 1 and "in/a.pdf#page=7 could not be read" in said and "in/bad.pdf could not be read" in said, said
-    assert files() == ["a.pdf.doctags"]
-    first, second = Path("out/a.pdf.doctags").read_text().split("<page_break>")
+    assert files() == ["a.pdf.pages-1,7.doctags"]
+    first, second = Path("out/a.pdf.pages-1,7.doctags").read_text().split("<page_break>")
     assert "Page 1 was cut" in first and "[Page 7 could not be read" in second
 
 
@@ -146,7 +199,7 @@ def test_documents_go_from_a_bucket_to_a_prefix_as_from_a_folder_to_a_folder(tmp
         arguments = f"{server.bucket}/in", "-o", f"{server.bucket}/text/", "--to", "doctags"
         assert "1 page read in" in convert(*arguments, "--pages", "2")[1]
         assert "1 page read, 1 kept" in convert(*arguments)[1]
-        [url] = buckets.list_objects(f"{server.bucket}/text/")
+        url, _ = sorted(buckets.list_objects(f"{server.bucket}/text/"))
         buckets.download(url, tmp_path / "got")
     assert url.endswith("/text/a.pdf.doctags") and Path("got").read_text() == Path("out/a.pdf.doctags").read_text()
 

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 from prefill_pool.asking.items import Item
 from prefill_pool.converting.formats import FORMATS
 from prefill_pool.converting.names import FileNames
-from prefill_pool.converting.reading import Page
+from prefill_pool.media.page_ranges import PageRanges
+from tests.converting.answers import AT, page
 
-AT = "<loc_10><loc_20><loc_400><loc_90>"
+FIELDS = f"<key_value_region>{AT}<key_1>{AT}Grower<link_2></key_1><value_2>{AT}Farm</value_2></key_value_region>"
 ANSWER = f"""<doctag><section_header_level_1>{AT}Prices</section_header_level_1>
 <text>{AT}Apples cost less.</text>
 <otsl>{AT}<ched>Fruit<ched>Cents<nl><fcel>Apple<fcel>30<nl><fcel>Quince<ecel><nl><caption>{AT}Market</caption></otsl>
@@ -22,13 +23,8 @@ ANSWER = f"""<doctag><section_header_level_1>{AT}Prices</section_header_level_1>
 <list_item>{AT}Peel</list_item>
 </unordered_list>
 <picture>{AT}<caption>{AT}Orchard</caption></picture>
-<key_value_region>{AT}<key_1>{AT}Grower<link_2></key_1><value_2>{AT}Farm</value_2></key_value_region>
+{FIELDS}
 </doctag>"""
-
-
-def page(text, number=1, finish_reason="stop", **fields):
-    choice = {"message": {"content": text}, "finish_reason": finish_reason, **fields}
-    return Page.read(Item("a.pdf", "", "", page=number), {"response": {"body": {"choices": [choice]}}}, None)
 
 
 def docling_markdown(doctags):
@@ -36,8 +32,9 @@ def docling_markdown(doctags):
     return DoclingDocument.load_from_doctags(pages).export_to_markdown() + "\n"
 
 
-def test_all_formats_hold_what_docling_makes_of_the_pages():
-    pages = [page(ANSWER, 3), page("<doctag></doctag>", 4), page(ANSWER.replace("Apple", "Pear"), 9)]
+def test_all_formats_hold_what_docling_makes_of_pages_that_it_reads_whole():
+    plain = ANSWER.replace(FIELDS, "")
+    pages = [page(plain, 3), page("<doctag></doctag>", 4), page(plain.replace("Apple", "Pear"), 9)]
     texts = {ending: convert("a.pdf", pages).text for ending, convert in FORMATS.items()}
     assert "## Prices" in texts["md"] and re.search(r"\| Pear +\| +30 +\|", texts["md"])
     assert texts["md"] == docling_markdown(texts["doctags"])
@@ -74,8 +71,10 @@ def test_a_loop_is_trimmed_to_its_first_copy():
         ("Only words", True),
         (f"<doctag><paragraph>{AT}Only words</paragraph></doctag>", False),
         (f"<doctag><picture><loc_9><loc_9><loc_3><loc_99999><caption>{AT}Only words</caption></picture>", False),
-        (f"<doctag><document_index>{AT}<fcel>Only words<nl></document_index></doctag>", True),
+        (f"<doctag><document_index>{AT}<fcel>Only words<nl></document_index></doctag>", False),
+        ("<doctag>" + f"<form>{AT}" * 1500 + "Only words", True),
     ],
+    ids=["no tags", "paragraph", "box inside out", "index", "endless nesting"],
 )
 @pytest.mark.parametrize("ending", ["md", "json"])
 def test_an_odd_answer_loses_no_word_and_harms_no_other_page(answer, is_faulty, ending):
@@ -96,6 +95,23 @@ def test_an_odd_answer_loses_no_word_and_harms_no_other_page(answer, is_faulty, 
 )
 def test_a_file_is_named_as_its_document(sources, document, file):
     assert str(FileNames(sources, "md").take(document)) == file
+
+
+@pytest.mark.parametrize(
+    "pages, mark",
+    [
+        ("all", ""),
+        ("1-", ""),
+        ("1-99", ""),
+        ("2", ".pages-2"),
+        ("1-2,3,7,39-", ".pages-1-3,7,39-40"),
+        ("1-39", ".pages-1-39"),
+    ],
+)
+def test_some_of_a_documents_pages_are_named_apart(pages, mark):
+    wanted = PageRanges.parse(pages)
+    items = [Item(f"a.pdf#page={number}", "", "", page=number) for number in wanted.within(40)]
+    assert str(FileNames(["in"], "md", wanted).take("a.pdf", items)) == f"a.pdf{mark}.md"
 
 
 @settings(derandomize=True)

@@ -1,0 +1,11 @@
+"""Pages from answers that a test writes."""
+
+from prefill_pool.asking.items import Item
+from prefill_pool.converting.reading import Page
+
+AT = "<loc_10><loc_20><loc_400><loc_90>"
+
+
+def page(text, number=1, finish_reason="stop", **fields):
+    choice = {"message": {"content": text}, "finish_reason": finish_reason, **fields}
+    return Page.read(Item("a.pdf", "", "", page=number), {"response": {"body": {"choices": [choice]}}}, None)
