@@ -30,6 +30,8 @@ from .templates import ChatTemplate
 OnCounts = Callable[[Counter[str]], object]  # is told what one request adds to the stats
 Answer = TypeVar("Answer")
 
+_SYSTEM_FINGERPRINT_FORMAT = "0.1.0"  # Not the package's version: a change retires every answer saved from a server.
+
 
 @dataclass(frozen=True)
 class Prepared:
@@ -71,9 +73,7 @@ class Pipeline:
 
     def system_fingerprint(self) -> str:
         """Of all that decides an answer, the request aside. It lets a client tell whether a saved answer stands."""
-        from importlib.metadata import version
-
-        return digest("system", version("prefill-pool"), *self._system)
+        return digest("system", _SYSTEM_FINGERPRINT_FORMAT, *self._system)
 
     def line_fingerprint(self, line: Line) -> str:
         """Of all that decides a line's answer, with its media's names in place of their bytes."""

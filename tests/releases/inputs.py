@@ -76,6 +76,8 @@ max_tokens = 4
 """
 CONVERTING = ["pictures", "--output=converted", "--to=doctags", "--max-tokens=4", "--config=settings.toml"]
 AGREEING = ["rows.csv", "{n}?", "--choices=a,b", "--agree=0.5", "--output=agreed.csv", "--config=settings.toml"]
+WIDE = ["pictures", "--questions=questions.toml", "--wide", "--scores", "--config=settings.toml"]
+TO_BUCKET = ["with-pictures.jsonl", "--output=s3://bucket/out.jsonl", "--config=settings.toml", "--in-process"]
 
 
 def write_inputs(folder):
@@ -98,6 +100,10 @@ def write_inputs(folder):
     write_batch(folder / "batch.jsonl", [*kinds_of_request, brief(whole, "Why?"), brief(small, "Why?")])
     write_batch(folder / "with-video.jsonl", [brief(whole, small, "What?"), brief(video("clip.mkv"), "What?")])
     write_batch(folder / "finished.jsonl", [brief(small, "What?"), brief("Hi", max_tokens=-1)])
+    write_batch(folder / "with-pictures.jsonl", [brief(small, "What?"), brief(small, "Who?")])
+    # Neither has a limit. The first ends by itself, and the second would go on.
+    endless = {"messages": messages(small, "Tell all."), "max_tokens": None, "temperature": 1, "seed": 1}
+    write_batch(folder / "open-ended.jsonl", [endless | {"logit_bias": {257: bias}} for bias in (5, -100)])
     # The long answer leaves time to catch the server between two rows.
     lines = [brief(small, "Who?"), brief("Hi"), brief(small, "Tell all.", max_tokens=200)]
     write_batch(folder / "unfinished.jsonl", lines)

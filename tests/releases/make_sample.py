@@ -11,10 +11,22 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
-from tests.releases.inputs import AGREEING, CONVERTING, MODELS, OTHER_MODELS, model_digest, write_inputs
+from tests.releases.inputs import (
+    AGREEING,
+    CONVERTING,
+    MODELS,
+    OTHER_MODELS,
+    TO_BUCKET,
+    WIDE,
+    model_digest,
+    write_inputs,
+)
 from tests.releases.redis_dump import dump_redis
+from tests.support.mock_s3 import MockS3
 from tests.support.processes import RedisServer, free_port, wait_for
+from tests.support.s3 import has_only_loopback
 
 HERE = Path(__file__).parent
 _POOL = ["--config", "settings.toml", "--workers", "1"]
@@ -30,11 +42,12 @@ class Release:
         self._environment |= {"HF_HUB_CACHE": str(self.hub), "HF_HUB_OFFLINE": "1"}
         self._environment |= {"XDG_CACHE_HOME": str(scratch / "user-cache")}
 
-    def start(self, *arguments, program=None):
-        return psutil.Popen([program or self.command, *map(str, arguments)], cwd=self.folder, env=self._environment)
+    def start(self, *arguments, program=None, **environment):
+        command = [program or self.command, *map(str, arguments)]
+        return psutil.Popen(command, cwd=self.folder, env=self._environment | environment)
 
-    def call(self, *arguments, status=0, program=None):
-        assert self.start(*arguments, program=program).wait(600) == status, arguments
+    def call(self, *arguments, status=0, **options):
+        assert self.start(*arguments, **options).wait(600) == status, arguments
 
 
 def store_models(release):
@@ -58,24 +71,32 @@ def store_output_and_caches(release):
     (release.folder / "half.jsonl").write_bytes(b"".join(reversed(rows)) + torn[: len(torn) // 2])
     flags = ["--model", "sample/tiny", "--config", "settings.toml", "--cache-dir", "cache"]
     release.call("cache", "export", "pictures/a.png", "-o", "export.safetensors", *flags)
-    if "shard" in (release.folder / "surface.json").read_text():
-        release.call("cache", "export", "pictures/a.png", "-o", "shards", *flags)
+    release.call("cache", "export", "pictures/a.png", "-o", "shards", *flags)
+    release.call("cache", "warm", "pictures/a.png", *flags[:-1], "int8-cache", "--precision", "int8")
+    release.call("run", "open-ended.jsonl", "-o", "open-ended-rows.jsonl", *flags[:-2], "--in-process")
 
 
 def store_table(release):
     flags = ["--questions", "questions.toml", "--limit", 3, "--model", "sample/tiny", *_POOL]
     release.call("ask", "pictures", "-o", "table.csv", *flags)
+    for name in ("wide.csv", "wide.parquet"):
+        release.call("ask", *WIDE, "-o", name, "--model", "sample/tiny")
+
+
+def store_bucket_journal(release):
+    """Of a run that never uploaded its output, since the store goes away with this function."""
+    with pytest.MonkeyPatch.context() as patch, MockS3(patch) as store:
+        state = str(release.folder / "user-state")
+        release.call("run", *TO_BUCKET, "--model", "sample/tiny", XDG_STATE_HOME=state, **store.environment)
 
 
 def store_agreement(release):
-    if "--agree" in (release.folder / "surface.json").read_text():
-        (release.folder / "rows.csv").write_text("n,photo\n" + "".join(f"{n},pictures/a.png\n" for n in range(32)))
-        release.call("ask", *AGREEING, "--model", "sample/tiny")
+    (release.folder / "rows.csv").write_text("n,photo\n" + "".join(f"{n},pictures/a.png\n" for n in range(32)))
+    release.call("ask", *AGREEING, "--model", "sample/tiny")
 
 
 def store_conversion(release):
-    if "convert" in (release.folder / "surface.json").read_text():
-        release.call("convert", *CONVERTING, "--model", "sample/tiny", status=1)  # The tiny model writes no DocTags.
+    release.call("convert", *CONVERTING, "--model", "sample/tiny", status=1)  # The tiny model writes no DocTags.
 
 
 def store_server_state(release):
@@ -125,6 +146,8 @@ def main():
     args = parser.parse_args()
     if (HERE / args.name).exists():
         parser.error(f"{HERE / args.name} exists, and a sample is never made again")
+    if not has_only_loopback():
+        parser.error("it names a bucket, so run it in a network namespace that has only loopback")
     with tempfile.TemporaryDirectory() as scratch:
         release = Release(args.command.absolute(), Path(scratch))
         write_inputs(release.folder)
@@ -133,6 +156,7 @@ def main():
         store_output_and_caches(release)
         store_server_state(release)
         store_table(release)
+        store_bucket_journal(release)
         store_agreement(release)
         store_conversion(release)
         store_other_families(release)
