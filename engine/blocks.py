@@ -26,9 +26,9 @@ class BlockPool:
         """The blocks of a chain, as far as it is here."""
         return [self._block_of[key] for key in takewhile(self._block_of.__contains__, keys)]
 
-    def take(self, shared: list[int], total: int, keys: Sequence[Key] = ()) -> list[int] | None:
-        """`shared`, then new blocks up to `total`; or None if there is no room. `keys` are the whole chain's."""
-        if total - len(shared) > self.available - sum(block in self._unused for block in shared):
+    def take(self, shared: list[int], total: int, keys: Sequence[Key] = (), spare: int = 0) -> list[int] | None:
+        """`shared`, then new blocks up to `total`; or None unless `spare` remain. `keys` are the whole chain's."""
+        if total - len(shared) + spare > self.available - sum(block in self._unused for block in shared):
             return None
         for block in shared:
             self._unused.pop(block, None)

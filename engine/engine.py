@@ -5,7 +5,6 @@ import threading
 import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,7 @@ from .items import PromptTiles, ReadMedia
 from .kv_cache import KvCache
 from .language_model import LanguageModel
 from .prices import Price
-from .request import Request
+from .request import Prefill, Request
 from .samplers import TokenSampler, sampler_for
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
@@ -81,6 +80,7 @@ class Engine:
         encoded |= self._gather(may_encode=not encoded)
         encoded |= self._encodes.step(urgent=False, may_encode=not encoded and not self._has_urgent_work())
         encoded = encoded or self._help()
+        self._grow()
         if plan := self._plan():
             try:
                 outputs = self._run(plan)
@@ -102,13 +102,10 @@ class Engine:
             return
         rotary = self._model.family.decoder.config.rope_scaling
         request = Request(task, read_media, sampler_for(task, self._model, self._grammars), rotary)
-        if request.kv_tokens > (capacity := self.kv.capacity_tokens):
-            message = f"it needs KV for {request.kv_tokens} tokens, but kv_cache_bytes leaves room for {capacity}"
-            self._events.append(Finished(task.id, RequestError(message, code="context_length_exceeded")))
-        elif task.urgent:
-            self._waiting.insert(sum(other.task.urgent for other in self._waiting), request)
+        if fault := self._too_long(request):
+            self._events.append(Finished(task.id, fault))
         else:
-            self._waiting.append(request)
+            self._enqueue(request, in_front=False)
 
     def help_with(self, task: Task, read_media: ReadMedia, first_token: int) -> None:
         """In spare time, encodes tiles of a task that runs elsewhere."""
@@ -140,12 +137,40 @@ class Engine:
         """Its part of a worker's entry in the stats."""
         return {"pid": os.getpid(), "attention": self.language_model.attention}
 
+    def _enqueue(self, request: Request, in_front: bool) -> None:
+        """In front of those that are as urgent, or behind them."""
+        urgent = sum(other.task.urgent for other in self._waiting) if in_front or request.task.urgent else 0
+        first, last = (0, urgent) if request.task.urgent else (urgent, len(self._waiting))
+        self._waiting.insert(first if in_front else last, request)
+
     def _admit(self) -> None:
-        while self._waiting and self._has_room_for(self._waiting[0]) and self.kv.admit(self._waiting[0]):
+        while self._waiting and (self._waiting[0].task.urgent or len(self._running) < self._settings.max_running):
+            # A spare block for each running request, so that a newcomer is not preempted at once.
+            if not self.kv.admit(self._waiting[0], spare_blocks=len(self._running)):
+                return
             self._running.append(self._waiting.popleft())
 
-    def _has_room_for(self, request: Request) -> bool:
-        return request.task.urgent or len(self._running) < self._settings.max_running
+    def _too_long(self, request: Request) -> RequestError | None:
+        tokens, capacity = max(sequence.length for sequence in request.sequences), self.kv.capacity_tokens
+        if tokens <= capacity:
+            return None
+        message = f"it needs KV for at least {tokens} tokens, but kv_cache_bytes leaves room for {capacity}"
+        return RequestError(message, code="context_length_exceeded")
+
+    def _grow(self) -> None:
+        """Gives sequences the blocks for their new tokens, at the cost of the last in line if none are free.
+
+        The first sequence of the first request can take all blocks, so it always gets on.
+        """
+        for request in self._by_urgency():
+            for sequence in request.sequences.copy():
+                while sequence.blocks and not self.kv.grow(sequence):
+                    if (last := self._by_urgency()[-1]) is not request:
+                        self._preempt(last)
+                    elif request.sequences[-1] is not sequence:
+                        self.kv.unseat(request, request.sequences[-1])
+                    else:
+                        return  # It is the last in line, and waits.
 
     def _by_urgency(self) -> list[Request]:
         return sorted(self._running, key=lambda request: not request.task.urgent)
@@ -201,7 +226,10 @@ class Engine:
         if self._has_urgent_work():
             ready = [request for request in ready if request.task.urgent or request.prefilled]
         pairs = [(request, sequence) for request in ready for sequence in request.sequences]
-        demands = [Demand(s.computed, len(s.token_ids), s.blocks, self.kv.awaited(request)) for request, s in pairs]
+        demands = [
+            Demand(s.computed, min(s.length, len(s.blocks) * self.kv.block_size), s.blocks, self.kv.awaited(request))
+            for request, s in pairs
+        ]
         chunks = plan_step(demands, self._settings.chunk_tokens, self.kv.block_size)
         return [Work(*pairs[chunk.demand], chunk.start, chunk.end) for chunk in chunks]
 
@@ -212,7 +240,7 @@ class Engine:
         ends = np.cumsum([work.end - work.start for work in plan])
         rows = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.output_rows, end)]
         embeddings = np.concatenate([self._embed(work) for work in plan])
-        positions = np.concatenate([work.request.positions[work.start : work.end] for work in plan])
+        positions = np.concatenate([work.request.positions(work.start, work.end) for work in plan])
         began_s = time.perf_counter()
         hidden = self.language_model.forward(embeddings, positions, windows, rows)
         if any(work.end - work.start >= self.kv.block_size for work in plan):  # Less is mostly the step's overhead.
@@ -226,7 +254,7 @@ class Engine:
         ]
 
     def _embed(self, work: Work) -> Floats:
-        embeddings = self.language_model.embed(work.sequence.token_ids[work.start : work.end])
+        embeddings = self.language_model.embed(work.sequence.token_ids(work.start, work.end))
         for slot in work.request.tiles.between(work.start, work.end):
             assert slot.embedding is not None
             start, end = max(slot.start, work.start), min(slot.end, work.end)
@@ -236,17 +264,19 @@ class Engine:
     def _record(self, plan: list[Work], outputs: list[Floats]) -> None:
         faults: dict[Request, RequestError] = {}
         for (request, sequence, start, end), rows in zip(plan, outputs, strict=True):
-            sequence.computed = end
+            sequence.computed, sequence.first_output = end, max(sequence.first_output, end)
             if start < request.prompt_length:
                 self._record_prefill(request, start, end)
             try:
                 if len(rows) and request not in faults:
-                    request.sampler.consume(sequence, rows, partial(self.kv.fork, request))
+                    request.parked += request.sampler.consume(sequence, rows)
             except Exception as error:  # A grammar can prove too complex halfway, which harms no other request.
                 faults[request] = as_request_error(error)
         for request in dict.fromkeys(work.request for work in plan):
-            if request in faults or request.done:
-                self._finish(request, faults.get(request) or request.outcome(self._name))
+            if request.prefilled:
+                self.kv.seat(request)
+            if (fault := faults.get(request) or self._too_long(request)) or request.done:
+                self._finish(request, fault or request.outcome(self._name))
             elif request.task.streams and request.prefilled and isinstance(request.sampler, TokenSampler):
                 self._events.append(Wrote(request.task.id, request.sampler.settled_texts()))
 
@@ -254,20 +284,29 @@ class Engine:
         self.kv.record(request, start, end)
         request.chunks += 1
         request.tokens["computed"] += end - start
-        if request.prefilled:
+        if request.prefilled and request.first_prefill:
+            request.tiles.release()
+        elif request.prefilled:
             length, computed = request.prompt_length, request.tokens["computed"]
-            request.counts = self.tiles.release(request.tiles) + self._prefill_price.counts(length, length - computed)
-            request.counts["prompt_tokens.text_before_picture"] = self.kv.unshared_by_text(request)
+            counts = self.tiles.release(request.tiles) + self._prefill_price.counts(length, length - computed)
+            counts["prompt_tokens.text_before_picture"] = self.kv.unshared_by_text(request)
+            request.first_prefill = Prefill(request.chunks, request.tiles.sources, request.tokens, counts)
             self._events.append(Prefilled(request.task.id, request.tiles.encoded, computed))
 
     def _finish(self, request: Request, result: Outcome | RequestError) -> None:
-        (self._running if request in self._running else self._waiting).remove(request)
         self._events.append(Finished(request.task.id, result))
-        if abandoned := self.kv.release(request):
-            stranded = []  # they waited for those blocks, or for the blocks of one that did
-            for other in self._running:
-                if other.borrowed & abandoned:
-                    abandoned |= self.kv.release(other)
-                    stranded.append(other)
-            self._running = [other for other in self._running if other not in stranded]
-            self._waiting.extendleft(reversed(stranded))
+        if request in self._running:
+            self._preempt(request)
+        self._waiting.remove(request)
+
+    def _preempt(self, request: Request) -> None:
+        """Takes its blocks and sends it back to wait, with all that waited for blocks which it was to fill."""
+        stopped, abandoned = [request], self.kv.release(request)
+        for other in self._running if abandoned else ():
+            if other is not request and other.borrowed & abandoned:
+                abandoned |= self.kv.release(other)
+                stopped.append(other)
+        for other in reversed(stopped):
+            self._running.remove(other)
+            other.start_over()
+            self._enqueue(other, in_front=True)

@@ -15,6 +15,8 @@ from .leads import Leads
 from .request import Request
 from .sequence import Sequence
 
+_MAX_SEATED = 32  # sequences of one request that run side by side
+
 
 class KvCache:
     def __init__(
@@ -41,8 +43,8 @@ class KvCache:
     def blocks_for(self, tokens: int) -> int:
         return math.ceil(tokens / self.block_size)
 
-    def admit(self, request: Request) -> bool:
-        """A request gets all the blocks that it can need at once, or waits: none runs out halfway."""
+    def admit(self, request: Request, spare_blocks: int) -> bool:
+        """Gives it blocks for the tokens that it has so far, if `spare_blocks` are then left for others to grow."""
         if self._reuse and not request.block_keys:
             prompt = request.task.prompt
             items = [(span.digest, span.tile_starts[0], span.end) for span in prompt.spans]
@@ -50,11 +52,11 @@ class KvCache:
         # The last token is always computed, since its output is not kept.
         reusable = request.block_keys[: (request.prompt_length - 1) // self.block_size]
         shared = self.blocks.find(reusable)
-        blocks = self._take(shared, self.blocks_for(request.kv_tokens), request.block_keys)
+        blocks = self._take(shared, self.blocks_for(request.trunk.length), request.block_keys, spare_blocks)
         if blocks is None:
             return False
         request.trunk.blocks, request.borrowed = blocks, frozenset(shared)
-        request.tokens.clear()
+        request.tokens = Counter()
         request.trunk.computed = request.tokens["local_hits"] = len(shared) * self.block_size
         if self._store and len(shared) < len(reusable):
             request.restoring = self._store.fetch(reusable[len(shared) :])
@@ -90,13 +92,35 @@ class KvCache:
         first_computed = request.prompt_length - request.tokens["computed"]
         return self._leads.unshared_tokens(request.tiles, first_computed) if self._reuse else 0
 
-    def fork(self, request: Request, sequence: Sequence) -> Sequence | None:
-        full = sequence.computed // self.block_size
-        if self._tensor is None or not (blocks := self._take(sequence.blocks[:full], len(sequence.blocks), [])):
-            return None
-        self._tensor[:, blocks[full]] = self._tensor[:, sequence.blocks[full]]  # the block that the prompt ends in
-        request.sequences.append(replace(sequence, token_ids=sequence.token_ids.copy(), blocks=blocks))
-        return request.sequences[-1]
+    def grow(self, sequence: Sequence) -> bool:
+        """Gives it blocks for all its tokens. Returns False, and gives none, if there are too few."""
+        if (needed := self.blocks_for(sequence.length) - len(sequence.blocks)) > 0:
+            if not (blocks := self._take([], needed, [])):
+                return False
+            sequence.blocks += blocks
+        return True
+
+    def seat(self, request: Request) -> None:
+        """Lets parked sequences go on from the prompt's KV: in place of one that has ended, or else beside it."""
+        while request.parked:
+            if ended := next((sequence for sequence in request.sequences if sequence.caught_up), None):
+                request.sequences.remove(ended)
+                blocks, ended.blocks = ended.blocks, []
+            elif len(request.sequences) >= _MAX_SEATED or not (blocks := self._fork(request)):
+                break
+            request.sequences.append(sequence := request.parked.popleft())
+            sequence.blocks, sequence.computed = blocks, request.prompt_length
+        for sequence in request.sequences.copy():
+            if sequence.caught_up and len(request.sequences) > 1:
+                self.unseat(request, sequence)
+
+    def unseat(self, request: Request, sequence: Sequence) -> None:
+        """Takes the blocks of one of a request's several sequences. If it has more to do, it is parked."""
+        request.sequences.remove(sequence)
+        self.blocks.release(sequence.blocks)
+        sequence.blocks = []
+        if not sequence.caught_up:
+            request.parked.appendleft(sequence)
 
     def release(self, request: Request) -> frozenset[int]:
         """Returns the blocks that it was to fill and has not."""
@@ -111,9 +135,19 @@ class KvCache:
         if self._store:
             self._store.flush()
 
-    def _take(self, shared: list[int], total: int, keys: list[Key]) -> list[int] | None:
+    def _fork(self, request: Request) -> list[int]:
+        """The prompt's full blocks, and a copy of the one that it ends in. Empty where that cannot be had."""
+        blocks, (full, rest) = request.trunk.blocks, divmod(request.prompt_length, self.block_size)
+        total = self.blocks_for(request.parked[0].length)
+        if self._tensor is None or not (forked := self._take(blocks[:full], total, [], len(request.sequences))):
+            return []
+        if rest:
+            self._tensor[:, forked[full]] = self._tensor[:, blocks[full]]
+        return forked
+
+    def _take(self, shared: list[int], total: int, keys: list[Key], spare: int = 0) -> list[int] | None:
         """The only way to a block that may be written to, since what it holds may still be on its way to Redis."""
-        blocks = self.blocks.take(shared, total, keys)
+        blocks = self.blocks.take(shared, total, keys, spare)
         if blocks and self._store:
             self._store.vacate(blocks[len(shared) :])
         return blocks

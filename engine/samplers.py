@@ -1,11 +1,9 @@
 """What each goal makes of the model's outputs.
 
-A sampler that wants more gives its sequence more tokens. A request is done once all its sequences have caught up.
-A lane is one of those sequences: it shares the prompt's KV with the others, and can rewind to the prompt's end.
+A sampler that wants more gives its sequence more tokens, or branches off others from the prompt's end. A request is
+done once all its sequences have caught up.
 """
 
-from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Protocol
 
@@ -19,10 +17,6 @@ from .logits import log_softmax
 from .sequence import Sequence
 from .tasks import Embedded, Generate, Generated, Output, Score, Scored, Task
 
-Fork = Callable[[Sequence], Sequence | None]  # a copy that shares the KV so far, if there is room for one
-
-_MAX_LANES = 32  # choices of one request that are scored side by side
-
 
 class Sampler(Protocol):
     needs_logits: bool
@@ -30,8 +24,8 @@ class Sampler(Protocol):
     @property
     def is_ready(self) -> bool: ...
 
-    def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
-        """`rows` are the logits, or else hidden states, of the positions just before `sequence.computed`."""
+    def consume(self, sequence: Sequence, rows: Floats) -> list[Sequence]:
+        """Returns new branches. `rows` are the logits, or else hidden states, just before `sequence.computed`."""
 
     def output(self) -> Output: ...
 
@@ -43,96 +37,74 @@ def sampler_for(task: Task, model: Model, grammars: Grammars) -> Sampler:
 
 
 class TokenSampler:
-    """The prompt's last row begins all `n` answers, and each goes on in a lane. Without room, they take turns."""
+    """The prompt's last row begins all `n` answers, and each goes on in a sequence of its own."""
 
     needs_logits = True
 
     def __init__(self, goal: Generate, model: Model, grammar: Future[Matcher] | None) -> None:
         self._goal, self._model, self._grammar = goal, model, grammar
-        self._completions: list[GrowingCompletion] = []
-        self._without_lane: deque[GrowingCompletion] = deque()
-        self._completion_of: dict[Sequence, GrowingCompletion] = {}
-        self._prompt_length = 0
+        self._completions: dict[Sequence, GrowingCompletion] = {}
 
     @property
     def is_ready(self) -> bool:
         return not self._grammar or self._grammar.done()
 
-    def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
-        if completion := self._completion_of.get(sequence):
-            completion.read(rows)
-        else:
-            self._begin(sequence, rows)
-            while len(self._without_lane) > 1 and (lane := fork(sequence)):
-                self._take_next(lane)
-        if completion and not completion.done:
-            self._feed(sequence)
-        elif self._without_lane:
-            self._take_next(sequence)
+    def consume(self, sequence: Sequence, rows: Floats) -> list[Sequence]:
+        branches = [] if self._completions else self._begin(sequence)
+        for each in branches or [sequence]:
+            (completion := self._completions[each]).read(rows)
+            if not completion.done:
+                each.continuation = completion.to_feed.copy()
+                if not self._goal.logprobs:
+                    each.first_output = each.length - 1
+        return [branch for branch in branches if branch.continuation]
 
     def output(self) -> Generated:
-        return Generated(tuple(completion.result() for completion in self._completions))
+        return Generated(tuple(completion.result() for completion in self._completions.values()))
 
     def settled_texts(self) -> tuple[str, ...]:
-        return tuple(completion.settled_text() for completion in self._completions)
+        return tuple(completion.settled_text() for completion in self._completions.values())
 
-    def _begin(self, trunk: Sequence, rows: Floats) -> None:
-        self._prompt_length, prompt = trunk.computed, set(trunk.token_ids)
+    def _begin(self, trunk: Sequence) -> list[Sequence]:
+        prompt = set(trunk.prompt)
         for index in range(self._goal.n):
             matcher = self._grammar.result().copy() if self._grammar else None
-            self._completions.append(GrowingCompletion(self._goal, index, self._model, prompt, matcher))
-            self._completions[-1].read(rows)
-        self._without_lane += (completion for completion in self._completions if not completion.done)
-
-    def _take_next(self, lane: Sequence) -> None:
-        self._completion_of[lane], lane.computed = self._without_lane.popleft(), self._prompt_length
-        self._feed(lane)
-
-    def _feed(self, lane: Sequence) -> None:
-        lane.token_ids[self._prompt_length :] = self._completion_of[lane].to_feed
-        lane.first_output = self._prompt_length if self._goal.logprobs else len(lane.token_ids) - 1
+            self._completions[trunk.branch([], 0)] = GrowingCompletion(self._goal, index, self._model, prompt, matcher)
+        return list(self._completions)
 
 
 class ChoiceScorer:
-    """The prompt's last row scores every first token. Then lanes rewind to the prompt's end for choice after choice."""
+    """The prompt's last row scores every first token, and a branch for each longer choice scores the rest."""
 
     needs_logits = is_ready = True
 
     def __init__(self, goal: Score) -> None:
         self._choices = goal.choices
         self._totals = np.zeros(len(goal.choices))
-        self._unscored = deque(index for index, tokens in enumerate(goal.choices) if len(tokens) > 1)
         self._choice_of: dict[Sequence, int] = {}
-        self._prompt_length = 0
 
-    def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
+    def consume(self, sequence: Sequence, rows: Floats) -> list[Sequence]:
         logprobs = log_softmax(rows)
-        if sequence in self._choice_of:
-            index = self._choice_of[sequence]
-            end = sequence.computed - self._prompt_length + 1
+        if (index := self._choice_of.get(sequence)) is not None:
+            end = sequence.computed - len(sequence.prompt) + 1
             self._totals[index] += logprobs[np.arange(len(rows)), self._choices[index][end - len(rows) : end]].sum()
-        else:
-            self._prompt_length = sequence.computed
-            self._totals += logprobs[-1, [tokens[0] for tokens in self._choices]]
-            while len(self._unscored) > 1 and len(self._choice_of) < _MAX_LANES and (lane := fork(sequence)):
-                self._take_next(lane)
-        if sequence.caught_up and self._unscored:
-            self._take_next(sequence)
+            return []
+        self._totals += logprobs[-1, [tokens[0] for tokens in self._choices]]
+        for index, (*fed, _) in enumerate(self._choices):
+            if fed:
+                self._choice_of[sequence.branch(fed, len(fed))] = index
+        return list(self._choice_of)
 
     def output(self) -> Scored:
         return Scored(tuple(map(float, self._totals)))
-
-    def _take_next(self, lane: Sequence) -> None:
-        index = self._choice_of[lane] = self._unscored.popleft()
-        lane.token_ids[self._prompt_length :] = self._choices[index][:-1]
-        lane.computed = lane.first_output = self._prompt_length
 
 
 class Pooler:
     needs_logits, is_ready = False, True
 
-    def consume(self, sequence: Sequence, rows: Floats, fork: Fork) -> None:
+    def consume(self, sequence: Sequence, rows: Floats) -> list[Sequence]:
         self._vector = rows[-1] / np.linalg.norm(rows[-1])
+        return []
 
     def output(self) -> Embedded:
         return Embedded(self._vector)

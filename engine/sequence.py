@@ -5,11 +5,26 @@ from dataclasses import dataclass, field
 
 @dataclass(eq=False)
 class Sequence:
-    token_ids: list[int]
-    first_output: int  # the first position whose output anybody needs
+    """A prompt and one way to go on from it. All sequences of a request share the prompt's list and its KV."""
+
+    prompt: list[int]
+    continuation: list[int]
+    first_output: int  # the first position whose output is needed and has not been read yet
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # the one counter of progress: tokens whose KV exists
 
     @property
+    def length(self) -> int:
+        return len(self.prompt) + len(self.continuation)
+
+    @property
     def caught_up(self) -> bool:
-        return self.computed == len(self.token_ids)
+        return self.computed == self.length
+
+    def branch(self, continuation: list[int], outputs: int) -> "Sequence":
+        """Another sequence on the same prompt, which needs the outputs of its last `outputs` tokens."""
+        return Sequence(self.prompt, continuation, len(self.prompt) + len(continuation) - outputs)
+
+    def token_ids(self, start: int, end: int) -> list[int]:
+        offset = len(self.prompt)
+        return self.prompt[start:end] + self.continuation[max(0, start - offset) : max(0, end - offset)]
