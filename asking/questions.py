@@ -2,7 +2,6 @@
 
 import csv
 import json
-import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -22,6 +21,7 @@ from pydantic import (
 
 from ..configs.errors import SetupError, describe
 from ..configs.settings import Detail
+from ..configs.toml_files import read_toml
 from ..media.reader import media_name
 from ..models.layout import Kind
 from ..pipeline.formats import MAX_CHOICES
@@ -35,6 +35,7 @@ class Question(BaseModel):
 
     text: Text
     choices: Annotated[tuple[Text, ...], Field(min_length=2, max_length=MAX_CHOICES)] | None = None
+    other: Text | None = None  # the choice that stands for all that the rest do not cover, whatever its name
     max_tokens: PositiveInt | None = None
     name: Text | None = None  # of its column in a wide table
     json_schema: dict[str, JsonValue] | None = Field(default=None, alias="schema")  # pydantic has taken `schema`
@@ -59,12 +60,14 @@ class Question(BaseModel):
     def _refuse_two_forms(self) -> Self:
         if self.choices and self.json_schema is not None:
             raise ValueError("give either choices or a schema")
+        if self.other not in (None, *(self.choices or ())):
+            raise ValueError(f"other is {self.other!r}, which is not one of the choices")
         return self
 
     @property
     def identity(self) -> list[object]:
         """All that decides the answer, for a custom id. Users' saved rows hold these, so they must stay as they are."""
-        plain: list[object] = [self.text, self.choices, self.max_tokens]
+        plain: list[object] = [self.text, self.choices, self.max_tokens, *filter(None, [self.other])]
         if self.system is None and self.json_schema is None:
             return plain
         return [*plain, self.system, json.dumps(self.json_schema)]  # as text, since the order of its fields matters
@@ -78,7 +81,7 @@ class Question(BaseModel):
 
     def _goal(self) -> Json:
         if self.choices:
-            return {"structured_outputs": {"choice": list(self.choices)}}
+            return {"structured_outputs": {"classify": {"choices": list(self.choices), "other": self.other}}}
         if self.json_schema is None:
             return {"max_tokens": self.max_tokens}
         form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": self.json_schema}}
@@ -104,7 +107,7 @@ class Answer:
     file: str
     question: str
     answer: str | None = None
-    probability: float | None = None  # among the choices, if there are any
+    probability: float | None = None  # that the model means this choice, if there are choices
     error: str | None = None
 
     @classmethod
@@ -141,7 +144,7 @@ class Answer:
 
     @property
     def cut(self) -> bool:
-        """Whether the answer ended at its token limit."""
+        """Whether the answer ended at its token limit, or in a loop."""
         return self._read().cut
 
     @property
@@ -184,14 +187,12 @@ def questions_in(tables: Sequence[Mapping[str, Any]], system: str | None = None)
 
 def read_questions(path: Path) -> list[Question]:
     try:
-        file = _QuestionFile.model_validate(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        file = _QuestionFile.model_validate(read_toml(path))
     except ValidationError as error:
         form = (
             "Each [[question]], counted from 0, has a text, and may have a name, max_tokens, and choices or a schema."
         )
         raise SetupError(f"{path}: {describe(error)}. {form}") from None
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path} as TOML in UTF-8: {error}") from None
     return [question.model_copy(update={"system": question.system or file.system}) for question in file.question]
 
 

@@ -39,7 +39,7 @@ class Records:
         parquet: bool = False,
         details: bool = False,
     ) -> None:
-        """Parquet has room for more: the bytes of media, and a mark on each answer that was cut."""
+        """Parquet has room for the bytes of media too."""
         self.wide, self.scores, self.questions = wide, scores, questions
         self._details = [_DETAIL] * details
         left_out = {manifest.media_column for manifest in sources.manifests if manifest.holds_bytes and not parquet}
@@ -55,7 +55,7 @@ class Records:
             self._error = self._add_fixed("error", TEXT)
         else:
             choices = dict.fromkeys(choice for question in questions for choice in question.choices or ())
-            own = [_QUESTION, _ANSWER, _PROBABILITY, _ERROR, *[_CUT] * parquet, *map(_score, choices if scores else ())]
+            own = [_QUESTION, _ANSWER, _PROBABILITY, _ERROR, _CUT, *map(_score, choices if scores else ())]
             own += self._details
             self._by_answer = [column._replace(name=self._add_fixed(column.name, column.kind)) for column in own]
 

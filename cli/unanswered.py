@@ -14,7 +14,8 @@ from ..cache.keys import canonical, digest
 from ..media.addresses import page_url
 from ..media.corrections import correction_of, corrections_by_name
 from ..media.reader import MediaReader, is_local, media_name
-from ..pipeline.batch import Batch, IndexedLine
+from ..pipeline.batch import Batch
+from ..pipeline.released_answers import was_cut_early, with_literal_choices
 from ..pipeline.responses import Json
 from ..pipeline.runner import Progress, Result
 from ..pipeline.unverified import unverified_notice
@@ -61,13 +62,16 @@ class Unanswered:
             url, marks = None, _marks_of_correction(upload)
             content = page_url(upload.file_id, upload.page) if upload.page else upload.file_id
             for asked, line in zip(self.survey.about(item), lines, strict=False):
-                fingerprint = self._fingerprint(asked.question.body(content, item.kind, detail) | marks)
-                named = asked.question.body(item.name, item.kind, detail)
-                by_name = self._fingerprint(named, *corrections_by_name(item.name))
-                if upload.fault and self._was_answered_as(line, by_name):
+                sent = asked.question.body(content, item.kind, detail) | marks
+                named, corrections = asked.question.body(item.name, item.kind, detail), corrections_by_name(item.name)
+                fingerprint, by_name = self._fingerprint(sent), self._fingerprint(named, *corrections)
+                row = self.batch.earlier_row(line) if line.answered_as else None
+                if row and upload.fault and self._stands(row, "line_fingerprint", named, *corrections):
                     self.kept, self.unverified = self.kept + 1, self.unverified + 1
                     self._first_fault = self._first_fault or upload.fault
-                elif fingerprint == line.answered_as:
+                elif (
+                    row and self._stands(row, "fingerprint", sent) and not was_cut_early(sent, row["response"]["body"])
+                ):
                     self.kept += 1
                 else:
                     url = url or upload.send(self.remote)
@@ -96,8 +100,9 @@ class Unanswered:
     def _fingerprint(self, body: Json, *corrections: str) -> str:
         return digest("chat on a server", self.model["fingerprint"], canonical(body), *corrections)
 
-    def _was_answered_as(self, line: IndexedLine, line_fingerprint: str) -> bool:
-        return bool(line.answered_as) and self.batch.earlier_row(line).get("line_fingerprint") == line_fingerprint
+    def _stands(self, row: Json, field: str, body: Json, *corrections: str) -> bool:
+        forms = filter(None, [body, with_literal_choices(body, row["response"]["body"])])
+        return any(row.get(field) == self._fingerprint(form, *corrections) for form in forms)
 
 
 def _read(reader: MediaReader, item: Item) -> Upload:

@@ -1,5 +1,7 @@
 """One generated answer, as it grows."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from ..models.registry import Model
@@ -7,7 +9,11 @@ from .attention import Floats
 from .grammars import Matcher
 from .logits import log_softmax, penalised, pick
 from .repetition import RepetitionDetector
-from .tasks import Completion, FinishReason, Generate, Sampled
+from .tasks import Completion, FinishReason, Generate, Repetition, Sampled
+
+# An answer without a limit is stopped only after it has repeated itself for so long that it will hardly get out.
+_OPEN_ENDED_LOOPS = Repetition(max_pattern_size=512, min_pattern_size=1, min_count=4)
+_OPEN_ENDED_LOOP_TOKENS = 256
 
 
 class GrowingCompletion:
@@ -22,7 +28,12 @@ class GrowingCompletion:
         self._tokens: list[int] = []
         self._scored: list[Sampled] = []
         self._characters_before_stops = 0  # those of the first `min_tokens`
-        self._detector = RepetitionDetector(goal.repetition) if goal.repetition else None
+        loops = (
+            replace(_OPEN_ENDED_LOOPS, doctags=model.writes_doctags)
+            if goal.open_ended and not goal.ignore_eos
+            else None
+        )
+        self._detector = RepetitionDetector(rule) if (rule := goal.repetition or loops) else None
         self._first_repeated_token: int | None = None
         self._finish_reason: FinishReason | None = None if goal.max_tokens else "length"
 
@@ -86,14 +97,20 @@ class GrowingCompletion:
             has_ended = self._matcher.is_complete
         if self._goal.stop and len(self._tokens) <= self._goal.min_tokens:
             self._characters_before_stops = len(self._whole_text())
-        if self._detector:  # Never beside a grammar, so tokens come one at a time.
-            self._first_repeated_token = self._detector.add(self._tokenizer.token_bytes(token_ids[-1]))
+        for token_id in token_ids if self._detector else ():
+            self._note_loop(token_id)
         if has_ended or (self._goal.stop and self._text()[1]):
             self._finish_reason = "stop"
         elif self._first_repeated_token and len(self._tokens) >= self._goal.min_tokens:
             self._finish_reason = "repetition"
         elif len(self._tokens) == self._goal.max_tokens:
             self._finish_reason = "length"
+
+    def _note_loop(self, token_id: int) -> None:
+        assert self._detector
+        first = self._detector.add(self._tokenizer.token_bytes(token_id))
+        is_long = first and (self._goal.repetition or len(self._tokens) - first >= _OPEN_ENDED_LOOP_TOKENS)
+        self._first_repeated_token = first if is_long else None
 
     def _score(self, logits: Floats) -> None:
         """By the model's own logits, before any option or grammar."""

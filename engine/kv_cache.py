@@ -103,13 +103,14 @@ class KvCache:
     def seat(self, request: Request) -> None:
         """Lets parked sequences go on from the prompt's KV: in place of one that has ended, or else beside it."""
         while request.parked:
+            computed = request.prompt_length
             if ended := next((sequence for sequence in request.sequences if sequence.caught_up), None):
                 request.sequences.remove(ended)
-                blocks, ended.blocks = ended.blocks, []
+                blocks, ended.blocks, computed = ended.blocks, [], ended.shared_length(request.parked[0])
             elif len(request.sequences) >= _MAX_SEATED or not (blocks := self._fork(request)):
                 break
             request.sequences.append(sequence := request.parked.popleft())
-            sequence.blocks, sequence.computed = blocks, request.prompt_length
+            sequence.blocks, sequence.computed = blocks, min(computed, sequence.first_output)
         for sequence in request.sequences.copy():
             if sequence.caught_up and len(request.sequences) > 1:
                 self.unseat(request, sequence)

@@ -19,6 +19,12 @@ def log_softmax(logits: Floats) -> Floats:
     return shifted
 
 
+def softmax(logits: Floats) -> Floats:
+    probabilities: Floats = np.exp(logits - logits.max())
+    probabilities /= probabilities.sum()
+    return probabilities
+
+
 def penalised(logits: Floats, sampling: Sampling, prompt: Collection[int], answer: Sequence[int]) -> Floats:
     """A copy. The repetition penalty counts the prompt's tokens too, and the other two only the answer's."""
     scores = logits.copy()

@@ -11,11 +11,12 @@ import numpy as np
 
 from ..models.registry import Model
 from .attention import Floats
+from .classifier import Classifier
 from .completion import GrowingCompletion
 from .grammars import Grammars, Matcher
 from .logits import log_softmax
 from .sequence import Sequence
-from .tasks import Embedded, Generate, Generated, Output, Score, Scored, Task
+from .tasks import Classify, Embedded, Generate, Generated, Output, Score, Scored, Task
 
 
 class Sampler(Protocol):
@@ -33,6 +34,8 @@ class Sampler(Protocol):
 def sampler_for(task: Task, model: Model, grammars: Grammars) -> Sampler:
     if isinstance(goal := task.goal, Generate):
         return TokenSampler(goal, model, grammars.compile(goal.grammar.source) if goal.grammar else None)
+    if isinstance(goal, Classify):
+        return Classifier(goal, model)
     return ChoiceScorer(goal) if isinstance(goal, Score) else Pooler()
 
 

@@ -1,6 +1,7 @@
 """A run of tokens over KV blocks."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 
 @dataclass(eq=False)
@@ -24,6 +25,10 @@ class Sequence:
     def branch(self, continuation: list[int], outputs: int) -> "Sequence":
         """Another sequence on the same prompt, which needs the outputs of its last `outputs` tokens."""
         return Sequence(self.prompt, continuation, len(self.prompt) + len(continuation) - outputs)
+
+    def shared_length(self, other: "Sequence") -> int:
+        pairs = zip(self.continuation, other.continuation, strict=False)
+        return len(self.prompt) + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     def token_ids(self, start: int, end: int) -> list[int]:
         offset = len(self.prompt)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,8 @@ TileSource = Literal["prefix_hits", "local_hits", "redis_hits", "disk_hits", "en
 TokenSource = Literal["local_hits", "redis_hits", "computed"]
 MissKind = Literal["new", "lost", "other_settings", "cache_down", "unknown"]
 FinishReason = Literal["stop", "length", "repetition"]
+
+SENTENCE_TOKENS = 24  # the most that a classifier follows of a reply
 
 
 @dataclass(frozen=True)
@@ -94,11 +96,35 @@ class Generate:
     skip_special_tokens: bool = True
     logprobs: bool = False
     top_logprobs: int = 0
+    open_ended: bool = False  # The request set no limit, so `max_tokens` is the rest of the context.
 
 
 @dataclass(frozen=True)
 class Score:
     choices: tuple[tuple[int, ...], ...]  # token ids
+
+
+class Spelling(NamedTuple):
+    choice: int
+    tokens: tuple[int, ...]
+    begins_word: bool  # It has a space in front, so it can stand inside a sentence.
+
+
+class FollowUp(NamedTuple):
+    """The tokens that end a reply and ask whether a choice is meant, around its spelling."""
+
+    before: tuple[int, ...]
+    after: tuple[int, ...]
+    yes: int  # the token that tells this answer from the other
+    no: int
+
+
+@dataclass(frozen=True)
+class Classify:
+    choices: int
+    spellings: tuple[Spelling, ...]
+    other: int | None  # the choice that stands for all that the rest do not cover
+    follow_up: FollowUp
 
 
 @dataclass(frozen=True)
@@ -113,7 +139,7 @@ class Encode:
     returns_embedding: bool = True  # or else it makes sure that Redis and the disk hold every tile
 
 
-Goal = Generate | Score | Embed | Encode
+Goal = Generate | Score | Classify | Embed | Encode
 
 
 @dataclass(frozen=True)
@@ -129,6 +155,9 @@ class Task:
         """The most tokens that can follow the prompt."""
         if isinstance(self.goal, Score):
             return max(map(len, self.goal.choices))
+        if isinstance(self.goal, Classify):
+            longest = max(len(spelling.tokens) for spelling in self.goal.spellings)
+            return SENTENCE_TOKENS + len(self.goal.follow_up.before) + longest + len(self.goal.follow_up.after)
         return self.goal.max_tokens if isinstance(self.goal, Generate) else 0
 
 
@@ -159,6 +188,11 @@ class Scored:
 
 
 @dataclass(frozen=True)
+class Classified:
+    probabilities: tuple[float, ...]  # Without a choice for the rest, they lack what the model gave to none of them.
+
+
+@dataclass(frozen=True)
 class Embedded:
     vector: NDArray[np.float32]
 
@@ -168,7 +202,7 @@ class Encoded:
     embedding: NDArray[Any] | None  # [tokens, width], in the stored precision
 
 
-Output = Generated | Scored | Embedded | Encoded
+Output = Generated | Scored | Classified | Embedded | Encoded
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,10 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import ValidationError
 
 from ..configs.errors import SetupError, describe
@@ -52,6 +55,7 @@ class Model:
     weights: Weights
     family: Family
     end_tokens: frozenset[int]
+    sampling_defaults: dict[str, float]  # those that its publisher chose, by the names of a request's fields
     _tokenizer: Future[Tokenizer]
 
     @property
@@ -62,6 +66,16 @@ class Model:
     @property
     def context_tokens(self) -> int:
         return self.family.decoder.config.max_position_embeddings
+
+    @property
+    def writes_doctags(self) -> bool:
+        return "<doctag>" in self.tokenizer.special_ids
+
+    @cached_property
+    def word_ends(self) -> NDArray[np.float32]:
+        """[vocabulary]: 1 for a token that ends the word before it, and 0 for one that makes it longer."""
+        tokens = range(self.family.decoder.config.vocab_size)
+        return np.array([not self.tokenizer.continues_word(token) for token in tokens], np.float32)
 
 
 def load_same_model(wanted: ModelId) -> Model:
@@ -96,7 +110,8 @@ def load_model(name: str, weight_format: WeightFormat = "stored", revision: str 
     source = name if checkpoint.commit else str(checkpoint.folder)
     digests = family.vision_digest(), family.decoder.digest()
     model_id = ModelId(source, checkpoint.commit, weight_format, weights.loaded_bytes, *digests)
-    model = Model(model_id, checkpoint, weights, family, _end_tokens(checkpoint), _start_reading_tokenizer(checkpoint))
+    generation = _end_tokens(checkpoint), _sampling_defaults(checkpoint)
+    model = Model(model_id, checkpoint, weights, family, *generation, _start_reading_tokenizer(checkpoint))
     if checkpoint.commit and not (recent or revision):
         _ = model.tokenizer  # offline, the hub's client may hand over half a download, which must not be remembered
         checkpoint.remember_as_newest(name)
@@ -108,6 +123,12 @@ def _start_reading_tokenizer(checkpoint: Checkpoint) -> Future[Tokenizer]:
     tokenizer = thread.submit(Tokenizer, checkpoint)
     thread.shutdown(wait=False)
     return tokenizer
+
+
+def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
+    config = checkpoint.json("generation_config.json")
+    neutral = {"repetition_penalty": 1, "top_k": 0, "top_p": 1, "min_p": 0}
+    return {name: config[name] for name, value in neutral.items() if config.get(name) not in (None, value)}
 
 
 def _end_tokens(checkpoint: Checkpoint) -> frozenset[int]:

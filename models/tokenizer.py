@@ -39,6 +39,11 @@ class Tokenizer:
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._compiled.decode(token_ids, skip_special_tokens=skip_special_tokens)
 
+    def continues_word(self, token_id: int) -> bool:
+        """Whether it begins with a digit, or a letter of a script that puts spaces between words."""
+        first = self.token_bytes(token_id)[:1]
+        return first.isalnum() or b"\xc3" <= first <= b"\xda"  # UTF-8 begins so from Latin's accents to Arabic.
+
     def token_bytes(self, token_id: int) -> bytes:
         """May be only part of a character."""
         if token_id in self._added:

@@ -24,6 +24,7 @@ from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body
 from .encodings import Encoding, checked_response_bytes, encode_response, encodings_of
 from .goals import asked_for, goal_of
 from .prompts import PromptBuilder
+from .released_answers import with_literal_choices, with_released_limit
 from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
 from .templates import ChatTemplate
 
@@ -73,7 +74,8 @@ class Pipeline:
 
     def system_fingerprint(self) -> str:
         """Of all that decides an answer, the request aside. It lets a client tell whether a saved answer stands."""
-        return digest("system", _SYSTEM_FINGERPRINT_FORMAT, *self._system)
+        defaults = [canonical(self._model.sampling_defaults)] if self._model.sampling_defaults else []
+        return digest("system", _SYSTEM_FINGERPRINT_FORMAT, *self._system, *defaults)
 
     def line_fingerprint(self, line: Line) -> str:
         """Of all that decides a line's answer, with its media's names in place of their bytes."""
@@ -111,6 +113,18 @@ class Pipeline:
     def fingerprint(self, body: Body, prompt: Prompt) -> str:
         """That `body` has if this is its prompt."""
         return self._fingerprint(body, [Task("", prompt, self._goal(body, prompt))])
+
+    def released_form(self, body: object, row: Json) -> Json | None:
+        """The request as an earlier release would have run it, if `row` may be that answer and is still right."""
+        response, context = row["response"]["body"], self._model.context_tokens
+        return with_literal_choices(body, response) or with_released_limit(body, response, context)
+
+    def is_answered(self, line: Line, prepared: Prepared, row: Json) -> bool:
+        """Whether a saved row answers the line."""
+        if row["fingerprint"] == prepared.fingerprint:
+            return True
+        form = self.released_form(line.body, row) if isinstance(prepared.body, ChatBody) else None
+        return bool(form) and row["fingerprint"] == self.fingerprint(parse_body(line.url, form), prepared.tasks[0].prompt)
 
     def submit(
         self, prepared: Prepared, on_text: OnText | None = None, on_counts: OnCounts | None = None

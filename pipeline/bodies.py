@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field, JsonValue, ValidationError, field_v
 
 from ..configs.errors import RequestError, describe
 from ..models.layout import Kind
-from .formats import ResponseFormat, StructuredOutputs
+from .formats import Classification, ResponseFormat, StructuredOutputs
 from .records import Flag, Label, Number, Record, Text, Whole
 
 CHAT_URL = "/v1/chat/completions"
@@ -135,12 +135,15 @@ class ChatBody(CommonBody):
     harmless = CommonBody.harmless | {"spaces_between_special_tokens"}  # A byte-level tokenizer never adds any.
     neutral: ClassVar = {
         "stream": (False,),
-        "top_k": (-1,),
         "response_format": ({"type": "text"},),
         "modalities": (["text"],),
         "best_of": (1,),
         "length_penalty": (1,),
-        "bad_words": ([],),
+        "verbosity": ("medium",),
+        "reasoning_effort": ("none",),
+        "function_call": ("none",),
+        "include_reasoning": (True, False),  # No answer has reasoning apart from its text.
+        **dict.fromkeys(["bad_words", "functions", "documents"], ([],)),
         **dict.fromkeys(["echo", "use_beam_search", "add_special_tokens"], (False,)),
     }
 
@@ -169,7 +172,7 @@ class ChatBody(CommonBody):
     seed: Whole | None = None
     temperature: Number = Field(0.0, ge=0, le=2)
     top_p: Number = Field(1.0, ge=0, le=1)
-    top_k: Whole = Field(0, ge=0)
+    top_k: Whole = Field(0, ge=-1)  # vLLM says "all" with -1 too
     min_p: Number = Field(0.0, ge=0, le=1)
     frequency_penalty: Number = Field(0.0, ge=-2, le=2)
     presence_penalty: Number = Field(0.0, ge=-2, le=2)
@@ -221,7 +224,13 @@ class ChatBody(CommonBody):
 
     @property
     def choices(self) -> list[str] | None:
+        if self.classification:
+            return self.classification.choices
         return self.structured_outputs.choice if self.structured_outputs else None
+
+    @property
+    def classification(self) -> Classification | None:
+        return self.structured_outputs.classify if self.structured_outputs else None
 
     @property
     def form(self) -> ResponseFormat | StructuredOutputs | None:
@@ -243,6 +252,7 @@ class EmbeddingsBody(CommonBody):
     messages: Messages | None = None
     input: list[Text | TokenIds] | None = Field(None, min_length=1, max_length=MAX_INPUTS)
     encoding_format: Literal["float", "base64"] = "float"
+    own_token_ids: Flag = False  # The client's word that the ids in `input` are of this model's tokenizer.
 
     @field_validator("input", mode="before")
     @classmethod
@@ -254,6 +264,11 @@ class EmbeddingsBody(CommonBody):
     def _check_one_source(self) -> "EmbeddingsBody":
         if (self.messages is None) == (self.input is None):
             raise ValueError("give either messages or input")
+        if not self.own_token_ids and any(isinstance(given, list) for given in self.input or ()):
+            raise ValueError(
+                "input has token ids, which mean other words to this model than to OpenAI's. Send text (in LangChain, "
+                "set check_embedding_ctx_length=False), or add own_token_ids: true if they are this model's"
+            )
         return self
 
 

@@ -1,5 +1,6 @@
 """The forms that a request can ask its answer to take, and the grammars that enforce them."""
 
+import contextlib
 import json
 from typing import Annotated, Any, Literal, Self
 
@@ -9,7 +10,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from ..configs.errors import RequestError
 from ..engine.grammars import MAX_GRAMMAR_CHARACTERS, grammar_fault
 from ..engine.tasks import Grammar
-from .records import Record, Text
+from .json_schemas import enforceable
+from .records import Label, Record, Text
 
 MAX_CHOICES = 1000
 # The time of one mask grows with the square of these two, and a worker's step waits for it.
@@ -53,17 +55,33 @@ class ResponseFormat(Record):
         return _json_grammar(schema, lead, "response_format")
 
 
+class Classification(Record):
+    """Choices as people mean them, where `choice` takes them as they are spelled."""
+
+    choices: list[Label] = Field(min_length=2, max_length=MAX_CHOICES)
+    other: Text | None = None
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if not all(map(str.strip, self.choices)) or len(set(self.choices)) < len(self.choices):
+            raise ValueError("a choice is empty, or is there twice")
+        if self.other not in (None, *self.choices):
+            raise ValueError("other must be one of the choices")
+        return self
+
+
 class StructuredOutputs(Record):
-    """vLLM's way."""
+    """vLLM's way, with `classify` added."""
 
     choice: list[Text] | None = Field(None, min_length=1, max_length=MAX_CHOICES)
+    classify: Classification | None = None
     json_schema: Schema | None = Field(None, alias="json")
     regex: Text | None = None
 
     @model_validator(mode="after")
     def _check_one_form(self) -> Self:
         if len(self.model_fields_set) != 1:
-            raise ValueError("give one of choice, json and regex")
+            raise ValueError("give one of choice, classify, json and regex")
         return self
 
     def grammar(self, lead: str) -> Grammar:
@@ -85,6 +103,9 @@ def _json_grammar(schema: dict[str, Any], lead: str, field: str) -> Grammar:
     text = json.dumps(schema | {"x-guidance": _JSON_STYLE})
     _check_size(len(text), MAX_GRAMMAR_CHARACTERS, "characters", field)
     json.loads(text, object_hook=checked)
+    if grammar_fault(_source(f"%json {text}", lead)):
+        with contextlib.suppress(RecursionError):  # Then the first fault is reported.
+            text = json.dumps(enforceable(schema) | {"x-guidance": _JSON_STYLE})
     return _grammar(f"%json {text}", lead, field)
 
 
@@ -93,8 +114,11 @@ def _check_size(size: int, limit: int, unit: str, field: str) -> None:
         raise RequestError(f"{field}: it has {size} {unit}, and the limit is {limit}", code="invalid_grammar")
 
 
+def _source(answer: str, lead: str) -> str:
+    return f"start: {json.dumps(lead) if lead else ''} answer\nanswer: {answer}"
+
+
 def _grammar(answer: str, lead: str, field: str) -> Grammar:
-    source = f"start: {json.dumps(lead) if lead else ''} answer\nanswer: {answer}"
-    if fault := grammar_fault(source):
+    if fault := grammar_fault(source := _source(answer, lead)):
         raise RequestError(f"{field} is not supported: {fault}", code="invalid_grammar")
     return Grammar(source, lead)

@@ -3,12 +3,11 @@
 from dataclasses import asdict
 
 from ..configs.errors import RequestError
-from ..engine.tasks import Embed, Encode, Generate, Goal, Prompt, Repetition, Sampling, Score
+from ..engine.tasks import Classify, Embed, Encode, Generate, Goal, Prompt, Repetition, Sampling, Score
 from ..models.registry import Model
 from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, RepetitionDetection
+from .choices import other_among, spellings_of
 from .prompts import PromptBuilder
-
-DEFAULT_MAX_TOKENS = 256
 
 
 def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) -> Goal:
@@ -17,17 +16,19 @@ def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) ->
     if isinstance(body, EncodeBody):
         return Encode(body.return_embeddings)
     limit = body.token_limit
+    if (asked := body.classification) and limit != 0:
+        spellings = spellings_of(tuple(asked.choices), model.tokenizer)
+        return Classify(len(asked.choices), spellings, other_among(asked.choices, asked.other), prompts.follow_up(body))
     if body.choices and limit != 0:
         return Score(prompts.choice_tokens(body, body.choices))
     if limit is None or limit == model.context_tokens:  # docling's client says the latter for "as many as fit"
-        room = model.context_tokens - len(prompt.token_ids)
-        limit = max(1, min(limit or DEFAULT_MAX_TOKENS, room), body.min_tokens)
+        limit = max(1, model.context_tokens - len(prompt.token_ids), body.min_tokens)
     _check_token_ids(body, model.family.decoder.config.vocab_size)
-    sampling = {name: getattr(body, name) for name in Sampling.__annotations__}
-    sampling["logit_bias"] = tuple(sorted(body.logit_bias.items()))
+    # DocTags are special tokens, and without them a page has no structure.
+    keeps_tags = model.writes_doctags and "skip_special_tokens" not in body.model_fields_set
     return Generate(
         max_tokens=limit,
-        sampling=Sampling(**sampling),
+        sampling=_sampling(body, model),
         seed=body.seed,
         n=body.n,
         grammar=body.form.grammar(prompts.reply_lead(body)) if body.form else None,
@@ -37,9 +38,10 @@ def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) ->
         min_tokens=body.min_tokens,
         ignore_eos=body.ignore_eos,
         repetition=_repetition(body.repetition_detection),
-        skip_special_tokens=body.skip_special_tokens,
+        skip_special_tokens=body.skip_special_tokens and not keeps_tags,
         logprobs=body.logprobs,
         top_logprobs=body.top_logprobs,
+        open_ended=body.token_limit is None,
     )
 
 
@@ -50,12 +52,26 @@ def asked_for(body: Body, goal: Goal) -> list[object]:
         return [*asked, "embed", body.encoding_format]
     if isinstance(body, EncodeBody):
         return [*asked, "encode", body.return_embeddings]
+    if isinstance(goal, Classify):
+        return [*asked, "classify", body.choices, goal.other, *filter(None, [body.chat_template_kwargs])]
     if not isinstance(goal, Generate):
         return [*asked, "score", body.choices, *filter(None, [body.chat_template_kwargs])]
     given, defaults = _options(goal), _options(Generate(0))
     names = ("max_tokens", "temperature", "top_p", "seed", "stop", "logprobs", "top_logprobs")
     asked += ["generate", *map(given.pop, names)]
     return asked + [[name, value] for name, value in sorted(given.items()) if value != defaults[name]]
+
+
+def _sampling(body: ChatBody, model: Model) -> Sampling:
+    """The request's options, and for those that it leaves out the model's own, as far as they have an effect."""
+    given = {name: getattr(body, name) for name in Sampling.__annotations__ if name in body.model_fields_set}
+    defaults = model.sampling_defaults
+    if not body.temperature:
+        defaults = {name: value for name, value in defaults.items() if name == "repetition_penalty"}
+    if body.n > 1:  # Greedy answers would all be the same.
+        given.setdefault("temperature", 1.0)
+    options = defaults | given | {"logit_bias": tuple(sorted(body.logit_bias.items()))}
+    return Sampling(**options | {"top_k": max(0, options.get("top_k", 0))})
 
 
 def _options(goal: Generate) -> dict[str, object]:

@@ -18,10 +18,10 @@ def start_line(
     number: int,
     line: Line,
     reader: MediaReader,
-    answered_as: str | None = None,
+    earlier_row: Json | None = None,
     stays_unverified: Callable[[Unreadable], bool] = lambda _: False,
 ) -> Future[Json | None]:
-    """Its row, or None if its earlier answer, with the fingerprint `answered_as`, still stands.
+    """Its row, or None if its earlier answer still stands.
 
     Where its media cannot be read, `stays_unverified` decides that.
     A fault of the line is a row too. Only a `SetupError` fails the future, and cancelling it stops the work.
@@ -49,7 +49,8 @@ def start_line(
         if line.fault:
             raise line.fault
         prepared = pipeline.prepare(line.url, line.body, reader)
-        if (fingerprint := prepared.fingerprint) == answered_as:
+        fingerprint = prepared.fingerprint
+        if earlier_row and pipeline.is_answered(line, prepared, earlier_row):
             row.set_result(None)
         else:
             # A job's reader keeps what its next lines need. On Ray, a lease would be a second copy of all in flight.
@@ -57,7 +58,7 @@ def start_line(
             row.add_done_callback(lambda _: response.cancel())
             response.add_done_callback(finish)
     except Unreadable as error:
-        if answered_as and stays_unverified(error):
+        if earlier_row and stays_unverified(error):
             row.set_result(None)
         else:
             fail(error)

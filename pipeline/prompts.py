@@ -11,7 +11,7 @@ from cachetools import LRUCache
 
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
-from ..engine.tasks import Prompt, Span
+from ..engine.tasks import FollowUp, Prompt, Span
 from ..media.items import open_item
 from ..media.limits import MAX_MEDIA_BYTES
 from ..media.pages import Shown, shown_by
@@ -20,6 +20,7 @@ from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
 from .bodies import ChatBody, CommonBody, EncodeBody, MediaPart, Message, TextPart, VideoPart
+from .choices import FOLLOW_UP
 from .encodings import checked_response_bytes
 from .system_messages import History, keep_system_messages
 from .templates import ChatTemplate
@@ -132,6 +133,19 @@ class PromptBuilder:
                 raise RequestError(f"structured_outputs.choice: {choice[:100]!r} {fault}")
             found[tokens] = choice
         return tuple(found)
+
+    def follow_up(self, body: ChatBody) -> FollowUp:
+        """What the template writes from the end of a reply, through a further question, up to its yes or no."""
+        history, variables = self._history(body.messages, body), self._variables(body)
+        question = {"role": "user", "content": [{"type": "text", "text": FOLLOW_UP.format(_END)}]}
+        pieces = self._render([*history, _reply(_END), question], True, variables).split(_END)
+        if len(pieces) != 3:
+            raise RequestError("the chat template does not write every message once", code="template_error")
+        before, after = (self._tokenize(piece, iter(()))[0] for piece in pieces[1:])
+        lead = self.reply_lead(body)
+        yes, no = self._encode(f"{lead}Yes"), self._encode(f"{lead}No")
+        shared = next(place for place, pair in enumerate(zip(yes, no, strict=False)) if pair[0] != pair[1])
+        return FollowUp(tuple(before), (*after, *yes[:shared]), yes[shared], no[shared])
 
     def reply_lead(self, body: ChatBody) -> str:
         """The white space that the template puts between its prompt and a reply's text."""

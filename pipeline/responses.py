@@ -1,6 +1,8 @@
 """OpenAI response bodies, and what each adds to the stats."""
 
 import base64
+import math
+import sys
 import time
 import uuid
 from collections import Counter
@@ -10,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..configs.errors import RequestError
-from ..engine.tasks import Embedded, Generated, Outcome, Sampled, Score, Scored, Task
+from ..engine.tasks import Classified, Embedded, Generated, Outcome, Sampled, Score, Scored, Task
 from ..models.tokenizer import Tokenizer
 from .bodies import ChatBody, EmbeddingsBody
 
@@ -27,15 +29,26 @@ def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Token
         length = sum(completion.token_count for completion in answer.completions)
         for completion in answer.completions:
             logprobs = token_logprobs(completion.scored, tokenizer) if body.logprobs else None
+            text, reason = completion.text, completion.finish_reason
+            if reason == "repetition" and not body.repetition_detection.max_pattern_size:
+                # A client that did not ask about loops knows only OpenAI's word for an answer that was cut. A stream
+                # has sent the loop already, and log-probabilities go with the whole text.
+                text, reason = text if task.streams or body.logprobs else text[: completion.repeats_from], "length"
             loop = {} if completion.repeats_from is None else {"repeats_from": completion.repeats_from}
-            add_choice(completion.text, finish_reason=completion.finish_reason, logprobs=logprobs, **loop)
+            add_choice(text, finish_reason=reason, logprobs=logprobs, **loop)
     else:
-        assert isinstance(answer, Scored) and isinstance(task.goal, Score) and body.choices
-        shares = choice_probabilities(task.goal.choices, answer.logprobs)
-        length = len(task.goal.choices[best := int(np.argmax(shares))])
-        rows = zip(body.choices, answer.logprobs, shares, strict=True)
+        assert body.choices
+        if isinstance(answer, Classified):
+            shares = list(answer.probabilities)
+            totals = [math.log(max(share, sys.float_info.min)) for share in shares]
+            length = len(tokenizer.encode_text(body.choices[int(np.argmax(shares))]))
+        else:
+            assert isinstance(answer, Scored) and isinstance(task.goal, Score)
+            shares, totals = choice_probabilities(task.goal.choices, answer.logprobs), list(answer.logprobs)
+            length = len(task.goal.choices[int(np.argmax(shares))])
+        rows = zip(body.choices, totals, shares, strict=True)
         scores = [{"choice": choice, "logprob": logprob, "prob": share} for choice, logprob, share in rows]
-        add_choice(body.choices[best], finish_reason="stop", logprobs=None, choice_logprobs=scores)
+        add_choice(body.choices[int(np.argmax(shares))], finish_reason="stop", logprobs=None, choice_logprobs=scores)
     return {
         "id": f"chatcmpl-{task.id}",
         "object": "chat.completion",

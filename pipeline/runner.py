@@ -93,6 +93,7 @@ class Result:
 class _Started:
     indexed: IndexedLine
     line_fingerprint: str
+    earlier_row: Json  # empty if it has none
     row: Json | None = None  # stays None if its earlier answer stands
     unverified_because: str | None = None
 
@@ -147,7 +148,7 @@ class Runner:
             has_media = not row["error"] and row["response"]["body"]["prefill_pool"]["items"]
             self._batch.write(row | {"line_fingerprint": finished.line_fingerprint} if has_media else row)
             return progress
-        progress = progress._noting_cut(self._batch.earlier_row(finished.indexed), finished.indexed.number)
+        progress = progress._noting_cut(finished.earlier_row, finished.indexed.number)
         if finished.unverified_because:
             self._first_unverified = self._first_unverified or finished.unverified_because
             return replace(progress, unverified=progress.unverified + 1)
@@ -157,9 +158,10 @@ class Runner:
     def _start(self, indexed: IndexedLine) -> None:
         try:
             line = self._batch.read(indexed)
-            started = _Started(indexed, self._pipeline.line_fingerprint(line))
+            earlier_row = self._batch.earlier_row(indexed) if indexed.answered_as else None
+            started = _Started(indexed, self._pipeline.line_fingerprint(line), earlier_row or {})
             stays = partial(self._stays_unverified, started, line)
-            row = start_line(self._pipeline, indexed.number, line, self._reader, indexed.answered_as, stays)
+            row = start_line(self._pipeline, indexed.number, line, self._reader, earlier_row, stays)
         except Exception as error:
             self._finished.put(error)
             return
@@ -169,7 +171,7 @@ class Runner:
             row.cancel()
 
     def _stays_unverified(self, started: _Started, line: Line, error: Unreadable) -> bool:
-        if stays := self._partial_check.passes(self._batch.earlier_row(started.indexed), line):
+        if stays := self._partial_check.passes(started.earlier_row, line):
             started.unverified_because = error.message
         return stays
 

@@ -36,9 +36,11 @@ class PartialCheck:
 
     def passes(self, row: Json, line: Line) -> bool:
         """Whether all that can be checked is as it was when `row` was written."""
-        if "line_fingerprint" in row and row["line_fingerprint"] != self._pipeline.line_fingerprint(line):
-            return False
         try:
+            if row.get("line_fingerprint") != self._pipeline.line_fingerprint(line):
+                line = Line(line.custom_id, line.url, self._pipeline.released_form(line.body, row) or line.body)
+                if row.get("line_fingerprint") not in (None, self._pipeline.line_fingerprint(line)):
+                    return False
             body, response = parse_body(line.url, line.body), row["response"]["body"]
             guesses = list(self._possible_items(body, response["prefill_pool"]["items"]))
             return "line_fingerprint" in row or any(

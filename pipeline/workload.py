@@ -12,7 +12,7 @@ from cachetools import LRUCache
 
 from ..cache.keys import Key, Producer
 from ..configs.errors import RequestError, SetupError, as_request_error
-from ..engine.tasks import Generate, Prompt, Score, Span, Task
+from ..engine.tasks import Classify, Generate, Prompt, Score, Span, Task
 from ..media.reader import MediaReader, Unreadable
 from .answering import Pipeline, Prepared
 from .batch import Batch, IndexedLine
@@ -73,7 +73,7 @@ class WorkCounter:
         for indexed, weight, found in self._prepared(batch, lines):
             work.reading_s += weight * (time.monotonic() - last_s)
             work.is_sampled |= weight != 1
-            if isinstance(found, Prepared) and found.fingerprint != indexed.answered_as:
+            if isinstance(found, Prepared) and not self._is_answered(batch, indexed, found):
                 self._add_request(work, found, weight)
             elif isinstance(found, RequestError):
                 work.failing += weight
@@ -114,6 +114,11 @@ class WorkCounter:
         except Exception as error:
             return None if isinstance(error, Unreadable) and indexed.answered_as else as_request_error(error)
 
+    def _is_answered(self, batch: Batch, indexed: IndexedLine, prepared: Prepared) -> bool:
+        if not indexed.answered_as:
+            return False
+        return self._pipeline.is_answered(batch.read(indexed), prepared, batch.earlier_row(indexed))
+
     def _add_request(self, work: Workload, prepared: Prepared, weight: float) -> None:
         work.requests += weight
         for task in prepared.tasks:
@@ -123,7 +128,9 @@ class WorkCounter:
             work.prefill_tokens += weight * self._unshared_tokens(task.prompt)
             if isinstance(task.goal, Score):  # Choices go in as chunks, and their last tokens not at all.
                 work.prefill_tokens += weight * sum(len(choice) - 1 for choice in task.goal.choices)
-            elif isinstance(task.goal, Generate) and (limit := task.goal.max_tokens):
+            elif isinstance(task.goal, Classify):  # about a sentence, and one question on it
+                work.prefill_tokens += weight * task.extra_tokens
+            elif isinstance(task.goal, Generate) and (limit := _limit_of(task)):
                 work.free_answers[limit] = work.free_answers.get(limit, 0) + weight * task.goal.n
 
     def _add_item(self, work: Workload, item: Specimen, key: Key, weight: float) -> None:
@@ -150,10 +157,16 @@ class WorkCounter:
         return is_new
 
 
+def _limit_of(task: Task) -> int:
+    """Answers without a limit all count under the model's context, so that earlier ones tell how long they are."""
+    is_open_ended = isinstance(task.goal, Generate) and task.goal.open_ended
+    return task.extra_tokens + len(task.prompt.token_ids) * is_open_ended
+
+
 def _note_length(work: Workload, task: Task, batch: Batch, indexed: IndexedLine) -> None:
     response = batch.earlier_row(indexed)["response"]["body"]
-    work.earlier_answers[task.extra_tokens] += len(response["choices"])
-    work.earlier_tokens[task.extra_tokens] += response["usage"]["completion_tokens"]
+    work.earlier_answers[_limit_of(task)] += len(response["choices"])
+    work.earlier_tokens[_limit_of(task)] += response["usage"]["completion_tokens"]
 
 
 def _sampled(batch: Batch) -> Iterator[tuple[IndexedLine, float]]:

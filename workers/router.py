@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from .routed_task import DECODE_WORK, TILE_WORK, RoutedTask
 
+_USUAL_ANSWER_TOKENS = 256  # Most answers end long before their limit, which by default is the whole context.
+
 # A worker takes new material while it has less than this before it, or only one job to prefill. That keeps it busy,
 # with the next picture decoded in time, and leaves the rest in the queue for whoever is free first.
 _BACKLOG_WORK = 2048
@@ -252,7 +254,7 @@ class Router:
             worker.held[part] = None
             worker.held.move_to_end(part)
         self._forget(worker, keep=_REMEMBERED_A_WORKER)
-        self._place(job, worker, job.own_work + DECODE_WORK * job.task.extra_tokens)
+        self._place(job, worker, job.own_work + DECODE_WORK * min(job.task.extra_tokens, _USUAL_ANSWER_TOKENS))
         return worker.jobs[job] + unheld
 
     def _place(self, job: RoutedTask, worker: _Worker, work: int) -> None:
