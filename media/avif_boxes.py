@@ -1,5 +1,6 @@
 """What Pillow does not tell of an AVIF's header."""
 
+import contextlib
 import io
 import math
 import struct
@@ -10,6 +11,7 @@ from typing import IO
 Rectangle = tuple[int, int, int, int]  # left, top, right and bottom
 
 _MAX_BOXES = 4096  # side by side
+_UNSPECIFIED = 2  # as a colour code
 
 
 def header_of(file: IO[bytes]) -> dict[bytes, bytes]:
@@ -20,9 +22,8 @@ def header_of(file: IO[bytes]) -> dict[bytes, bytes]:
 def crop_box(file: IO[bytes], size: tuple[int, int]) -> Rectangle | None:
     """In the stored picture, which has this size. None if it crops nothing, or is invalid, as viewers then show all."""
     try:
-        width, height, across, down = (
-            Fraction(*pair) for pair in struct.iter_unpack(">iI", _properties(header_of(file)[b"meta"])[b"clap"])
-        )
+        crop = dict(_properties(header_of(file)[b"meta"]))[b"clap"]
+        width, height, across, down = (Fraction(*pair) for pair in struct.iter_unpack(">iI", crop))
     except (LookupError, ValueError, ZeroDivisionError, struct.error):
         return None
     # The offsets are those of its centre from the picture's.
@@ -31,13 +32,22 @@ def crop_box(file: IO[bytes], size: tuple[int, int]) -> Rectangle | None:
     return box if 0 <= left < right <= size[0] and 0 <= top < bottom <= size[1] and box != (0, 0, *size) else None
 
 
-def _properties(meta: bytes) -> dict[bytes, bytes]:
+def colour_codes(file: IO[bytes]) -> tuple[int, int]:
+    """The codes of its primaries and its transfer curve, as in ITU-T H.273."""
+    with contextlib.suppress(LookupError, struct.error):
+        for kind, body in _properties(header_of(file)[b"meta"]):
+            if kind == b"colr" and body.startswith(b"nclx"):
+                return struct.unpack_from(">HH", body, 4)
+    return _UNSPECIFIED, _UNSPECIFIED
+
+
+def _properties(meta: bytes) -> list[tuple[bytes, bytes]]:
     """Of the primary item. A thumbnail or a gain map has its own."""
     parts = dict(_children(meta[4:]))
     primary, groups = int.from_bytes(parts[b"pitm"][4:]), _children(parts[b"iprp"])
     listed = _children(dict(groups)[b"ipco"])
     places = (place for kind, body in groups if kind == b"ipma" for place in _places(body, primary))
-    return dict(listed[place - 1] for place in places if place)
+    return [listed[place - 1] for place in places if place]
 
 
 def _places(associations: bytes, item: int) -> Iterator[int]:

@@ -14,6 +14,7 @@ from PIL import Image
 JPEG_START, _END = b"\xff\xd8", b"\xff\xd9"
 
 _PROGRESSIVE_FRAME, _START_OF_SCAN, _RESTART_INTERVAL = 0xC2, 0xDA, 0xDD
+_HUFFMAN_FRAMES = (0xC0, 0xC1, _PROGRESSIVE_FRAME)
 _MAX_SEGMENTS = 4096
 _LEAST_FILL = bytes(4)  # A whole scan can end in a zero or two.
 _SEGMENT = re.compile(rb"\xff{1,64}([^\xff\xd9])(..)", re.DOTALL)
@@ -62,6 +63,24 @@ def with_end_mended(jpeg: bytes) -> bytes | None:
         if all(_checksum_of_pixels(bare + ending) == checksum for ending in endings[1:]):
             return bare + endings[0]
     return None
+
+
+def stops_before_its_end(jpeg: bytes, decoded: Image.Image) -> bool:
+    """Whether a marker comes where pixels are still due. The decoder then paints all the rest in middle grey."""
+    corner = decoded.crop((decoded.width - 1, decoded.height - 1, *decoded.size))
+    if not set(corner.tobytes()) <= {127, 128}:
+        return False
+    segments = list(_segments(jpeg))
+    frame = next((segment.body for segment in segments if segment.marker in _HUFFMAN_FRAMES), None)
+    if not frame or not (scans := [segment for segment in segments if segment.marker == _START_OF_SCAN]):
+        return False
+    scan, end = scans[0], _end_of_scan(jpeg, scans[0].end)
+    intervals = [segment.body for segment in segments[: segments.index(scan)] if segment.marker == _RESTART_INTERVAL]
+    if intervals and len(_RESTART.findall(jpeg, scan.end, end)) < _restarts_in(
+        scan, frame, int.from_bytes(intervals[-1])
+    ):
+        return True
+    return _checksum_of_pixels(jpeg[:end] + _END) != _checksum_of_pixels(jpeg[:end] + _PADDINGS[0] + _END)
 
 
 def _segments(jpeg: bytes) -> Iterator[_Segment]:

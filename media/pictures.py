@@ -14,10 +14,12 @@ from PIL import Image, ImageFile, UnidentifiedImageError
 
 from ..configs.errors import RequestError
 from .camera_raw import is_camera_raw
+from .deep_colour import has_deep_colour, in_bits_in_use
 from .geometry import Geometry
 from .grey_levels import with_8_bit_levels
-from .jpeg_ends import without_zero_fill
+from .jpeg_ends import JPEG_START, stops_before_its_end, without_zero_fill
 from .mending import mended
+from .profiles import conversion_of
 
 T = TypeVar("T")
 
@@ -39,11 +41,11 @@ class Picture:
     @cached_property
     def size(self) -> tuple[int, int]:
         """From the header alone."""
-        return self._read(_upright_size)
+        return self.read(_upright_size)
 
     def frames(self) -> Iterator[Image.Image]:
-        """Upright 8-bit RGB, on white. Of an animation or a document, only the first frame."""
-        rgb = self._read(_upright_rgb)
+        """Upright 8-bit sRGB, on white. Of an animation or a document, only the first frame."""
+        rgb = self.read(_upright_rgb)
         if rgb.size != (size := self.size):
             with _explaining(self.name):
                 raise ValueError(f"its header gives the size {size}, but its pixels {rgb.size}")
@@ -56,10 +58,10 @@ class Picture:
             picture.draft(None, (least_pixels, least_pixels))
             return _upright_rgb(picture, data)
 
-        return self._read(drafted)
+        return self.read(drafted)
 
-    def _read(self, take: Callable[[Image.Image, bytes], T]) -> T:
-        """Only a file that fails as it is gets mended, so mending changes no other's pixels."""
+    def read(self, take: Callable[[Image.Image, bytes], T]) -> T:
+        """Gives `take` the opened picture and its file. Only a file that fails as it is gets mended."""
         with _explaining(self.name):
             _refuse_camera_raw(io.BytesIO(self.data))
             data = without_zero_fill(self.data) or self.data
@@ -70,7 +72,7 @@ class Picture:
                 if (whole := mended(data)) is None:
                     raise
             with _opened(whole) as picture:
-                return take(picture, whole)
+                return take(picture, whole if whole.startswith(JPEG_START) else data)  # A PNG keeps its profile.
 
 
 def picture_bytes(picture: Image.Image, name: str) -> bytes:
@@ -82,7 +84,7 @@ def picture_bytes(picture: Image.Image, name: str) -> bytes:
         data = None
         if isinstance(picture, ImageFile.ImageFile) and picture.tile and (source := picture.fp):
             _refuse_camera_raw(source)
-            if picture.format == "AVIF":
+            if picture.format in ("AVIF", "PNG", "BMP", "GIF", "JPEG") or has_deep_colour(picture):
                 source.seek(0)
                 data = source.read()
         _upright_rgb(picture, data).save(file := io.BytesIO(), "BMP")
@@ -137,8 +139,17 @@ def _upright_size(picture: Image.Image, data: bytes) -> tuple[int, int]:
 
 
 def _upright_rgb(picture: Image.Image, data: bytes | None) -> Image.Image:
-    geometry = _geometry(picture, data)
+    geometry, to_srgb = _geometry(picture, data), conversion_of(picture, data)
+    if data and has_deep_colour(picture):
+        picture = in_bits_in_use(picture, data) or picture
+    elif data and data.startswith(JPEG_START) and stops_before_its_end(data, picture):
+        raise ValueError("it is cut short or damaged, so that its last rows are missing")
     picture = with_8_bit_levels(picture)
     if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
+        picture = picture.convert("RGBA")
+        if to_srgb:
+            picture = Image.merge("RGBA", (*to_srgb(picture).split(), picture.getchannel("A")))
+        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture)
+    elif to_srgb:
+        picture = to_srgb(picture)
     return geometry.applied_to(picture.convert("RGB"))

@@ -6,7 +6,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from typing import Any
 
@@ -19,7 +19,9 @@ from PIL import Image
 
 from ..configs.errors import RequestError
 from ..models.layout import Sampling
+from .colour_spaces import ColourSpace
 from .pictures import MAX_PIXELS
+from .video_ends import is_cut_short
 
 _CONTAINERS = "mov,matroska,avi,mpegts"  # with MP4 and WebM; others, such as playlists, could name further files
 _MAX_REORDERED_FRAMES = 32
@@ -93,6 +95,15 @@ class Video:
     def frames(self) -> Iterator[Image.Image]:
         return self._frames_at(self.sampling.times_s)
 
+    def corrections(self) -> dict[str, bool]:
+        """As in `corrections.py`, from the header."""
+        with self._opened() as (container, stream):
+            return {
+                "cut short": is_cut_short(self.data, container.format.name),
+                "sRGB": _colour_space(stream.codec_context) is not None,
+                "Dolby Vision": _is_only_dolby_vision(stream),
+            }
+
     def _frames_at(self, times_s: list[float]) -> Iterator[Image.Image]:
         runs, done = self._index.runs(times_s), 0
         with contextlib.suppress(_NoFrame):
@@ -107,24 +118,28 @@ class Video:
     def _frames_of(self, runs: list[_Run]) -> Iterator[Image.Image]:
         with self._opened() as (container, stream):
             packets, passed = _packets(container, stream), 0
+            # Decoding overwrites what the container says of the colours with what the frames say, even if nothing.
+            show = partial(_upright, stream=stream, space=_colour_space(stream.codec_context))
             if _lacks_showing_times(container, stream):
                 times = [time for run in runs for time in run.times]
                 decoded = _decode(stream, islice(packets, runs[-1].stop + _MAX_REORDERED_FRAMES))
                 frames = _shown_at(times, _timed(decoded, self._index.times[self._index.shown]), self.name)
-                yield from (_upright(frame, stream.sample_aspect_ratio or 1) for frame in frames)
+                yield from map(show, frames)
                 return
             for run in runs:
                 own, passed = islice(packets, run.start - passed, run.stop - passed), run.stop
-                for frame in _shown_at(run.times, _decode(stream, own), self.name):
-                    yield _upright(frame, stream.sample_aspect_ratio or 1)
+                yield from map(show, _shown_at(run.times, _decode(stream, own), self.name))
 
     @cached_property
     def _index(self) -> _Index:
         with self._opened() as (container, stream):
             fields = ((p.pts, p.duration or 0, p.is_keyframe, p.is_discard) for p in _packets(container, stream))
             times, lengths, is_key, is_hidden = np.fromiter(fields, np.dtype((np.int64, 4))).T
-            if any(entry.pos + entry.size > len(self.data) for entry in stream.index_entries):
+            lacks_frames = any(entry.pos + entry.size > len(self.data) for entry in stream.index_entries)
+            if lacks_frames or is_cut_short(self.data, container.format.name):
                 raise ValueError("it is cut short")
+            if _is_only_dolby_vision(stream):
+                raise ValueError("its colours are Dolby Vision's own (profile 5): export it as HDR10, HLG or SDR")
             if container.format.name == "mpegts" and (np.diff(times[is_key != 0]) <= 0).any():
                 raise ValueError("its clock starts again midway, as in joined recordings: convert it to MP4")
             keyframes, by_time = np.flatnonzero(is_key), np.argsort(times, kind="stable")
@@ -187,12 +202,24 @@ def _shown_at(times: Iterable[int], frames: Iterator[Any], name: str) -> Iterato
     deque(frames, maxlen=0)  # the next run counts on all packets having been taken
 
 
-def _upright(frame: av.VideoFrame, pixel_aspect: float) -> Image.Image:
-    width = round(frame.width * pixel_aspect)
+def _colour_space(tagged: Any) -> ColourSpace | None:
+    return ColourSpace.of_codes(tagged.color_primaries, tagged.color_trc)
+
+
+def _is_only_dolby_vision(stream: Any) -> bool:
+    """Its other profiles, which phones record, are also plain HDR."""
+    return stream.codec_context.codec_tag in ("dvh1", "dvhe") and not _colour_space(stream.codec_context)
+
+
+def _upright(frame: av.VideoFrame, stream: Any, space: ColourSpace | None) -> Image.Image:
+    width = round(frame.width * (stream.sample_aspect_ratio or 1))
     if width * frame.height > MAX_PIXELS:
         raise ValueError(f"its {width} x {frame.height} pixels pass the limit of {MAX_PIXELS:,}")
     options: dict[str, Any] = {"interpolation": _TO_RGB, "src_color_range": frame.color_range, "threads": 1}
-    pixels = frame.to_ndarray(width=width, height=frame.height, format="rgb24", **options)
+    space = _colour_space(frame) or space
+    pixels = frame.to_ndarray(width=width, height=frame.height, format="rgb48le" if space else "rgb24", **options)
+    if space:
+        pixels = space.to_srgb(pixels)
     if matrix := frame.side_data.get("DISPLAYMATRIX"):  # it says how much each old axis adds to each new one
         (x_to_x, x_to_y), (y_to_x, y_to_y) = np.frombuffer(bytes(matrix), np.int32).reshape(3, 3)[:2, :2]
         if abs(x_to_y) > abs(x_to_x):

@@ -5,6 +5,7 @@ import io
 from types import SimpleNamespace
 
 import fakeredis
+import numpy as np
 import pytest
 from fastapi import FastAPI
 from fastapi.testclient import TestClient
@@ -13,6 +14,8 @@ from PIL import Image, ImageOps
 from prefill_pool.media.pictures import Picture
 from prefill_pool_vllm.middleware import PrefillPoolMiddleware
 from tests.connector.stand_ins import CHAT, Engine, vllm_config
+from tests.support.odd_pictures import CORRECTED, REFUSED, deep_png, png_chunk, with_chunks
+from tests.support.profiles import SRGB, SWAPPED
 from tests.support.samples import chat, drawing, file_bytes, image
 
 
@@ -89,6 +92,7 @@ def turned(format, orientation):
 def test_a_file_with_a_ticket_has_the_same_pixels_in_both_engines(engine):
     files = [turned(format, orientation) for format in ("JPEG", "PNG", "WEBP") for orientation in range(10)]
     files += [file_bytes(drawing(1).convert(mode)) for mode in ("L", "P", "1")]
+    files.append(file_bytes(drawing(1), "JPEG", icc_profile=SRGB))
     for file in [*files, file_bytes(drawing(1).convert("CMYK"), "JPEG")]:
         theirs = Image.open(io.BytesIO(file))
         with contextlib.suppress(Exception):
@@ -105,6 +109,10 @@ def test_a_file_that_they_may_decode_differently_has_none(engine):
         file_bytes(drawing(1).convert("P"), transparency=0),
         file_bytes(drawing(1).convert("L").convert("I;16")),
         file_bytes(drawing(1), "TIFF", dpi=(200, 100)),
+        file_bytes(drawing(1), "JPEG", icc_profile=SWAPPED),
+        with_chunks(file_bytes(drawing(1)), png_chunk(b"cICP", bytes([12, 13, 0, 1]))),
+        deep_png(np.asarray(drawing(1), "u2") * 16),
+        *(CORRECTED | REFUSED).values(),
         b"%PDF-1.7",
     ]
     assert [engine.uuid(file) for file in files] == [None] * len(files)

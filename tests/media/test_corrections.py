@@ -200,16 +200,34 @@ def test_a_progressive_jpeg_that_lacks_only_its_end_marker_shows_as_with_it(mode
         assert shown(whole[:-2] + trailer) == shown(whole)
 
 
+@pytest.mark.parametrize("options", [*KINDS_OF_JPEG, {"restart_marker_blocks": 2}])
+@pytest.mark.parametrize("mode", ["RGB", "L", "CMYK"])
+def test_a_cut_jpeg_that_was_given_an_end_marker_is_told_from_a_grey_one(options, mode):
+    picture = drawing(1, (320, 240)).convert(mode)
+    picture.paste((128,) * len(mode), (160, 120, 320, 240))
+    whole = file_bytes(picture, "JPEG", **options)
+    assert shown(whole).size == picture.size
+    with pytest.raises(RequestError, match="cut short"):
+        shown(whole[: whole.index(b"\xff\xda") + 60] + whole[-2:])
+
+
 def test_a_thumbnails_end_marker_does_not_hide_a_cut():
     whole = file_bytes(DRAWING, "JPEG", comment=ORDINARY["plain.jpg"])
     with pytest.raises(RequestError, match="truncated"):
         shown(cut_then_zeros(whole, len(whole) - 100))
 
 
-def test_a_correction_is_known_without_decoding(monkeypatch):
+def test_a_correction_of_an_8_bit_picture_is_known_without_decoding(monkeypatch):
     monkeypatch.setattr(ImageFile.ImageFile, "load_prepare", lambda _: pytest.fail("decoded"))
     files = CORRECTED | REFUSED | ORDINARY
-    assert {name for name in files if correction_of(files[name])} == {*CORRECTED, *REFUSED}
+    for name in files.keys() - {"float.tif", "int32.tif", "12-bit.tif", "16-bit.tif"}:
+        assert bool(correction_of(files[name])) == (name not in ORDINARY)
+
+
+def test_the_names_of_earlier_corrections_stay():
+    files = CORRECTED | REFUSED
+    names = [correction_of(files[name]) for name in ("float.tif", "fax.tif", "xmp.avif", "crop.avif", *REFUSED)]
+    assert names == ["levels by range", "square pixels", "XMP ignored", "crop box", "zero fill", "camera RAW"]
 
 
 @pytest.mark.parametrize("name", CORRECTED | REFUSED)

@@ -1,8 +1,10 @@
+import io
 import math
 import struct
 import subprocess
 import sys
 from fractions import Fraction
+from functools import partial
 
 import av
 import numpy as np
@@ -12,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from prefill_pool.configs.errors import RequestError
+from prefill_pool.media.corrections import correction_of
 from prefill_pool.media.videos import Video, sample
 from tests.support.clips import LOSSLESS, clip_bytes, footage
 from tests.support.samples import drawing, file_bytes
@@ -126,6 +129,100 @@ def test_a_download_that_broke_off_is_not_taken_for_a_shorter_clip(tmp_path):
             web.mux(packet)
     with pytest.raises(RequestError, match="cut short"):
         list(Video((tmp_path / "web.mp4").read_bytes()[:-2000], "clip", 1, 64).frames())
+
+
+class Pipe:
+    """A writer cannot go back in it to fill in lengths, as in a live recording."""
+
+    def __init__(self):
+        self.data = b""
+
+    def write(self, data):
+        self.data += data
+
+
+def streamed(data, format, **options):
+    with av.open(io.BytesIO(data)) as source, av.open(pipe := Pipe(), "w", format=format, options=options) as copy:
+        stream = copy.add_stream_from_template(source.streams.video[0])
+        for packet in (packet for packet in source.demux() if packet.size):
+            packet.stream = stream
+            copy.mux(packet)
+    return pipe.data
+
+
+def twenty_seconds(kind):
+    return clip_bytes(footage(20), adjust=lambda stream: setattr(stream, "gop_size", 4), **KINDS[kind])
+
+
+WHOLE_CLIPS = {
+    **{kind: partial(twenty_seconds, kind) for kind in ("mkv", "webm", "avi", "ts")},
+    "live webm": lambda: streamed(twenty_seconds("webm"), "webm", live="1"),
+    "live avi": lambda: streamed(twenty_seconds("avi"), "avi"),
+    "m2ts": lambda: streamed(twenty_seconds("ts"), "mpegts", mpegts_m2ts_mode="1"),
+    "mp4 in fragments": lambda: streamed(twenty_seconds("mp4"), "mp4", movflags="frag_keyframe+empty_moov"),
+}
+
+
+@pytest.mark.parametrize("kind", WHOLE_CLIPS)
+def test_a_part_of_a_clip_is_refused_in_any_container(kind):
+    whole = WHOLE_CLIPS[kind]()
+    assert Video(whole, "clip", 1, 64).sampling.duration_s == 20 and not correction_of(whole)
+    for length in (len(whole) * tenths // 10 | 1 for tenths in (5, 6, 7)):
+        for part in (whole[:length], whole[:length].ljust(len(whole), b"\0")):
+            with pytest.raises(RequestError, match="cannot read clip: it is cut short"):
+                _ = Video(part, "clip", 1, 64).sampling
+            assert correction_of(part) == "cut short"
+
+
+def test_a_matroska_file_that_stops_between_clusters_is_cut_short():
+    whole = twenty_seconds("mkv")
+    with pytest.raises(RequestError, match="cut short"):
+        numbers_shown(whole[: whole.rindex(b"\x1f\x43\xb6\x75")])
+
+
+@pytest.mark.parametrize("kind", ["mkv", "avi"])
+def test_a_clip_with_all_its_frames_is_read_whatever_its_end(kind):
+    whole = clip_bytes(numbered(3), **KINDS[kind])
+    for data in (whole[:-5], whole + bytes(99), whole + b"a trailer"):
+        assert numbers_shown(data) == [0, 1, 2] and not correction_of(data)
+
+
+def tagged(colours, primaries, transfer, kind="mp4"):
+    def tag(stream):
+        stream.codec_context.color_primaries, stream.codec_context.color_trc = primaries, transfer
+
+    stripes = Image.fromarray(np.rint(np.array([colours]) * 255).astype("u1")).resize(
+        (64, 48), Image.Resampling.NEAREST
+    )
+    return clip_bytes([stripes] * 4, pixel_format="yuv420p10le", adjust=tag, **KINDS[kind])
+
+
+# These are paper white, the sRGB colour (220, 20, 20), a grey of 18% and a highlight, as ITU-R BT.2100 codes them.
+PQ = [(0.58,) * 3, (0.5, 0.309, 0.228), (0.413,) * 3, (0.75,) * 3]
+HLG = [(0.75,) * 3, (0.65, 0.245, 0.142), (0.436,) * 3, (1,) * 3]
+
+
+@pytest.mark.parametrize("kind", ["mp4", "mov", "mkv", "ts"])
+@pytest.mark.parametrize("transfer, colours", [(16, PQ), (18, HLG)], ids=["PQ", "HLG"])
+def test_hdr_is_tone_mapped(transfer, colours, kind):
+    data = tagged(colours, 9, transfer, kind=kind)
+    shown = np.asarray(next(Video(data, "clip", 1, 1).frames()))[24, 8::16]
+    np.testing.assert_allclose(shown, [(240,) * 3, (220, 20, 20), (118,) * 3, (254,) * 3], atol=12)
+    assert shown[3, 1] > shown[0, 1] + 8 and correction_of(data) == "sRGB"
+
+
+@pytest.mark.parametrize("primaries, transfer", [(1, 1), (5, 6), (6, 6), (1, 13)])
+def test_sdr_keeps_its_pixels_and_its_digest(primaries, transfer):
+    data, untagged = tagged(PQ, primaries, transfer), tagged(PQ, 2, 2)
+    assert list(Video(data, "clip", 1, 1).frames()) == list(Video(untagged, "clip", 1, 1).frames())
+    assert not correction_of(data)
+
+
+def test_dolby_vision_is_refused_unless_it_is_also_plain_hdr():
+    only, also = (tagged(HLG, *codes, kind="mov").replace(b"hev1", b"dvhe") for codes in [(2, 2), (9, 18)])
+    assert Video(also, "clip", 1, 1).size == (64, 48)
+    with pytest.raises(RequestError, match="Dolby Vision"):
+        _ = Video(only, "clip", 1, 1).size
 
 
 def test_memory_does_not_follow_the_number_of_frames(tmp_path):

@@ -18,8 +18,19 @@ from prefill_pool.server.job import BatchFolder, run_batch
 from tests.pipeline.test_unverified import as_released
 from tests.releases.test_stored import command
 from tests.server.test_ask import Watched, ask, interrupt
-from tests.support.odd_pictures import CORRECTED, ORDINARY, REFUSED
-from tests.support.samples import assert_same, cached_tokens, chat, differ, encoded, image, read_rows, write_batch
+from tests.support.odd_pictures import CORRECTED, DRAWING, ORDINARY, REFUSED
+from tests.support.profiles import SWAPPED
+from tests.support.samples import (
+    assert_same,
+    cached_tokens,
+    chat,
+    differ,
+    encoded,
+    file_bytes,
+    image,
+    read_rows,
+    write_batch,
+)
 from tests.support.server import Server
 
 FILES = CORRECTED | REFUSED | ORDINARY
@@ -92,6 +103,11 @@ def test_ordinary_files_keep_their_digests_and_pixels(name):
     data = ORDINARY[name]
     assert digest_of(data, {"split": True}) == digest("item digest", data, '{"split":true}')
     assert next(Picture(data, name).frames()).tobytes() == released_pixels(data).tobytes()
+
+
+def test_a_jpeg_with_a_profile_gets_a_new_digest():
+    data = file_bytes(DRAWING, "JPEG", icc_profile=SWAPPED)
+    assert digest_of(data, {"split": True}) != digest("item digest", data, '{"split":true}')
 
 
 def test_in_a_cache_folder(run, assert_corrected, tmp_path):

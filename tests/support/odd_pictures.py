@@ -5,6 +5,7 @@ import zlib
 
 import numpy as np
 
+from tests.support.profiles import SRGB, SWAPPED
 from tests.support.samples import drawing, file_bytes
 
 DRAWING = drawing(1, (64, 48))
@@ -36,6 +37,22 @@ def tiff(values, order="<", compressed=False, tags=None, child=None, signature=b
     return header + before + strip + directory(order, own | ({330: 16} if child else {}) | (tags or {}))
 
 
+def png_chunk(kind, body):
+    return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+
+def with_chunks(png, *chunks):
+    return png[:33] + b"".join(chunks) + png[33:]
+
+
+def deep_png(samples):
+    """Of 16 bits, with one to four channels."""
+    height, width, channels = samples.shape
+    header = struct.pack(">IIBB3x", width, height, 16, (0, 4, 2, 6)[channels - 1])
+    rows = zlib.compress(b"".join(b"\0" + row.astype(">u2").tobytes() for row in samples))
+    return b"\x89PNG\r\n\x1a\n" + png_chunk(b"IHDR", header) + png_chunk(b"IDAT", rows) + png_chunk(b"IEND", b"")
+
+
 def cropped_avif(picture, box, **options):
     """Pillow writes no crop box, so one takes the place of an ICC profile's, which is as long."""
     left, top, right, bottom = box
@@ -59,12 +76,15 @@ CORRECTED = {
     "fax.tif": file_bytes(DRAWING.convert("1"), "TIFF", dpi=(204, 196), compression="group3"),
     "xmp.avif": file_bytes(drawing(2, (48, 48)), "AVIF", xmp=XMP),
     "crop.avif": cropped_avif(DRAWING, (8, 6, 40, 30)),
+    "profile.tif": file_bytes(drawing(3, (64, 48)), "TIFF", icc_profile=SWAPPED),
+    "12-bit.tif": tiff(GREY[:, ::-1].astype("u2") * 16),
 }
 REFUSED = {"cut.jpg": cut_then_zeros(JPEG, len(JPEG) - 200), "raw.tif": tiff(GREY, tags={50706: 1})}
 ORDINARY = {
     "plain.jpg": JPEG,
     "padded.jpg": JPEG + bytes(100),
     "plain.png": file_bytes(DRAWING),
+    "srgb.jpg": file_bytes(drawing(4, (64, 48)), "JPEG", icc_profile=SRGB),
     "8-bit.tif": file_bytes(DRAWING, "TIFF", dpi=(300, 299.99)),
     "16-bit.tif": tiff(GREY.astype("u2") * 200),
     "plain.avif": file_bytes(DRAWING, "AVIF"),

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .pixels import decodes_alike
+from .pool.cache.keys import item_digest
 from .pool.configs.errors import RequestError
-from .pool.media.content import digest_of
 from .pool.models.layout import Tiling
 from .tickets import ticket_for
 
@@ -40,7 +40,7 @@ class Rewriter:
                 raise RequestError("embeddings are not accepted as input: start vLLM with --enable-mm-embeds")
             part.pop("uuid", None)
             if may_hit and (file := _inline_picture(part)) and decodes_alike(file):
-                part["uuid"] = ticket_for(digest_of(file, self.tiling.options), salt, self.secret)
+                part["uuid"] = ticket_for(item_digest(file, self.tiling.options), salt, self.secret)
         return json.dumps(body).encode() if parts else data
 
 

@@ -1,1 +1,0 @@
-../../../../media/camera_raw.py

@@ -1,0 +1,1 @@
+../../../../media/colour_spaces.py

@@ -1,1 +1,0 @@
-../../../../media/grey_levels.py
