@@ -114,7 +114,7 @@ def _srgb_level(light: Floats) -> Floats:
 
 
 def _looked_up(curve: Callable[[Floats], Floats], values: Floats) -> Floats:
-    return _table(curve).take((values.clip(0, 1) * _STEPS + 0.5).astype(np.uint16))
+    return np.asarray(_table(curve).take((values.clip(0, 1) * _STEPS + 0.5).astype(np.uint16)))
 
 
 @lru_cache
