@@ -2,14 +2,12 @@
 
 import os
 from pathlib import Path
-from urllib.parse import parse_qsl, quote, urlsplit
+from urllib.parse import quote
 
 from ..media.addresses import local_path, member_splits, page_url
-from ..media.reader import MediaReader, is_local, media_name
+from ..media.reader import MediaReader, is_local
+from ..media.redaction import redacted
 from .items import Item
-
-# A signature may go by any name, so a query counts as a secret unless it only picks a picture or its size.
-_PLAIN_PARAMETERS = {"id", "name", "file", "v", "w", "h", "q", "width", "height", "size", "quality", "format", "fit"}
 
 
 def link_to(item: Item, reader: MediaReader, folder: Path | None) -> str | None:
@@ -25,20 +23,8 @@ def link_to(item: Item, reader: MediaReader, folder: Path | None) -> str | None:
     return page_url(link, page) if page else link
 
 
-def is_private(url: str) -> bool:
-    """Whether it holds a password, a signature or the media's own bytes."""
-    return not is_local(url) and not _is_open_on_the_web(url) and media_name(url) != url
-
-
 def _is_open_on_the_web(url: str) -> bool:
-    if not url.lower().startswith(("http://", "https://")) or member_splits(url):
-        return False
-    try:
-        parts = urlsplit(url)
-    except ValueError:
-        return False
-    parameters = {name.lower() for name, _ in parse_qsl(parts.query, keep_blank_values=True)}
-    return "@" not in parts.netloc and parameters <= _PLAIN_PARAMETERS
+    return url.lower().startswith(("http://", "https://")) and not member_splits(url) and redacted(url) == url
 
 
 def _file_link(path: Path, folder: Path) -> str:

@@ -11,7 +11,6 @@ _MEMBER_MARK = re.compile("#member=")
 _MAX_MEMBER_MARKS = 4  # that are tried as the end of an archive's name
 _BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]{0,254}")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
-_SIGNED_QUERY = re.compile(r"\?(?=(?:[^#?]*&)?(?:x-amz-|x-goog-|sig=|signature=|awsaccesskeyid=))[^#]*", re.IGNORECASE)
 
 
 def is_bucket(url: str) -> bool:
@@ -34,7 +33,7 @@ def split_page(url: str) -> tuple[str, str | None]:
 
 def page_number(text: str) -> int:
     if not re.fullmatch("[0-9]{1,9}", text) or not int(text):
-        raise ValueError(f"#page= takes one page's number, from 1, and not {text[:20]!r}")
+        raise ValueError("#page= takes one page's number, from 1, and nothing else")
     return int(text)
 
 
@@ -56,21 +55,19 @@ def split_bucket(url: str) -> tuple[str, str]:
         raise ValueError("it does not start with s3://, gs:// or az://")
     if not _BUCKET.fullmatch(bucket):
         raise ValueError("it names no bucket: write s3://BUCKET/KEY, and give credentials in the environment")
-    if key and {"", ".", ".."} & {*key.removesuffix("/").split("/")}:
-        raise ValueError("a key with a doubled slash, or with . or .. as a folder, is not supported")
-    if _CONTROL_CHARACTER.search(key):
-        raise ValueError("a key must be UTF-8 without control characters")
+    if fault := key_fault(url):
+        raise ValueError(fault)
     return url[:5].lower() + bucket, key.removesuffix("/")
+
+
+def key_fault(url: str) -> str | None:
+    """Why the client cannot read an object that a store may well hold."""
+    key = url[5:].partition("/")[2]
+    if key and {"", ".", ".."} & {*key.removesuffix("/").split("/")}:
+        return "a key with a doubled slash, or with . or .. as a folder, is not supported"
+    return "a key must be UTF-8 without control characters" if _CONTROL_CHARACTER.search(key) else None
 
 
 def is_under(url: str, prefix_url: str) -> bool:
     (bucket, key), (prefix_bucket, prefix) = split_bucket(url), split_bucket(prefix_url)
     return bucket == prefix_bucket and (not prefix or f"{key}/".startswith(f"{prefix}/"))
-
-
-def without_secrets(bucket_url: str) -> str:
-    """No password or signature belongs in a bucket's URL, but people paste them there."""
-    scheme, rest = bucket_url[:5], bucket_url[5:2000]
-    if {":", "@"} & {*rest.partition("/")[0]}:
-        rest = rest.rpartition("@")[2]  # a secret key may hold a slash
-    return scheme + _SIGNED_QUERY.sub("", rest)

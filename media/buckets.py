@@ -3,13 +3,13 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from itertools import chain, pairwise
-from pathlib import Path
+from itertools import chain, islice, pairwise
+from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
 from .addresses import split_bucket
 from .limits import check_size
-from .stores import Changed, StorageError, call, failing_as
+from .stores import Changed, StorageError, call, failing_as, s3_bucket
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -20,6 +20,16 @@ __all__ = ["StorageError", "Version", "download", "fetch", "is_object", "list_ob
 _PAGE_KEYS = 1000
 _PIECE_BYTES = 16 << 20  # of a download or an upload
 _MAX_PARTS = 10_000  # S3's limit
+_CONTENT_TYPES = {  # of what the commands write
+    ".csv": "text/csv; charset=utf-8",
+    ".doctags": "text/plain; charset=utf-8",
+    ".html": "text/html; charset=utf-8",
+    ".json": "application/json",
+    ".jsonl": "application/x-ndjson",
+    ".md": "text/markdown; charset=utf-8",
+    ".parquet": "application/vnd.apache.parquet",
+    ".txt": "text/plain; charset=utf-8",
+}
 
 
 class Version(NamedTuple):
@@ -31,28 +41,36 @@ def list_objects(prefix_url: str) -> Iterator[str]:
     """The URL of each object under the prefix, which is taken as a folder, in the order of their keys."""
     with failing_as("list", prefix_url):
         bucket, prefix = split_bucket(prefix_url)
-    for found, following in pairwise(chain(_listing(prefix_url), [None])):
+    for found, following in pairwise(chain(_listing(prefix_url, bucket), [None])):
         assert found
-        # Consoles make an empty object for each folder. Its key ends in a slash, which the client drops.
-        has_children = following and following["path"].startswith(found["path"] + "/")
-        if found["path"] != prefix and (found["size"] or not has_children):
-            yield f"{bucket}/{found['path']}"
+        key, size_bytes = found
+        # Consoles make an empty object for each folder. Its key ends in a slash, which obstore drops.
+        is_folder = key.endswith("/") or (following and following[0].startswith(f"{key}/"))
+        if key != prefix and (size_bytes or not is_folder):
+            yield f"{bucket}/{key}"
 
 
-def _listing(prefix_url: str) -> "Iterator[ObjectMeta]":
-    pages, last_key = None, None
+def _listing(prefix_url: str, bucket: str) -> Iterator[tuple[str, int]]:
+    """Each key with its size."""
+    keys, last_key = None, None
 
-    def next_page(store: "ObjectStore", prefix: str) -> "list[ObjectMeta]":
-        nonlocal pages
+    def start(store: "ObjectStore", prefix: str) -> Iterator[tuple[str, int]]:
+        if s3 := s3_bucket(bucket):
+            return s3.listing(prefix and f"{prefix}/", last_key)
+        pages = store.list(prefix or None, offset=last_key, chunk_size=_PAGE_KEYS)
+        return ((found["path"], found["size"]) for page in pages for found in page)
+
+    def next_page(store: "ObjectStore", prefix: str) -> list[tuple[str, int]]:
+        nonlocal keys
         # A listing that has failed is over, so the next attempt starts a new one after the last key.
-        current, pages = pages or store.list(prefix or None, offset=last_key, chunk_size=_PAGE_KEYS), None
-        page = list(next(current, []))
-        pages = current
+        current, keys = keys or start(store, prefix), None
+        page = list(islice(current, _PAGE_KEYS))
+        keys = current
         return page
 
     while page := call("list", prefix_url, next_page):
         yield from page
-        last_key = page[-1]["path"]
+        last_key = page[-1][0]
 
 
 def is_object(url: str) -> bool:
@@ -113,8 +131,9 @@ def upload(path: Path, url: str) -> None:
 
     def put(store: "ObjectStore", key: str) -> None:
         with path.open("rb") as file:  # anew for each attempt
-            store.put(_object_key(url, key), file, chunk_size=part_bytes, max_concurrency=4)
+            store.put(_object_key(url, key), file, attributes=attributes, chunk_size=part_bytes, max_concurrency=4)
 
+    attributes = {"Content-Type": _CONTENT_TYPES.get(PurePosixPath(url).suffix.lower(), "application/octet-stream")}
     with failing_as("write", url):
         with path.open("rb") as file:  # so that a fault of the file is not taken for the store's
             part_bytes = max(_PIECE_BYTES, os.fstat(file.fileno()).st_size // _MAX_PARTS + 1)

@@ -10,22 +10,14 @@ from typing import Self
 from urllib.parse import unquote, unquote_to_bytes
 
 from ..configs.errors import RequestError
-from .addresses import (
-    is_bucket,
-    is_under,
-    local_path,
-    member_splits,
-    page_number,
-    page_url,
-    split_page,
-    without_secrets,
-)
+from .addresses import is_bucket, is_under, local_path, member_splits, page_number, page_url, split_page
 from .archives import Archive, has_member
 from .buckets import StorageError, is_object
 from .content import Content, content_of
 from .leases import Job
 from .leases import Lease as Lease
 from .origins import FileOrigin, RemoteOrigin, file_origin, member_origin, object_origin, web_origin
+from .redaction import without_secrets
 
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
 UNSENT = "file-00#"  # before the reason why a client could not read a file, which then fails its request
@@ -58,18 +50,13 @@ def media_name(url: str) -> str:
         url = url.lstrip() if is_bucket(url.lstrip()) else url.strip()
     if _scheme(url) == "data":
         return "a data: URL"
-    url, page = split_page(url)
-    file_id, _, name = url.partition("#")
+    document, page = split_page(url)
+    file_id, _, name = document.partition("#")
     if name and UPLOAD_ID.fullmatch(file_id):
-        url = name[:-1] if name.endswith("#") and split_page(name[:-1])[1] is not None else name
-    elif is_bucket(url):
-        url = without_secrets(url)
+        document = name[:-1] if name.endswith("#") and split_page(name[:-1])[1] is not None else name
     elif not is_local(url):
-        url, mark, member = url.partition("#member=")
-        scheme, _, rest = url.partition("?")[0].partition("//")
-        host, slash, path = rest.partition("/")
-        url = f"{scheme}//{host.rpartition('@')[2]}{slash}{path}{mark}{member}"
-    return url[:300] + ("" if page is None else f"#page={page[:100]}")
+        document, page = split_page(without_secrets(url))
+    return document[:300] + ("" if page is None else f"#page={page[:100]}")
 
 
 def upload_url(file_id: str, name: str, page: int | None) -> str:
@@ -79,7 +66,7 @@ def upload_url(file_id: str, name: str, page: int | None) -> str:
 
 
 def is_local(url: str) -> bool:
-    return _scheme(url) not in ("data", "http", "https") and not is_bucket(url)
+    return _scheme(url) not in ("data", "http", "https") and not _ANY_SCHEME.match(url)
 
 
 def _scheme(url: str) -> str:
@@ -142,8 +129,8 @@ class MediaReader:
             raise Unreadable(error.message, 400 if error.status == 404 else error.status, error.code) from None
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or error
-            if is_local(url) and not self._is_stored(url):
-                cause = _misspelling(url) or cause
+            if _BARE_BASE64.fullmatch(url[:1000]) and not self._is_stored(url):
+                cause = "it looks like bare base64: put data:;base64, in front of it"
             kind = RequestError if _scheme(url) == "data" else Unreadable
             raise kind(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
 
@@ -161,6 +148,11 @@ class MediaReader:
             origin = object_origin(self._allowed_object(url))
         elif is_local(url):
             origin = file_origin(self._allowed_path(url))
+        elif _scheme(url) not in ("http", "https"):
+            scheme = url.partition(":")[0]
+            raise ValueError(
+                f"the scheme {scheme}: is not read: use data:, http:, https:, s3:, gs:, az:, file: or a path"
+            )
         else:
             origin = web_origin(url, media_name(url), self.policy.hosts)
         return Lease(origin.read(job.asked_at_s), origin)
@@ -224,15 +216,6 @@ class MediaReader:
         if self.policy.prefixes is not None and not any(is_under(url, prefix) for prefix in self.policy.prefixes):
             raise ValueError("the setting media_prefixes does not allow it")
         return url
-
-
-def _misspelling(url: str) -> str | None:
-    """What is wrong with a URL that was taken for a path, but cannot have been meant as one."""
-    if scheme := _ANY_SCHEME.match(url):
-        return f"the scheme {scheme[0]} is not read: use data:, http:, https:, s3:, gs:, az:, file: or a path"
-    if _BARE_BASE64.fullmatch(url[:1000]):
-        return "it looks like bare base64: put data:;base64, in front of it"
-    return None
 
 
 def _read_inline(url: str) -> bytes:

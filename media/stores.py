@@ -1,13 +1,10 @@
-"""Calls to an object store: its client, how long it is waited for, and what is said when it fails.
-
-The client's own messages quote the endpoint and the store's answer, either of which may hold a secret. So they are only
-searched for a cause, and never passed on.
-"""
+"""Calls to an object store: its client, and how long it is waited for."""
 
 import math
 import os
 import random
 import re
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +13,11 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, TypeVar
 
 from ..configs.errors import RequestError
-from .addresses import is_bucket, split_bucket, without_secrets
+from .addresses import is_bucket, split_bucket
+from .redaction import without_secrets
+from .s3 import S3Bucket
+from .store_faults import Changed as Changed
+from .store_faults import Fault, diagnose
 
 if TYPE_CHECKING:
     from obstore.store import ObjectStore
@@ -31,8 +32,9 @@ _VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # how their names 
 _ENDPOINT = re.compile(
     r"https?://([\w.~%!$&*+,;=:-]+@)?([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?(/[\w./~%-]*)?", re.ASCII | re.I
 )
-_CREDENTIAL_SERVICES = ("/latest/api/token", "/computeMetadata/", "/metadata/identity/")
-_NO_CREDENTIALS = "the environment has no credentials, and no cloud machine's role answers"
+_s3_lock = threading.Lock()
+
+_Variables = tuple[tuple[str, str], ...]
 
 
 class StorageError(RequestError):
@@ -40,11 +42,6 @@ class StorageError(RequestError):
 
     Its status is 404 where there is no such object, 502 where the store is away, and otherwise 400.
     """
-
-
-class Changed(ValueError):
-    def __str__(self) -> str:
-        return "it changed while it was being read"
 
 
 class _Outage:
@@ -83,8 +80,9 @@ def call(verb: str, url: str, action: "Callable[[ObjectStore, str], T]") -> T:
 
     with failing_as(verb, url):
         bucket, key = split_bucket(url)
-        variables = tuple((name, os.environ[name]) for name in os.environ if name.startswith(_VARIABLES[bucket[:2]]))
-        store, outage = _connect(bucket, verb == "write", variables)
+        variables, s3 = _variables(bucket), s3_bucket(bucket)
+        region = s3 and s3.region
+        store, outage = _connect(bucket, verb == "write", variables, region)
     asked_at_s, pause_s = time.monotonic(), _FIRST_PAUSE_S
     if asked_at_s < outage.rests_until_s:
         raise _error(verb, url, outage.cause, 502)
@@ -97,27 +95,51 @@ def call(verb: str, url: str, action: "Callable[[ObjectStore, str], T]") -> T:
         except (PreconditionError, Changed):
             raise Changed from None
         except (BaseError, OSError) as error:
-            cause, status = _diagnose(error, key)
+            fault = diagnose(error, verb, key)
         except ValueError as error:
-            cause, status = _redacted(error, variables), 400
-        if status != 502:
+            fault = Fault(_redacted(error, variables), 400)
+        if s3 and fault.may_be_elsewhere:
+            s3.locate()
+            if s3.region != region:  # This happens once for a bucket.
+                return call(verb, url, action)
+        if fault.status != 502:
             outage.end()
-            raise _error(verb, url, cause, status)
-        patience_s = _CREDENTIALS_PATIENCE_S if cause == _NO_CREDENTIALS else _PATIENCE_S
-        outage.note(tried_at_s, cause, patience_s)
+            raise _error(verb, url, fault.cause, fault.status)
+        patience_s = _CREDENTIALS_PATIENCE_S if fault.lacks_credentials else _PATIENCE_S
+        outage.note(tried_at_s, fault.cause, patience_s)
         if time.monotonic() - min(asked_at_s, outage.began_s) > patience_s:
-            raise _error(verb, url, cause, status)
+            raise _error(verb, url, fault.cause, fault.status)
         time.sleep(pause_s * random.uniform(0.5, 1))
         pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
 
+def s3_bucket(bucket: str) -> S3Bucket | None:
+    """None for a bucket in another cloud."""
+    with _s3_lock:  # All threads must share one, since it learns the region.
+        return _s3_bucket(bucket, _variables(bucket)) if bucket.startswith("s3:") else None
+
+
+def _variables(bucket: str) -> _Variables:
+    return tuple((name, os.environ[name]) for name in os.environ if name.startswith(_VARIABLES[bucket[:2]]))
+
+
 @lru_cache(maxsize=64)
-def _connect(bucket: str, writes: bool, variables: tuple[tuple[str, str], ...]) -> "tuple[ObjectStore, _Outage]":
+def _s3_bucket(bucket: str, variables: _Variables) -> S3Bucket:
+    return S3Bucket(bucket.removeprefix("s3://"), dict(variables), _SILENCE_TIMEOUT_S)
+
+
+@lru_cache(maxsize=64)
+def _connect(bucket: str, writes: bool, variables: _Variables, region: str | None) -> "tuple[ObjectStore, _Outage]":
+    """`region` only keys the cache."""
     from obstore.exceptions import BaseError
     from obstore.store import from_url
 
     for name, value in variables:
         _check_variable(name, value)
+    options = s3.store_options() if (s3 := s3_bucket(bucket)) else {}
+    for name, variable in {"endpoint": "AWS_ENDPOINT_URL", "region": "AWS_REGION"}.items():
+        if name in options:  # It may come from a profile.
+            _check_variable(variable, options[name])
     silence = timedelta(seconds=_SILENCE_TIMEOUT_S * (8 if writes else 1))  # a store is silent while a part is sent
     try:
         store = from_url(
@@ -125,6 +147,7 @@ def _connect(bucket: str, writes: bool, variables: tuple[tuple[str, str], ...]) 
             client_options={"allow_http": True, "read_timeout": silence, "timeout": timedelta(minutes=10)},
             # Only the client can repeat one part of an upload. All else is repeated by `call`.
             retry_config={"max_retries": 10 if writes else 0, "retry_timeout": timedelta(seconds=_PATIENCE_S / 4)},
+            **options,
         )
     except (BaseError, ValueError) as error:
         raise ValueError(f"its store is not set up: {_redacted(error, variables)}") from None
@@ -139,40 +162,7 @@ def _check_variable(name: str, value: str) -> None:
         raise ValueError(f"{name} holds a line break, a space or a letter that is not ASCII")
 
 
-def _diagnose(error: Exception, key: str) -> tuple[str, int]:
-    """The cause, and the status of its StorageError."""
-    text = str(error)
-    answered = re.search(r"non-2xx status code: (\d{3})", text)
-    status = int(answered[1]) if answered else None
-    code = named[1] if (named := re.search(r"<Code>([A-Za-z]{1,40})</Code>", text)) else ""
-    answer = f"{status} {code}".strip()
-    if code in ("NoSuchBucket", "ContainerNotFound"):
-        return "no such bucket", 404
-    if isinstance(error, FileNotFoundError) or status == 404:
-        return "no such key", 404
-    if status in (401, 403):
-        return f"access is denied ({answer}): check the credentials in the environment", 400
-    if status == 416:  # the object has become shorter
-        raise Changed from None
-    if status == 429 or code in ("SlowDown", "ServerBusy"):
-        return f"the store keeps throttling requests ({answer})", 502
-    if status:
-        return f"the store answered {answer}", 502 if status >= 500 or code == "RequestTimeout" else 400
-    if any(path in text and path not in key for path in _CREDENTIAL_SERVICES):
-        return _NO_CREDENTIALS, 502
-    if "redirect without LOCATION" in text:
-        return "the bucket is in another region: set AWS_REGION", 400
-    if re.search("EmptySegment|BadSegment", text):
-        return "a key there has a doubled slash, a control character, or . or .. as a folder", 400
-    if "InvalidCertificate" in text:
-        return "the store's TLS certificate is not trusted", 400
-    if "HttpError" not in text and "HTTP error" not in text:
-        return "the store's answer makes no sense: check the endpoint", 400
-    known = re.search("connection refused|connection reset|timed ?out|dns error", text, re.IGNORECASE)
-    return "the store is unreachable" + (f" ({known[0].lower()})" if known else ""), 502
-
-
-def _redacted(error: Exception, variables: tuple[tuple[str, str], ...]) -> str:
+def _redacted(error: Exception, variables: _Variables) -> str:
     """For a fault that was found before any request: its first line, with names in place of the variables' values."""
     text = str(error)
     for name, value in sorted(variables, key=lambda variable: -len(variable[1])):

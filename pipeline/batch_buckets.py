@@ -90,6 +90,8 @@ def _is_relative(url: str) -> bool:
 @contextlib.contextmanager
 def _journal(output: BucketOutput) -> Iterator[Path]:
     output.check_writable()
+    output.path.touch()
+    output.path.chmod(0o600)
     _adopt_answers(output, output.path)
     yield output.path
     with output.reassuring():

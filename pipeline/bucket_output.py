@@ -10,7 +10,8 @@ from pathlib import Path
 from ..cache.keys import digest
 from ..configs.errors import SetupError
 from ..media import buckets
-from ..media.addresses import is_bucket, without_secrets
+from ..media.addresses import is_bucket
+from ..media.redaction import without_secrets
 from ..media.stores import StorageError, call
 
 _NAME_CHARACTERS = 60  # kept from the end of an object's name, for a person who looks into the folder
@@ -35,7 +36,9 @@ class BucketOutput:
             call("write", trial, lambda store, key: store.put(key, b""))
         with contextlib.suppress(StorageError):  # One may be allowed to write, and not to delete.
             call("delete", trial, lambda store, key: store.delete(key))
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        for private in reversed(self.path.parents[:3]):  # The folders end at our own, below the user's state folder.
+            private.mkdir(0o700, parents=True, exist_ok=True)
+            private.chmod(0o700)
 
     @contextlib.contextmanager
     def downloaded(self) -> Iterator[Path | None]:
@@ -57,6 +60,7 @@ class BucketOutput:
             ) from None
 
     def upload(self) -> None:
+        self.path.chmod(0o600)
         with store_errors():
             buckets.upload(self.path, self.url)
 

@@ -231,6 +231,27 @@ def test_no_link_is_dead_and_no_secret_is_kept(tmp_path):
         assert page.locator("a").evaluate_all("links => links.map(it => it.href)") == public
 
 
+def test_no_column_or_question_keeps_a_secret_and_equal_paths_stay_apart(tmp_path):
+    with serving(write_pictures(tmp_path, "e.png")) as site:
+        endings = ["?sku=7", "?sku=8", "?sku=7&k=SECRET", "?sku=7&k=SECRET2", "#access_token=SECRET"]
+        signed = f"{site}/b.png?X-Amz-Signature=SECRET"
+        rows = [{"photo": f"{site}/e.png{it}", "title": f"see {signed}.", "more": [{"a": signed}]} for it in endings]
+        (manifest := tmp_path / "items.jsonl").write_text("\n".join(map(json.dumps, rows)))
+        path = write(
+            tmp_path / "a.html",
+            manifest,
+            find=lambda item: Finding(item, {0: Answer(item.name, item.cells["title"], item.cells["title"])}),
+        )
+    assert "SECRET" not in path.read_text()
+    _, *cards = map(json.loads, re.findall('<script type="application/json">(.*)</script>', path.read_text()))
+    shown = ["?sku=7", "?sku=8", "?sku=7 [redacted 2]", "?sku=7 [redacted 3]", " [redacted 4]"]
+    names = [f"{site}/e.png{it}" for it in shown]
+    assert [card["file"] for card in cards] == names
+    assert [card["link"] for card in cards] == [*names[:2], None, None, None]
+    for name, card in zip(names, cards, strict=True):
+        assert next(csv.reader([card["rows"][0]["csv"]]))[:2] == [name, f"see {site}/b.png [redacted 1]."]
+
+
 def test_a_link_is_relative_only_where_that_is_sure_to_arrive(tmp_path):
     write_pictures(tmp_path, "photos/a.png", "deep/out/b.png")
     (tmp_path / "shortcut").symlink_to(tmp_path / "deep/out")

@@ -13,6 +13,8 @@ from prefill_pool.media import buckets, limits, stores
 from prefill_pool.media.archives import member_names
 from prefill_pool.media.buckets import StorageError
 from prefill_pool.media.reader import ALLOW_ALL, MediaReader, Unreadable, is_local, media_name
+from prefill_pool.pipeline.batch_buckets import local_files
+from prefill_pool.pipeline.bucket_output import BucketOutput
 from prefill_pool.server.job import server_reader
 from tests.support.archive_bytes import tar_bytes, zip_bytes
 from tests.support.mock_s3 import TOKEN, MockS3
@@ -27,6 +29,7 @@ def store(monkeypatch):
     """For every test, since a client without an endpoint and keys would look for the cloud's."""
     monkeypatch.setattr(stores, "_FIRST_PAUSE_S", 0.005)
     stores._connect.cache_clear()
+    stores._s3_bucket.cache_clear()
     with MockS3(monkeypatch) as store:
         yield store
 
@@ -94,7 +97,7 @@ def test_empty_objects_go_and_come(store, reader, tmp_path):
 
 
 def test_throttling_a_cut_answer_and_a_short_absence_are_outlived(store, reader):
-    store.objects["a"], store.interfere = b"bytes", in_turn((503, "SlowDown"), (429, "TooManyRequests"), "cut")
+    store.objects["a"], store.interfere = b"bytes", in_turn((503, "SlowDown"), (408, "Late"), "cut")
     store.stop()
     (restart := threading.Timer(0.1, store.start)).start()
     assert reader.read("s3://bucket/a") == b"bytes" and len(store.requests) == 4
@@ -125,6 +128,7 @@ def test_a_dead_store_is_waited_for_once_and_used_again_when_it_is_back(store, m
         ("s3://bucket/a", (403, "SignatureDoesNotMatch"), "access is denied (403 SignatureDoesNotMatch)"),
         ("s3://bucket/a", (400, "ExpiredToken"), "the store answered 400 ExpiredToken"),
         ("s3://bucket/a", (301, "PermanentRedirect"), "set AWS_REGION"),
+        ("s3://bucket/a", (403, "InvalidObjectState"), "must be restored"),
         ("s3://bucket/a", (500, "InternalError"), "the store answered 500 InternalError"),
         ("s3://bucket/status: 503", (403, "AccessDenied"), "access is denied"),
         ("s3://bucket/a", "away", "the store is unreachable (connection refused)"),
@@ -176,10 +180,102 @@ def test_azure_and_google_are_read_too(store, reader, monkeypatch):
     assert reader.read("az://bucket/a b") == reader.read("gs://bucket/a b") == b"bytes"
 
 
-def test_a_key_that_the_client_cannot_list_is_reported(store):
-    store.objects = {"in/a": b"x", "in//b": b"x"}
-    with pytest.raises(StorageError, match="cannot list s3://bucket/in: a key there has a doubled slash"):
-        list(buckets.list_objects("s3://bucket/in"))
+@pytest.mark.parametrize("prefix", ["", "in/"])
+@pytest.mark.parametrize("odd", ["/b", "x//b", "x/./b", "x/../b"])
+def test_a_key_that_the_client_cannot_read_fails_alone(store, reader, prefix, odd):
+    store.objects = {prefix + key: key.encode() for key in ["a", "b", odd, "z"]}
+    urls = list(buckets.list_objects(f"s3://bucket/{prefix}"))
+    assert urls == [f"s3://bucket/{key}" for key in sorted(store.objects)]
+    with pytest.raises(Unreadable, match="doubled slash"):
+        reader.read(urls.pop(urls.index(f"s3://bucket/{prefix}{odd}")))
+    assert list(map(reader.read, urls)) == [b"a", b"b", b"z"]
+
+
+@pytest.mark.parametrize("refusal", [(301, "PermanentRedirect"), (400, "AuthorizationHeaderMalformed")])
+@pytest.mark.parametrize("first", range(4))
+def test_a_bucket_is_followed_to_its_region(store, reader, monkeypatch, tmp_path, refusal, first):
+    monkeypatch.setenv("AWS_REGION", "us-west-2")
+    store.objects["a"], store.region, store.wrong_region = b"bytes", "eu-north-1", refusal
+    (tmp_path / "a").write_bytes(b"bytes")
+    steps = [
+        lambda: reader.read("s3://bucket/a") == b"bytes",
+        lambda: buckets.is_object("s3://bucket/a"),
+        lambda: list(buckets.list_objects("s3://bucket")) == ["s3://bucket/a"],
+        lambda: buckets.upload(tmp_path / "a", "s3://bucket/a") is None,
+    ]
+    assert all(step() for step in steps[first:] + steps[:first])
+    assert len(store.requests) == len(steps) + 2
+
+
+@pytest.fixture
+def profiles(store, monkeypatch, tmp_path):
+    """The endpoint and keys are only in ~/.aws. The machine's role would come from the mock too."""
+    for name in [*store.environment, "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"]:
+        monkeypatch.delenv(name)
+    endpoint, store.objects["a"], store.region = store.environment["AWS_ENDPOINT_URL"], b"bytes", "eu-north-1"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("AWS_METADATA_ENDPOINT", endpoint)
+    (tmp_path / "keys.json").write_text('{"Version": 1, "AccessKeyId": "process", "SecretAccessKey": "hidden"}')
+    sections = {
+        "default": "",
+        "profile work": "",
+        "profile keyless": "",
+        "profile process": f"credential_process = cat {tmp_path}/keys.json",
+        "profile lapsed": "credential_process = sh -c 'echo hidden >&2; exit 1'",
+    }
+    place = f"region = eu-north-1\nendpoint_url = {endpoint}"
+    (tmp_path / ".aws").mkdir()
+    (tmp_path / ".aws/config").write_text("".join(f"[{name}]\n{place}\n{it}\n" for name, it in sections.items()))
+    keys = [f"[{name}]\naws_access_key_id = {name}\naws_secret_access_key = hidden\n" for name in ("default", "work")]
+    (tmp_path / ".aws/credentials").write_text("".join(keys))
+
+
+@pytest.mark.parametrize("name", [None, "", "work", "process"])
+def test_a_profile_gives_the_keys_the_region_and_the_endpoint(store, profiles, reader, monkeypatch, name):
+    if name is not None:
+        monkeypatch.setenv("AWS_PROFILE", name)
+    assert list(map(reader.read, buckets.list_objects("s3://bucket"))) == [b"bytes"]
+    assert store.access_keys == {name or "default"} and len(store.requests) == 2
+
+
+@pytest.mark.parametrize("name", ["absent", "keyless", "lapsed"])
+def test_a_profile_without_keys_is_named_and_no_other_identity_stands_in(store, profiles, monkeypatch, name):
+    monkeypatch.setenv("AWS_PROFILE", name)
+    monkeypatch.setattr(stores, "_CREDENTIALS_PATIENCE_S", 0)
+    for attempt in (buckets.fetch, lambda url: list(buckets.list_objects(url))):
+        stores._connect.cache_clear()
+        with pytest.raises(StorageError, match=f"AWS profile.*{name}") as caught:
+            attempt("s3://bucket/a")
+        assert "hidden" not in caught.value.message and not store.requests
+
+
+@pytest.mark.parametrize("size", [10, 2500])
+def test_an_upload_has_the_content_type_of_its_ending(store, monkeypatch, tmp_path, size):
+    monkeypatch.setattr(buckets, "_PIECE_BYTES", 1000)
+    (tmp_path / "draft").write_bytes(bytes(size))
+    wanted = {"o.HTML": "text/html; charset=utf-8", "o.json": "application/json", "o": "application/octet-stream"}
+    for key in wanted:
+        buckets.upload(tmp_path / "draft", f"s3://bucket/{key}")
+    assert store.content_types == wanted
+
+
+def test_an_output_that_may_be_written_but_not_looked_for_names_the_missing_right(store, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    store.interfere = lambda method, key: (403, "AccessDenied") if method == "HEAD" else None
+    with pytest.raises(SetupError, match="s3:ListBucket"), local_files(tmp_path / "in", "s3://bucket/out.jsonl"):
+        pass
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_the_answers_for_a_bucket_are_private_on_this_machine(store, monkeypatch, tmp_path, exists):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    journal = BucketOutput("s3://bucket/out.jsonl").path
+    if exists:
+        journal.parent.mkdir(parents=True)
+        journal.touch(0o644)
+    with local_files(tmp_path / "in", "s3://bucket/out.jsonl"):
+        assert [path.stat().st_mode & 0o777 for path in [journal, *journal.parents[:3]]] == [0o600, *[0o700] * 3]
+    assert journal.parents[2] == tmp_path / "prefill-pool"
 
 
 def test_an_object_is_downloaded_once_for_its_pages_and_again_when_it_changed(store, reader, monkeypatch):

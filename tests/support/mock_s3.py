@@ -18,6 +18,8 @@ class MockS3:
     def __init__(self, monkeypatch):
         self.objects, self.requests, self.parts, self.sent_bytes = {}, [], {}, 0
         self.page_keys, self.heeds_if_match, self.port = 1000, True, 0
+        self.region, self.wrong_region = None, (301, "PermanentRedirect")  # Without a region, any will do.
+        self.access_keys, self.content_types = set(), {}  # that were used; by key
         self.interfere = lambda method, key: None
         self.start()
         keys = {"AWS_ACCESS_KEY_ID": KEY, "AWS_SECRET_ACCESS_KEY": SECRET, "AWS_SESSION_TOKEN": TOKEN}
@@ -55,7 +57,11 @@ class _Handler(BaseHTTPRequestHandler):
         query, body = dict(parse_qsl(query, True)), self.rfile.read(int(self.headers.get("Content-Length", 0)))
         store.requests.append((self.command, key))
         self.fault = store.interfere(self.command, key)
-        if self.fault == "silent":
+        signed = re.search(r"Credential=([^/]*)/\d+/([^/]*)", self.headers.get("Authorization", ""))
+        store.access_keys.add(signed and signed[1])
+        if store.region and signed and signed[2] != store.region:
+            self.refuse(*store.wrong_region, {"x-amz-bucket-region": store.region})
+        elif self.fault == "silent":
             store.stopped.wait(10)
         elif isinstance(self.fault, tuple):
             self.refuse(*self.fault)
@@ -97,6 +103,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def write(self, store, key, query, body):
         result = "<Result><UploadId>1</UploadId><ETag>x</ETag></Result>"
+        if "uploadId" not in query:
+            store.content_types[key] = self.headers.get("Content-Type")
         if "uploads" in query or self.command == "DELETE":
             store.parts = {}
         elif "partNumber" in query:
@@ -105,9 +113,9 @@ class _Handler(BaseHTTPRequestHandler):
             store.objects[key] = b"".join(map(store.parts.get, sorted(store.parts))) if "uploadId" in query else body
         self.answer(200, result.encode(), {"ETag": '"x"'})
 
-    def refuse(self, status, code):
+    def refuse(self, status, code, headers=None):
         """Like S3 on a wrong signature, it repeats the request's headers."""
-        self.answer(status, f"<Error><Code>{code}</Code><Message>{self.headers}</Message></Error>".encode())
+        self.answer(status, f"<Error><Code>{code}</Code><Message>{self.headers}</Message></Error>".encode(), headers)
 
     def answer(self, status, body, headers=None):
         self.send_response(status)

@@ -50,7 +50,8 @@ def use_endpoint(monkeypatch, environment):
     """For this process and those it starts. The user's own credentials and endpoints are put aside."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]:
         monkeypatch.delenv(name)
-    for name, value in environment.items():
+    no_profiles = {"AWS_CONFIG_FILE": os.devnull, "AWS_SHARED_CREDENTIALS_FILE": os.devnull}
+    for name, value in (no_profiles | {"AWS_EC2_METADATA_DISABLED": "true"} | environment).items():
         monkeypatch.setenv(name, value)
 
 
