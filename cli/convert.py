@@ -33,8 +33,8 @@ def convert(
         progress = result.progress
         kept = f", {progress.kept} kept from before" if progress.kept else ""
         console.print(f"{_count(progress.answered, 'page')} read{kept} in {progress.seconds:.1f} s")
-        if binder.mended_pages:
-            console.print(f"{_count(binder.mended_pages, 'page')} looped, and came out whole in a retry")
+        for page in binder.mended:
+            console.print(f"{page} was read to its end in a retry")
         print_reuse(progress, result.stats)
         console.print(f"{_count(binder.files, 'file')} in {output}")
         if is_incomplete := bool(binder.faulty_pages or binder.unwritten):

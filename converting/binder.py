@@ -35,7 +35,8 @@ class Binder:
             documents.setdefault(item.document, []).append(item)
         self._folder = folder
         self._waiting = {name: _Document(name, file_of(name, its), its) for name, its in documents.items()}
-        self.files = self.faulty_pages = self.mended_pages = self.unwritten = 0
+        self.files = self.faulty_pages = self.unwritten = 0
+        self.mended: list[str] = []  # the names of the pages that come from a retry
 
     def add(self, item: Item, page: Page) -> None:
         """Takes a page's first reading, or a retry of one that has looped."""
@@ -43,7 +44,7 @@ class Binder:
         if looped := document.pages.get(item.name):
             if not page.mends(looped):
                 return
-            self.mended_pages += 1
+            self.mended.append(page.name)
         document.pages[item.name] = page
         if len(document.pages) == len(document.items) and not any(it.has_looped for it in document.pages.values()):
             self._write(self._waiting.pop(document.name))

@@ -112,7 +112,8 @@ class PageBuilder:
     def _add_item(self, element: Element, group: doc.ListGroup, marker: str) -> doc.ListItem:
         is_inline = _has_verbatim(element.children)
         text = "" if is_inline else element.text
-        item = self._document.add_list_item(text, bool(marker), marker, prov=self._place(element), parent=group)
+        prov = self._place(element)
+        item: doc.ListItem = self._document.add_list_item(text, bool(marker), marker, prov=prov, parent=group)
         if is_inline:
             self._add_inline(element, item)
         return item

@@ -40,7 +40,7 @@ def shown_text(markdown: str) -> str:
 
 
 class _Serializer(MarkdownDocSerializer):
-    def serialize(self, *, item: doc.NodeItem | None = None, **options: Any) -> SerializationResult:  # type: ignore[override]
+    def serialize(self, *, item: doc.NodeItem | None = None, **options: Any) -> SerializationResult:
         if isinstance(item, doc.KeyValueItem):
             return create_ser_result(text=_fields(item.graph), span_source=item)
         if isinstance(item, doc.FormulaItem) and _NOT_PLAIN_LATEX.search(item.text):

@@ -116,7 +116,7 @@ def test_only_a_page_that_loops_is_retried_and_each_retry_is_saved(monkeypatch, 
     monkeypatch.setattr(Journal, "write", write_scripted)
     for _ in range(2):
         got, said = convert("in", "--stats", "stats.json")
-        assert got == status and ("came out whole" in said) == (not status), said
+        assert got == status and ("page=2 was read to its end" in said) == (not status), said
         lines = Path("out/a.pdf.md").read_text().splitlines()
         assert lines[0] == "Fine" and lines[2].startswith("One two three again") and lines[-1] == last_line
         assert len(asked) == len(set(asked)) == 2 + len(retries)
