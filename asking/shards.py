@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..configs.errors import SetupError
-from .tensor_file import TensorFile, Tensors, compact, replacing
+from ..configs.files import replacing
+from .tensor_file import TensorFile, Tensors, compact
 
 INDEX_NAME = "embeddings.safetensors.index.json"
 _INDEX_START = b'{"writer":"prefill-pool",'
@@ -38,6 +39,9 @@ class Shards:
         except BlockingIOError:
             os.close(self._lock)
             raise SetupError(f"another export is writing to {folder}") from None
+        # New shards take the permissions of the earlier export's most private file.
+        earlier = [*folder.glob(INDEX_NAME), *folder.glob("prefill-pool-*.safetensors")]
+        self._like = min(earlier, key=lambda path: path.stat().st_mode & 0o077, default=None)
         self._places = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
 
     def add(self, tensors: Tensors) -> None:
@@ -54,7 +58,7 @@ class Shards:
     def finish(self) -> None:
         self._finish_shard()
         check_folder(self._folder)
-        with replacing(self._folder / INDEX_NAME) as index:
+        with replacing(self._folder / INDEX_NAME) as draft, draft.open("wb") as index:
             index.write(_INDEX_START + b'"metadata":' + compact(self._metadata) + b',"weight_map":{')
             self._places.seek(0)
             shutil.copyfileobj(self._places, index)
@@ -73,5 +77,5 @@ class Shards:
 
     def _finish_shard(self) -> None:
         if self._shard:
-            self._shard.finish()
+            self._shard.finish(self._like)
             self._shard.close()

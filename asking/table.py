@@ -9,6 +9,7 @@ from typing import TextIO
 from blake3 import blake3
 
 from ..configs.errors import SetupError
+from ..configs.files import private_folder, replacing
 from ..pipeline.bucket_output import BucketOutput
 from .cells import json_line
 from .gallery import write_gallery
@@ -81,18 +82,21 @@ class Table:
         if self._in_bucket:
             self._in_bucket.check_writable()
         self._check_replaceable()
-        self.state.mkdir(parents=True, exist_ok=True)
+        private_folder(self.state)
 
     def write(self, findings: Iterable[Finding]) -> None:
-        draft = self.state / "draft"
-        self._write(self._records, findings, draft)
-        with self._in_bucket.reassuring() if self._in_bucket else contextlib.nullcontext():
-            self._check_replaceable()
+        with replacing(self.path, self.state / "draft") as draft:
+            self._write(self._records, findings, draft)
+            with self._reassuring():
+                self._check_replaceable()
             with self._digests.open("a") as digests:
                 print(_digest(draft), file=digests)
-            draft.replace(self.path)
-            if self._in_bucket:
+        if self._in_bucket:
+            with self._reassuring():
                 self._in_bucket.upload()
+
+    def _reassuring(self) -> contextlib.AbstractContextManager[None]:
+        return self._in_bucket.reassuring() if self._in_bucket else contextlib.nullcontext()
 
     def _check_replaceable(self) -> None:
         with self._in_bucket.downloaded() if self._in_bucket else contextlib.nullcontext(self.path) as there:

@@ -1,18 +1,16 @@
 """Writes a .safetensors file of any size in flat memory. The library's own writer needs all tensors at once."""
 
-import contextlib
 import json
-import os
-import secrets
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from numpy.typing import NDArray
 
 from ..configs.errors import SetupError
+from ..configs.files import replacing
 
 Tensors = Mapping[str, NDArray[Any]]
 
@@ -23,20 +21,6 @@ _ALIGNMENT_BYTES = 8
 
 def compact(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":"), ensure_ascii=False).encode()
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A reader of `path` sees the old file or the whole new one, even after a power cut."""
-    draft = path.with_name(f".prefill-pool-{secrets.token_hex(4)}.draft")
-    try:
-        with draft.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 class TensorFile:
@@ -64,10 +48,11 @@ class TensorFile:
         self._header.write(self._entries(tensors))
         self._data.writelines(tensor.tobytes() for tensor in tensors.values())
 
-    def finish(self) -> None:
+    def finish(self, like: Path | None = None) -> None:
+        """The file takes the permissions of `like`, or else keeps its own."""
         self._header.write(b"}")
         self._header.write(b" " * (-self._header.tell() % _ALIGNMENT_BYTES))
-        with replacing(self.path) as file:
+        with replacing(self.path, like=like) as draft, draft.open("wb") as file:
             file.write(self._header.tell().to_bytes(8, "little"))
             for part in (self._header, self._data):
                 part.seek(0)

@@ -3,7 +3,6 @@
 import fcntl
 import json
 import os
-import shutil
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import BinaryIO
 from pydantic_core import from_json
 
 from ..configs.errors import RequestError, SetupError
+from ..configs.files import replacing
 from .responses import Json, error_response, new_id
 
 _ROW_START = b'{"id": "batch_req_'
@@ -78,8 +78,13 @@ class OutputFile:
         return offset
 
     def set_aside(self, offsets: Iterable[int]) -> Path:
-        """Copies rows to a file beside this one."""
+        """Copies rows to a file beside this one, which nobody may read who may not read this one."""
         aside = self.path.with_name(f"{self.path.name}.removed")
+        if not aside.exists():
+            with replacing(aside, like=self.path):
+                pass
+        elif excess := aside.stat().st_mode & ~self.path.stat().st_mode:
+            aside.chmod(aside.stat().st_mode & ~excess)
         with self.path.open("rb") as source, aside.open("a+b") as target:
             if target.tell() and os.pread(target.fileno(), 1, target.tell() - 1) != b"\n":  # torn by a full disk
                 target.write(b"\n")
@@ -95,18 +100,14 @@ class OutputFile:
 
     def rewrite(self, rows: Iterable[tuple[int, Json]]) -> None:
         """Replaces the file, all at once, with the rows at these offsets, each with these fields changed."""
-        draft = self.path.with_name(f".{self.path.name}.sorting")
-        try:
-            with self.path.open("rb") as source, draft.open("wb") as target:
-                for offset, changes in rows:
-                    raw = _read_at(source, offset)
-                    target.write(_serialise(json.loads(raw) | changes) if changes else raw)
-                target.flush()
-                os.fsync(target.fileno())
-            shutil.copymode(self.path, draft)
-            draft.replace(self.path)
-        finally:
-            draft.unlink(missing_ok=True)
+        with (
+            replacing(self.path, self.path.with_name(f".{self.path.name}.sorting")) as draft,
+            self.path.open("rb") as source,
+            draft.open("wb") as target,
+        ):
+            for offset, changes in rows:
+                raw = _read_at(source, offset)
+                target.write(_serialise(json.loads(raw) | changes) if changes else raw)
 
     def close(self) -> None:
         self._file.close()

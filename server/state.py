@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..configs.errors import RequestError
+from ..configs.files import replacing
 from ..pipeline.responses import Json
 
 
 def save(path: Path, record: Json) -> None:
     """A reader, or a restart, sees the old record or the new, and never part of one."""
-    with drafting(path.parent) as draft:
-        with synced(draft) as file:
-            file.write(json.dumps(record).encode())
-        draft.replace(path)
+    with replacing(path) as draft:
+        draft.chmod(0o600)
+        draft.write_text(json.dumps(record))
 
 
 def load(path: Path) -> Json | None:
