@@ -34,10 +34,9 @@ def advise(survey: Survey, pipeline: Pipeline, reader: MediaReader, cache_bytes:
                 enlarged += max(Picture(prepared.media[span.digest], file.name).size) <= _SMALL_PIXELS
     if enlarged > sampled / 2:
         log.warning("Most of these pictures would fit one tile, but are enlarged to many: --detail low is far quicker.")
-    # Past the cap, a pass over the folder drops each entry before the next pass comes to it.
     if cache_bytes and (needed := sampled_bytes * count // sampled) > cache_bytes:
         log.warning(
-            "These files need about %s of cache, but its cap is %s, so a later question will encode them again. "
-            "Raise PREFILL_POOL_DISK_CACHE_BYTES, use --detail low, or ask all questions in one run.",
+            "These files need about %s of cache, but its cap is %s. It keeps the first that fit; as for the rest, "
+            "a later question will encode them again. Raise PREFILL_POOL_DISK_CACHE_BYTES, or use --detail low.",
             *(ByteSize(size).human_readable(decimal=True, separator=" ") for size in (needed, cache_bytes)),
         )

@@ -1,20 +1,27 @@
 """The tier that outlasts Redis's memory. Safe for several processes at once."""
 
 import contextlib
+import errno
+import os
+import shutil
 import sqlite3
+import time
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import diskcache
 
 from ..configs.errors import SetupError
+from .disk_folder import RECORD_FOLDER, DiskFolder, holds_cache
 from .entry import Entry, pack, unpack
-from .keys import RECORD_PREFIX, Key, kind_and_producer
+from .eviction import INDEXES, Eviction
+from .keys import RECORD_PREFIX, Key
 
 _FAULTS = (OSError, sqlite3.Error, diskcache.Timeout)
-_RECORD_FOLDER = "record"
+_RESERVE_BYTES = 256 << 20  # or a hundredth of a small disk; it is left free for outputs
 
 
 class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
@@ -22,61 +29,91 @@ class _BytesOnly(diskcache.Disk):  # type: ignore[misc]
         return b"" if mode == diskcache.core.MODE_PICKLE else super().fetch(mode, filename, value, read)
 
 
-class DiskTier:
-    """Drops the least recently used entries past `max_bytes`. A full or failing disk is a counted miss.
+class _Cache(diskcache.Cache):  # type: ignore[misc]
+    """Opening writes, so on a full disk it fails, and the tier tries it again at each use."""
 
-    The record bounds itself, and has a folder of its own so that it outlasts the entries that it explains.
-    """
+    def __init__(self, folder: Path, indexes: Iterable[str]) -> None:
+        try:
+            super().__init__(folder, timeout=5, disk=_BytesOnly, eviction_policy="none")
+            for index in indexes:
+                self._sql_retry(index)
+        except _FAULTS:
+            self.close()  # Its lock would keep out the reader that needs no room.
+            raise
+
+
+class DiskTier(DiskFolder):
+    """Evicts past `max_bytes`. A full or failing disk is a counted error, and what it holds is still read."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
-        self.errors, self._record_folder = 0, Path(folder, _RECORD_FOLDER)
+        super().__init__(Path(folder))
+        self.errors, self._max_bytes, self._eviction = 0, max_bytes, Eviction()
         try:
-            self._cache = diskcache.Cache(
-                folder, timeout=5, disk=_BytesOnly, size_limit=int(max_bytes), eviction_policy="least-recently-used"
-            )
-        except _FAULTS as error:
-            raise SetupError(f"cannot use the cache folder {folder}: {error}") from None
+            self.path.mkdir(0o700, parents=True, exist_ok=True)
+            if not os.access(folder, os.R_OK | os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, "it cannot be written")
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise SetupError(f"cannot use the cache folder {folder}: {error.strerror}") from None
 
     def get(self, key: Key) -> Entry | None:
-        try:
-            if key.startswith(RECORD_PREFIX) and not holds_cache(self._record_folder):
-                return None
-            if (value := self._cache_of(key).get(key)) is None:
+        if (entry := self.peek(key)) and not key.startswith(RECORD_PREFIX):
+            with contextlib.suppress(*_FAULTS):
+                self._eviction.note_hit(self._cache._sql, key, time.time())
+        return entry
+
+    def peek(self, key: Key) -> Entry | None:
+        """Unlike `get`, it does not count as a use."""
+        with contextlib.suppress(*_FAULTS):
+            if (value := self._read(key)) is None:
                 return None
             if isinstance(value, bytes) and (entry := unpack(key, value)):
                 return entry
-        except _FAULTS:
-            pass
         self.errors += 1
         return None
 
     def put(self, key: Key, entry: Entry, replace: bool = True) -> None:
         try:
-            if replace or key not in self._cache_of(key):
-                self._cache_of(key).set(key, pack(key, entry))
+            if not replace and key in self._cache_of(key):
+                return
+            value, disk = pack(key, entry), shutil.disk_usage(self.path)
+            if disk.free - len(value) < min(_RESERVE_BYTES, disk.total // 100):
+                self.errors += 1
+            elif key.startswith(RECORD_PREFIX):
+                self._record.set(key, value)
+            else:
+                self._store(key, value)
         except _FAULTS:
             self.errors += 1
 
-    def sizes(self) -> list[tuple[Key, int]]:
-        """Of our entries, in bytes. Small values lie in the index itself, and large ones in files."""
-        sizes = []
-        for folder in filter(holds_cache, [Path(self._cache.directory), self._record_folder]):
-            with contextlib.closing(sqlite3.connect(folder / diskcache.core.DBNAME)) as index:
-                rows = index.execute("SELECT key, size + coalesce(length(value), 0) FROM Cache")
-                sizes += [(key, size) for key, size in rows if isinstance(key, str) and kind_and_producer(key)]
-        return sizes
-
     def delete(self, keys: Iterable[Key]) -> None:
         for key in keys:
-            self._cache_of(key).delete(key, retry=True)
+            self._cache_of(key).delete(key)
+
+    def _store(self, key: Key, value: bytes) -> None:
+        cache, now_s = self._cache, time.time()
+        was_absent = key not in cache
+        cache.set(key, value, tag=self._eviction.run(cache._sql, now_s))
+        earlier_s = self._eviction.note_stored(key, now_s)
+        if cache.volume() > self._max_bytes:
+            victims = self._eviction.victims(cache._sql, len(cache), earlier_s if was_absent else None)
+            self.delete(takewhile(lambda _: cache.volume() > self._max_bytes, victims))
+
+    def _read(self, key: Key) -> object:
+        if not holds_cache(self.folder_of(key)):
+            return None
+        try:
+            return self._cache_of(key).get(key)
+        except _FAULTS:
+            return self.value(key)
 
     def _cache_of(self, key: Key) -> Any:
         return self._record if key.startswith(RECORD_PREFIX) else self._cache
 
     @cached_property
+    def _cache(self) -> Any:
+        return _Cache(self.path, INDEXES)
+
+    @cached_property
     def _record(self) -> Any:
-        return diskcache.Cache(self._record_folder, timeout=5, disk=_BytesOnly, eviction_policy="none")
-
-
-def holds_cache(folder: Path) -> bool:
-    return (folder / str(diskcache.core.DBNAME)).is_file()
+        return _Cache(self.path / RECORD_FOLDER, ())

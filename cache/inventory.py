@@ -13,7 +13,7 @@ from redis import RedisError
 
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
-from .disk import DiskTier, holds_cache
+from .disk_folder import DiskFolder, holds_cache
 from .entry import Entry
 from .keys import Key, kind_and_producer, label_key
 from .redis_link import Link, check_url
@@ -29,7 +29,7 @@ class InspectedTier(Protocol):
 
     def get(self, key: Key) -> Entry | None: ...
 
-    def delete(self, keys: Iterable[Key]) -> None: ...
+    def clear(self) -> int: ...
 
 
 class Holding(NamedTuple):
@@ -53,7 +53,15 @@ class _InspectedRedis:
     def get(self, key: Key) -> Entry | None:
         return RedisTier(self._link.send).get([key]).get(key)
 
-    def delete(self, keys: Iterable[Key]) -> None:
+    def clear(self) -> int:
+        freed_bytes = 0
+        # Deleting stays a trip behind, since Kvrocks's scan skips a key if the one that it stopped at is gone.
+        for trip, _ in pairwise(chain(_trips(self.sizes()), [[]])):
+            self._delete(key for key, _ in trip)
+            freed_bytes += sum(size_bytes for _, size_bytes in trip)
+        return freed_bytes
+
+    def _delete(self, keys: Iterable[Key]) -> None:
         for reply in self._link.send([("UNLINK", (NAMESPACE + key).encode(errors="surrogateescape")) for key in keys]):
             if isinstance(reply, Exception):
                 raise reply
@@ -65,7 +73,7 @@ def named_tiers(settings: Settings) -> Iterator[tuple[str, InspectedTier | None]
         tier, address = _InspectedRedis(settings.redis), urlsplit(settings.redis.get_secret_value())
         yield f"Redis at {address.netloc.rpartition('@')[2]}{address.path}", tier
     if folder := settings.cache_dir:
-        yield str(folder), DiskTier(folder, settings.disk_cache_bytes) if holds_cache(folder) else None
+        yield str(folder), DiskFolder(folder) if holds_cache(folder) else None
 
 
 def holdings(tier: InspectedTier) -> list[Holding]:
@@ -87,13 +95,8 @@ def holdings(tier: InspectedTier) -> list[Holding]:
 
 def clear(tier: InspectedTier) -> int:
     """Returns the bytes that it freed."""
-    freed_bytes = 0
     with _explaining():
-        # Deleting stays a trip behind, since Kvrocks's scan skips a key if the one that it stopped at is gone.
-        for trip, _ in pairwise(chain(_trips(tier.sizes()), [[]])):
-            tier.delete(key for key, _ in trip)
-            freed_bytes += sum(size_bytes for _, size_bytes in trip)
-    return freed_bytes
+        return tier.clear()
 
 
 def _trips(items: Iterable[T]) -> Iterator[list[T]]:
@@ -106,5 +109,5 @@ def _trips(items: Iterable[T]) -> Iterator[list[T]]:
 def _explaining() -> Iterator[None]:
     try:
         yield
-    except (RedisError, sqlite3.Error) as error:
+    except (RedisError, sqlite3.Error, OSError) as error:
         raise SetupError(f"cannot use the cache: {error}") from None

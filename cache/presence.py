@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from .disk import DiskTier, holds_cache
+from .disk import DiskTier
+from .disk_folder import holds_cache
 from .keys import Key
 from .redis_tier import NAMESPACE, RedisTier
 
@@ -14,10 +15,10 @@ class Presence:
 
     def cached_tiles(self, item_key: Key) -> int:
         """None of an unknown item count, since only its pixels could show that it shares a tile with another."""
-        listing = self._redis.get([item_key]).get(item_key) or (self._disk.get(item_key) if self._disk else None)
+        listing = self._redis.get([item_key]).get(item_key) or (self._disk.peek(item_key) if self._disk else None)
         keys = listing.text.split() if listing else []
         replies = self._redis.send([("EXISTS", NAMESPACE + key) for key in keys])
         return sum(reply == 1 or self._is_on_disk(key) for key, reply in zip(keys, replies, strict=True))
 
     def _is_on_disk(self, key: Key) -> bool:
-        return bool(self._disk and self._disk.get(key))
+        return bool(self._disk and self._disk.peek(key))
