@@ -27,6 +27,7 @@ _SCHEMA = """
     CREATE TABLE answers (  -- of earlier runs
         offset INTEGER PRIMARY KEY, custom_id TEXT, fingerprint TEXT, has_line_fingerprint INTEGER);
     CREATE TABLE earlier (custom_id TEXT PRIMARY KEY, offset INTEGER, fingerprint TEXT);  -- the last for each id
+    CREATE TABLE failures (number INTEGER PRIMARY KEY, offset INTEGER);  -- of earlier runs, if they are to be kept
     CREATE TABLE confirmed (number INTEGER PRIMARY KEY, line_fingerprint TEXT);  -- lines whose earlier answer stands
     CREATE TABLE written (number INTEGER PRIMARY KEY, offset INTEGER);  -- rows of this run
 """
@@ -122,12 +123,18 @@ class Batch:
         numbers = self._index.execute(query, (count,))
         return (row for (number,) in numbers for row in islice((row for row in rows if row["line"] == number), 1))
 
+    def keep_failures(self) -> None:
+        """Has `finish` keep the last error of each line that has no answer. The input must not have changed since."""
+        failures = ((row["line"], offset) for offset, row in self._output.earlier_rows() if row["error"])
+        with self._naming_files():
+            self._index.executemany("REPLACE INTO failures VALUES (?, ?)", failures)
+
     def finish(self) -> None:
         """Puts the output in the input's order, with one row a line. No answer is thrown away."""
-        rows = """SELECT coalesce(written.offset, earlier.offset) AS place,
+        rows = """SELECT coalesce(written.offset, earlier.offset, failures.offset) AS place,
                          iif(written.offset IS NULL, number, NULL) AS line, line_fingerprint
                   FROM lines LEFT JOIN written USING (number) LEFT JOIN earlier USING (custom_id)
-                             LEFT JOIN confirmed USING (number)
+                             LEFT JOIN confirmed USING (number) LEFT JOIN failures USING (number)
                   WHERE place IS NOT NULL ORDER BY number"""
         displaced = f"FROM answers WHERE offset NOT IN (SELECT place FROM ({rows}))"
         with self._naming_files():

@@ -14,6 +14,7 @@ from ..configs.settings import Settings
 from ..media.reader import UPLOAD_ID
 from ..pipeline.batch import Batch
 from ..pipeline.batch_input import file_fault, parse_line, raw_lines
+from .failures import standing_failures
 
 _UPLOAD_URL = re.compile(f'"({UPLOAD_ID.pattern})["#]'.encode())
 
@@ -77,12 +78,17 @@ class BatchFolder:
         """For a batch whose job did not get that far."""
         if self.rows_bytes and not self.input_fault():
             with Batch(self.input, self.rows) as batch:
+                batch.keep_failures()
                 batch.finish()
 
     def read_rows(self, failed: bool) -> Iterator[bytes]:
-        if self.rows.exists():
-            with self.rows.open("rb") as file:
-                yield from (row for row in file if row.endswith(b"\n") and bool(json.loads(row)["error"]) == failed)
+        if not self.rows.exists():
+            return
+        with self.rows.open("rb") as file:
+            if failed:
+                yield from standing_failures(file)
+            else:
+                yield from (row for row in file if row.endswith(b"\n") and not json.loads(row)["error"])
 
     def clear(self) -> None:
         """Leaves only the record."""

@@ -1,9 +1,12 @@
 """Why a batch's lines failed, in a few groups."""
 
+import io
 import json
 import re
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 from ..pipeline.responses import Json
 
@@ -11,6 +14,7 @@ _MAX_READ_BYTES = 32 << 20
 _MAX_REASONS = 10
 _MAX_MESSAGE_CHARACTERS = 500
 _MAX_LINES_NAMED = 5
+_LINE_FIELD = re.compile(rb', "line": (\d+), "fingerprint": ')  # Within a JSON string, the quotes would be escaped.
 _LINE_PREFIX = re.compile(r"line \d+: ")
 # What differs between two lines that failed for one reason: a quotation, a file's name, a URL, or a number.
 _PARTICULARS = re.compile(
@@ -18,19 +22,33 @@ _PARTICULARS = re.compile(
 )
 
 
+def standing_failures(rows: BinaryIO) -> Iterator[bytes]:
+    """The failed rows that no later row replaces. A job that resumes a batch tries its failed lines again."""
+    offsets: dict[bytes, int] = {}
+    offset = 0
+    for raw in rows:
+        if raw.endswith(b"\n") and (line := _LINE_FIELD.search(raw)):  # The last row may be half written.
+            offsets.pop(line[1], None)
+            if b'"error": {' in raw and json.loads(raw)["error"]:
+                offsets[line[1]] = offset
+        offset += len(raw)
+    for offset in offsets.values():
+        rows.seek(offset)
+        yield rows.readline()
+
+
 def failure_reasons(rows: Path) -> Json:
     """The commonest first, each in the words of its first line. Of a long file, only the start is `counted`."""
     counts: Counter[str] = Counter()
     reasons: dict[str, Json] = {}
     with rows.open("rb") as file:
-        start = file.read(_MAX_READ_BYTES)
-    for raw in start.split(b"\n")[:-1]:  # The last may be half written.
-        if b'"error": {' in raw and (row := json.loads(raw))["error"]:
-            message = _LINE_PREFIX.sub("", row["error"]["message"], count=1)[:_MAX_MESSAGE_CHARACTERS]
-            kind = _PARTICULARS.sub("", message)
-            counts[kind] += 1
-            lines = reasons.setdefault(kind, {"message": message, "lines": []})["lines"]
-            if len(lines) < _MAX_LINES_NAMED:
-                lines.append(row["line"])
+        start = io.BytesIO(file.read(_MAX_READ_BYTES))
+    for row in map(json.loads, standing_failures(start)):
+        message = _LINE_PREFIX.sub("", row["error"]["message"], count=1)[:_MAX_MESSAGE_CHARACTERS]
+        kind = _PARTICULARS.sub("", message)
+        counts[kind] += 1
+        lines = reasons.setdefault(kind, {"message": message, "lines": []})["lines"]
+        if len(lines) < _MAX_LINES_NAMED:
+            lines.append(row["line"])
     commonest = [reasons[kind] | {"count": count} for kind, count in counts.most_common(_MAX_REASONS)]
     return {"reasons": commonest, "counted": counts.total()}

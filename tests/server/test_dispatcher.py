@@ -9,11 +9,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from prefill_pool.configs.errors import SetupError
+from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.configs.settings import Settings
-from prefill_pool.pipeline.batch_output import answered_row
+from prefill_pool.pipeline.batch_output import answered_row, failed_row
 from prefill_pool.server import dispatcher
 from prefill_pool.server.batches import Batches
+from prefill_pool.server.failures import failure_reasons
 from prefill_pool.server.files import FileStore
 from tests.support.samples import batch_line, chat, image
 
@@ -116,6 +117,26 @@ def test_a_batch_whose_jobs_always_die_lets_others_pass_and_is_cancelled_without
     office.batches.cancel(stuck)
     office.wait(1)
     assert office.batches.get(stuck)["status"] == "cancelled"
+
+
+@pytest.mark.parametrize("has_input", [True, False])
+def test_a_resumed_batch_counts_each_failed_line_once_and_keeps_it_when_cancelled(tmp_path, has_input):
+    office = Office(tmp_path)
+    batch = office.create("\n".join([*(batch_line(name, chat("Hi")).strip() for name in "abc"), "no JSON"]))
+    office.wait(1)
+    failing = [(4, None), (1, "a"), (2, "b"), (4, None), (2, "b")]  # The second job has come this far.
+    rows = [failed_row(line, name, RequestError(f"attempt {at}")) for at, (line, name) in enumerate(failing)]
+    folder = office.batches.folder(batch)
+    folder.rows.write_text("".join(json.dumps(row) + "\n" for row in [*rows, answered_row(1, "a", {}, "f")]))
+    assert failure_reasons(folder.rows)["counted"] == 2
+    if not has_input:
+        folder.input.unlink()
+    office.batches.cancel(batch)
+    office.wait(2)
+    record = office.batches.get(batch)
+    assert record["status"] == "cancelled" and record["request_counts"].items() >= {("completed", 1), ("failed", 2)}
+    kept = map(json.loads, office.files.path(record["error_file_id"]).read_text().splitlines())
+    assert sorted(row["error"]["message"] for row in kept) == ["line 2: attempt 4", "line 4: attempt 3"]
 
 
 class Killed(BaseException):
