@@ -1,15 +1,12 @@
 """The server: a named pool or an engine in this process, and the routes around it."""
 
-import asyncio
 import contextlib
 import fcntl
 import logging
-import socket
 import tempfile
 from functools import partial
 from typing import Annotated
 
-import uvicorn
 from anyio import CapacityLimiter, to_thread
 from fastapi import Body, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -21,14 +18,15 @@ from starlette.requests import ClientDisconnect
 from ..api.session import Session
 from ..cache.redis_link import is_loopback
 from ..configs.errors import RequestError, SetupError, describe
+from ..configs.files import private_folder
 from ..configs.settings import Settings
 from ..pipeline.responses import Json
-from ..workers.protocol import PoolClient
 from .batches import Batches
 from .dispatcher import Dispatcher, Jobs
 from .files import FileStore
 from .gate import Gate, refusal
 from .history import History
+from .http_server import HttpServer, bind, connection_limit
 from .inference import Inference, unavailable
 from .metrics import Metrics
 from .state import disk_error
@@ -49,7 +47,7 @@ def serve(settings: Settings) -> None:
         settings = settings.model_copy(update={"pool": settings.pool or DEFAULT_POOL})
     with contextlib.ExitStack() as stack:
         _lock_state(settings, stack)
-        listener = stack.enter_context(_bind(settings))
+        listener = stack.enter_context(bind(settings))
         session = Session.launch(settings, stack)
         files = FileStore(settings.state_dir / "files", settings.file_lifetime_s)
         batches, jobs = Batches(settings, files), _open_jobs(settings, session, stack)
@@ -58,27 +56,14 @@ def serve(settings: Settings) -> None:
         stack.enter_context(history.sampling(session.client))
         host, port = listener.getsockname()[:2]
         log.warning("Serving %s at http://%s:%d", settings.model, f"[{host}]" if ":" in host else host, port)
-        _HttpServer(_build_app(settings, session, files, batches, history), session.client).run([listener])
+        max_connections = connection_limit()
+        app = _build_app(settings, session, files, batches, history)
+        # A quarter of the connections stays free for those who have yet to ask, such as a probe of /health.
+        app.add_middleware(Gate, settings=settings, max_requests=max_connections * 3 // 4)
+        HttpServer(app, session.client, max_connections).run([listener])
         failure = session.client.failure  # Closing the pool would give it one.
     if failure:
         raise SetupError(f"{str(failure).rstrip('.')}. Unfinished batches go on when the server next starts.")
-
-
-class _HttpServer(uvicorn.Server):
-    """Stops once its pool can never work again, so that whatever started it can start it anew."""
-
-    def __init__(self, app: FastAPI, pool: PoolClient) -> None:
-        super().__init__(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5))
-        self._pool = pool
-        logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
-
-    async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._pool.failure is not None
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """As it stops, uvicorn says how many requests it cuts off, and would then print a stack for each."""
-    return not (record.exc_info and isinstance(record.exc_info[1], asyncio.CancelledError))
 
 
 def _open_jobs(settings: Settings, session: Session, stack: contextlib.ExitStack) -> Jobs:
@@ -91,27 +76,16 @@ def _open_jobs(settings: Settings, session: Session, stack: contextlib.ExitStack
 
 def _lock_state(settings: Settings, stack: contextlib.ExitStack) -> None:
     try:
-        settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in ("", "files", "batches"):  # The state folder itself may be someone else's, such as a volume.
+            private_folder(settings.state_dir / name)
         fcntl.flock(stack.enter_context((settings.state_dir / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         cause = "another server uses it" if isinstance(error, BlockingIOError) else error.strerror
         raise SetupError(f"cannot use the state folder {settings.state_dir}: {cause}") from None
 
 
-def _bind(settings: Settings) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in settings.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
-        listener.bind((settings.host, settings.port))
-    except OSError as error:
-        listener.close()
-        raise SetupError(f"cannot listen on {settings.host}:{settings.port}: {error.strerror}") from None
-    return listener
-
-
 def _build_app(settings: Settings, session: Session, files: FileStore, batches: Batches, history: History) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
-    app.add_middleware(Gate, settings=settings)
     inference = Inference(session.pipeline, settings)
     app.include_router(inference.router)
     app.include_router(storage_router(files, batches))

@@ -1,4 +1,4 @@
-"""Turns away requests without the key, from other sites' pages, or with a body that is too large or too slow."""
+"""Turns away requests without the key, from other sites' pages, past the limit, or too large or too slow."""
 
 import asyncio
 import re
@@ -26,8 +26,9 @@ def refusal(error: RequestError) -> JSONResponse:
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, max_requests: int) -> None:
         self._app, self._settings = app, settings
+        self._max_requests, self._requests = max_requests, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -38,8 +39,15 @@ class Gate:
             await refusal(error)(scope, receive, send)
         elif int(headers.get("content-length", 0)) > limit:
             await refusal(RequestError(_too_large(limit), 413, "too_large"))(scope, receive, send)
+        elif self._requests >= self._max_requests and scope["path"] != "/health":
+            message = f"{self._max_requests} requests are open, which is the limit"
+            await refusal(RequestError(message, 429, "queue_full"))(scope, receive, send)
         else:
-            await self._app(scope, _Body(receive, limit, self._settings.body_timeout_s).receive, send)
+            self._requests += 1
+            try:
+                await self._app(scope, _Body(receive, limit, self._settings.body_timeout_s).receive, send)
+            finally:
+                self._requests -= 1
 
     def _check_caller(self, path: str, headers: Headers) -> RequestError | None:
         if key := self._settings.api_key:

@@ -20,7 +20,7 @@ from prefill_pool.server.gate import Gate
     ],
 )
 def test_without_a_key_other_sites_pages_are_refused(headers, status):
-    client = TestClient(Gate(Response(), Settings()), base_url="http://127.0.0.1:8000")
+    client = TestClient(Gate(Response(), Settings(), max_requests=1), base_url="http://127.0.0.1:8000")
     assert client.post("/scale", headers=headers).status_code == status
 
 

@@ -103,8 +103,8 @@ class ThreadServer(Server):
             return servers[0]
 
         settings = load_settings(**self._settings | {"model": str(self._settings["model"]), "in_process": True})
-        self._thread, http_server, servers = ThreadPoolExecutor(1), app._HttpServer, []
-        with mock.patch.object(app, "_HttpServer", note):
+        self._thread, http_server, servers = ThreadPoolExecutor(1), app.HttpServer, []
+        with mock.patch.object(app, "HttpServer", note):
             self.end = self._thread.submit(app.serve, settings)
             wait_for(lambda: self.end.result() if self.end.done() else servers and servers[0].started)
         [self._http_server] = servers
