@@ -1,17 +1,19 @@
 """Where each member of an archive lies. All indexes share one temporary database, so that memory stays flat."""
 
+import posixpath
 import sqlite3
 import threading
+import unicodedata
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from itertools import count
 
-from .members import Damaged, HardLink, Member
+from .members import Damaged, HardLink, Member, decode_name
 
-_PAGE_ROWS = 1000
-_FIELDS = "offset, size_bytes, packed_bytes, method, crc, is_file, fault"
+_PAGE_ROWS = 250
+_FIELDS = "offset, size_bytes, packed_bytes, method, crc, is_file, fault, target"
 
 _lock = threading.Lock()
 _numbers = count()
@@ -19,11 +21,15 @@ _dropped: list[int] = []  # indexes whose rows can go
 
 
 class ArchiveIndex:
-    """Of one version of an archive. Where a name is repeated the last member counts, as it does on unpacking."""
+    """The members of one version of an archive.
+
+    Where a name is repeated the last member has it, as on unpacking. An earlier `a.png` that is the archive's
+    seventh entry is named `a~7.png`.
+    """
 
     def __init__(self, members: Iterable[Member | HardLink]) -> None:
         self._number = next(_numbers)
-        self.entries = 0
+        self.entries, self.has_links = 0, False
         self.fault: str | None = None  # why there may be members that it lacks
         weakref.finalize(self, _dropped.append, self._number)  # which may run anywhere, and so must take no lock
         with _database() as database:
@@ -36,17 +42,34 @@ class ArchiveIndex:
             self.fault = str(error)
 
     def find(self, name: str) -> Member | None:
-        with _database() as database:
-            query = f"SELECT {_FIELDS} FROM members WHERE archive = ? AND name = ?"
-            row = database.execute(query, (self._number, _stored(name))).fetchone()
-        return Member(name, *row) if row else None
+        """The member of just that name, or else the only one whose name is another spelling of it."""
+        if found := self._select("name = ?", _stored(name)):
+            return found[0]
+        usual = _stored(_usual_spelling(name))
+        found = self._select("name = ?", usual) + self._select("usual_name = ? LIMIT 2", usual, by="usual_names")
+        return found[0] if len(found) == 1 else None
 
-    def file_names(self) -> Iterator[str]:
-        query = "SELECT name FROM members WHERE archive = ? AND place >= ? AND place < ? AND is_file ORDER BY place"
+    def members(self) -> Iterator[Member]:
+        """In the archive's order."""
         for start in range(0, self.entries, _PAGE_ROWS):
-            with _database() as database:
-                rows = database.execute(query, (self._number, start, start + _PAGE_ROWS)).fetchall()
-            yield from (name.decode(errors="surrogatepass") for (name,) in rows)
+            yield from self._select("place >= ? AND place < ? ORDER BY place", start, start + _PAGE_ROWS)
+
+    def has_folder(self, folder: str) -> bool:
+        return bool(self._select("name >= ? AND name < ? LIMIT 1", _stored(f"{folder}/"), _stored(f"{folder}0")))
+
+    def members_under(self, folder: str) -> Iterator[Member]:
+        """In the order of their names."""
+        after, end = f"{folder}/", _stored(f"{folder}0")  # 0 is the character after the slash.
+        while page := self._select("name > ? AND name < ? ORDER BY name LIMIT ?", _stored(after), end, _PAGE_ROWS):
+            yield from page
+            after = page[-1].name
+
+    def _select(self, condition: str, *values: object, by: str = "") -> list[Member]:
+        table = f"members INDEXED BY {by}" if by else "members"
+        with _database() as database:
+            query = f"SELECT name, {_FIELDS} FROM {table} WHERE archive = ? AND {condition}"
+            rows = database.execute(query, (self._number, *values)).fetchall()
+        return [Member._make(map(_loaded, row)) for row in rows]
 
     def _follow(self, link: HardLink) -> Member:
         target = self.find(link.target)
@@ -55,14 +78,42 @@ class ArchiveIndex:
         return target._replace(name=link.name)
 
     def _add(self, member: Member) -> None:
-        with _database() as database:
-            row = (self._number, self.entries, _stored(member.name), *member[1:])
-            database.execute("INSERT OR REPLACE INTO members VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+        if not self._insert(member, self.entries):
+            earlier = self.find(member.name)
+            with _database() as database:
+                query = "DELETE FROM members WHERE archive = ? AND name = ? RETURNING place"
+                [(place,)] = database.execute(query, (self._number, _stored(member.name))).fetchall()
+            # A folder's entry holds nothing, and tar stores a file that it is given twice as a hard link to itself.
+            if earlier and earlier != member and (earlier.is_file or earlier.target):
+                stem, ending = posixpath.splitext(earlier.name)
+                while not self._insert(earlier._replace(name=(stem := f"{stem}~{place + 1}") + ending), place):
+                    pass
+            self._insert(member, self.entries)
         self.entries += 1
+        self.has_links |= member.target is not None
+
+    def _insert(self, member: Member, place: int) -> bool:
+        """False if its name is taken."""
+        name, *fields, fault, target = member
+        usual_name = None if (usual := _usual_spelling(name)) == name else usual
+        row = (self._number, place, _stored(usual_name), _stored(name), *fields, _stored(fault), _stored(target))
+        with _database() as database:
+            return bool(database.execute(f"INSERT OR IGNORE INTO members VALUES ({'?, ' * 11}?)", row).rowcount)
 
 
-def _stored(name: str) -> bytes:
-    return name.encode(errors="surrogatepass")  # a name need not be UTF-8, and SQLite's text must
+def _usual_spelling(name: str) -> str:
+    """With composed accents and with slashes. The zip format says that a name which is not UTF-8 is in cp437."""
+    return unicodedata.normalize("NFC", decode_name(name.encode(errors="surrogateescape"), "cp437")).replace("\\", "/")
+
+
+def _stored(text: str | None) -> bytes | None:
+    return (
+        None if text is None else text.encode(errors="surrogatepass")
+    )  # A name need not be UTF-8, as SQLite's text is.
+
+
+def _loaded(value: object) -> object:
+    return value.decode(errors="surrogatepass") if isinstance(value, bytes) else value
 
 
 @contextmanager
@@ -79,7 +130,8 @@ def _connection() -> sqlite3.Connection:
     # Without a name, SQLite makes a file that is gone when the process ends, however it ends.
     connection = sqlite3.connect("", check_same_thread=False, isolation_level=None)
     connection.execute(
-        f"CREATE TABLE members (archive, place, name, {_FIELDS}, PRIMARY KEY (archive, place), UNIQUE (archive, name))"
-        " WITHOUT ROWID"
+        f"CREATE TABLE members (archive, place, usual_name, name, {_FIELDS},"
+        " PRIMARY KEY (archive, place), UNIQUE (archive, name)) WITHOUT ROWID"
     )
+    connection.execute("CREATE INDEX usual_names ON members (archive, usual_name) WHERE usual_name IS NOT NULL")
     return connection

@@ -4,8 +4,10 @@ An index follows the rule of origins.py. It serves a request only if it was begu
 archive shows that nothing has changed.
 """
 
+import codecs
 import math
 import os
+import re
 import stat
 import threading
 import time
@@ -24,6 +26,7 @@ from .addresses import is_bucket, local_path
 from .archive_index import ArchiveIndex
 from .content import Content
 from .limits import check_size
+from .member_links import with_links_followed
 from .members import Damaged, HardLink, Member, Snapshot, plain_name
 from .stores import Changed, failing_as
 from .tars import is_tar, tar_members
@@ -32,6 +35,7 @@ from .zips import read_zip_member, zip_members
 T = TypeVar("T")
 Archive = Path | str | Content  # a file, an object's URL, or what was downloaded
 
+_ENCODING = re.compile(r"#encoding=([\w-]{1,20})\Z", re.ASCII)
 _ATTEMPTS = 3
 _BUCKET_AHEAD_BYTES = 4 << 20
 _KEPT_ENTRIES = 10_000_000  # of all indexes together, on disk
@@ -60,33 +64,50 @@ _indexing: WeakValueDictionary[Hashable, threading.Lock] = WeakValueDictionary()
 _lock = threading.Lock()
 
 
-def member_names(archive_url: str) -> Iterator[str]:
-    """Its regular files, in its order and each name once. The URL may be a path, a file: URL or an object's.
+def member_names(archive_url: str, encoding: str | None = None) -> Iterator[str]:
+    """Its files, in its order and each under a name of its own. The URL may be a path, a file: URL or an object's.
 
     Raises StorageError. Where the archive is cut or damaged, the names that it still shows come first.
     """
     with failing_as("read", archive_url):
         archive = archive_url if is_bucket(archive_url) else Path(local_path(archive_url)).absolute()
-        index = _using(archive, time.monotonic(), lambda index, _: index)
-        yield from index.file_names()
+        index = _using(archive, encoding, time.monotonic(), lambda index, _: index)
+        yield from (member.name for member in index.members() if member.is_file)
         if index.fault:
             raise Damaged(index.fault)
 
 
+def text_encoding(name: str) -> str:
+    """Python's own name for it. Raises ValueError if there is none."""
+    try:
+        "".encode(name)  # This refuses codecs that are not for text, such as zlib.
+    except LookupError:
+        raise ValueError(f"{name!r} is no encoding: give one such as cp1252, cp932 or utf-16") from None
+    return codecs.lookup(name).name
+
+
+def in_encoding(name: str, encoding: str | None) -> str:
+    """A member's name, as `has_member` and `read_member` take it where the archive's names are in that encoding."""
+    return f"{name}#encoding={encoding}" if encoding else name
+
+
 def has_member(archive: Archive, name: str, asked_at_s: float) -> bool:
-    return _using(archive, asked_at_s, lambda index, _: index.find(plain_name(name)) is not None)
+    name, encoding = _split_encoding(name)
+    return _using(archive, encoding, asked_at_s, lambda index, _: index.find(name) is not None)
 
 
 def read_member(
     archive: Archive, name: str, asked_at_s: float, held: ArchiveIndex | None
 ) -> tuple[bytes, ArchiveIndex] | None:
     """Its bytes, and the index that led to them. None if the index that is `held` is still the latest."""
+    name, encoding = _split_encoding(name)
 
     def read(index: ArchiveIndex, snapshot: Snapshot) -> tuple[bytes, ArchiveIndex] | None:
         if index is held:
             return None
-        if not (member := index.find(plain_name(name))):
-            raise ValueError(index.fault or "the archive has no such member")
+        if not (member := index.find(name)):
+            advice = "" if name.isascii() else ". If its names are not UTF-8, give --encoding, such as cp932"
+            raise ValueError(index.fault or f"the archive has no such member{advice}")
         if member.fault or not member.is_file:
             raise ValueError(member.fault or "it is a folder, a symbolic link or a device, not a file")
         if member.method is not None:
@@ -94,23 +115,30 @@ def read_member(
         check_size(member.size_bytes)
         return snapshot.read(member.offset, member.size_bytes), index
 
-    return _using(archive, asked_at_s, read)
+    return _using(archive, encoding, asked_at_s, read)
 
 
 def archive_key(archive: Archive) -> Hashable:
     return ("bytes", archive.checksum) if isinstance(archive, Content) else archive
 
 
-def _using(archive: Archive, asked_at_s: float, use: Callable[[ArchiveIndex, Snapshot], T]) -> T:
+def _split_encoding(name: str) -> tuple[str, str | None]:
+    if not (mark := _ENCODING.search(name)):
+        return plain_name(name), None
+    return plain_name(name[: mark.start()]), text_encoding(mark[1])
+
+
+def _using(archive: Archive, encoding: str | None, asked_at_s: float, use: Callable[[ArchiveIndex, Snapshot], T]) -> T:
     """Gives `use` an index and bytes of the same version, and starts again if the archive changes meanwhile."""
     for _ in range(_ATTEMPTS):
-        with suppress(Changed), _open(archive, asked_at_s) as opened:
-            return use(_index(archive_key(archive), opened, asked_at_s), opened.snapshot)
+        with suppress(Changed), _open(archive, encoding, asked_at_s) as opened:
+            return use(_index(archive, encoding, opened, asked_at_s), opened.snapshot)
         asked_at_s = time.monotonic()
     raise Changed
 
 
-def _index(key: Hashable, opened: _Opened, asked_at_s: float) -> ArchiveIndex:
+def _index(archive: Archive, encoding: str | None, opened: _Opened, asked_at_s: float) -> ArchiveIndex:
+    key = (archive_key(archive), encoding)
     with _lock:
         indexing = _indexing.setdefault(key, threading.Lock())
     with indexing:
@@ -120,32 +148,33 @@ def _index(key: Hashable, opened: _Opened, asked_at_s: float) -> ArchiveIndex:
             known = known._replace(checked_s=max(known.checked_s, opened.checked_s))
         else:
             serves_before_s = math.inf if opened.is_settled else time.monotonic()
-            known = _Known(ArchiveIndex(_members(opened.snapshot)), opened.version, opened.checked_s, serves_before_s)
+            members = with_links_followed(ArchiveIndex(_members(opened.snapshot, encoding)))
+            known = _Known(members, opened.version, opened.checked_s, serves_before_s)
         with _lock:
             _known[key] = known
         return known.members
 
 
-def _members(snapshot: Snapshot) -> Iterator[Member | HardLink]:
+def _members(snapshot: Snapshot, encoding: str | None) -> Iterator[Member | HardLink]:
     first_block = snapshot.scan(0, 512)
     if is_tar(first_block):
-        yield from tar_members(snapshot)
+        yield from tar_members(snapshot, encoding)
     elif compression := next((name for start, name in _COMPRESSIONS.items() if first_block.startswith(start)), None):
         raise Damaged(
             f"it is compressed as a whole with {compression}, so no member can be read without all before it:"
             " decompress it to a plain .tar"
         )
     else:
-        yield from zip_members(snapshot)
+        yield from zip_members(snapshot, encoding)
 
 
 @contextmanager
-def _open(archive: Archive, asked_at_s: float) -> Iterator[_Opened]:
+def _open(archive: Archive, encoding: str | None, asked_at_s: float) -> Iterator[_Opened]:
     if isinstance(archive, Content):
         data = archive.data
         yield _Opened(Snapshot(len(data), lambda start, size: data[start : start + size]), None, math.inf)
     elif isinstance(archive, str):
-        yield _open_object(archive, asked_at_s)
+        yield _open_object(archive, encoding, asked_at_s)
     else:
         if not stat.S_ISREG(archive.stat().st_mode):
             raise ValueError("it is not a file")
@@ -153,9 +182,9 @@ def _open(archive: Archive, asked_at_s: float) -> Iterator[_Opened]:
             yield _open_file(file.fileno())
 
 
-def _open_object(url: str, asked_at_s: float) -> _Opened:
+def _open_object(url: str, encoding: str | None, asked_at_s: float) -> _Opened:
     with _lock:
-        known = _known.get(url)
+        known = _known.get((url, encoding))
     if known and isinstance(known.version, buckets.Version) and asked_at_s < known.checked_s:
         checked_s, version = known.checked_s, known.version
     else:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 _SMALL_READ_BYTES = 16 << 10
+MAX_LINK_BYTES = 4096  # of a symbolic link's target, as on Linux
 
 
 class Member(NamedTuple):
@@ -15,6 +16,7 @@ class Member(NamedTuple):
     crc: int = 0
     is_file: bool = True
     fault: str | None = None  # why it cannot be read
+    target: str | None = None  # of a symbolic link
 
 
 class HardLink(NamedTuple):
@@ -44,6 +46,14 @@ class Snapshot:
             wanted_bytes = max(size_bytes, self._ahead_bytes if is_close else _SMALL_READ_BYTES)
             self._start, self._buffer = start, self.read(start, wanted_bytes)
         return self._buffer[start - self._start : start - self._start + size_bytes]
+
+
+def decode_name(raw: bytes, encoding: str | None) -> str:
+    """`encoding` is that of names which are not UTF-8. Bytes that remain unread become surrogates, as in a folder."""
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return raw.decode(encoding or "utf-8", errors="surrogateescape")
 
 
 def plain_name(name: str) -> str:

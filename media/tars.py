@@ -6,7 +6,7 @@ The standard library's reader keeps every member in memory, and takes a cut or d
 import re
 from collections.abc import Iterator
 
-from .members import Damaged, HardLink, Member, Snapshot, plain_name
+from .members import MAX_LINK_BYTES, Damaged, HardLink, Member, Snapshot, decode_name, plain_name
 
 _BLOCK = 512
 _ZEROS = bytes(_BLOCK)
@@ -21,7 +21,7 @@ def is_tar(first_block: bytes) -> bool:
     return first_block == _ZEROS or first_block[257:262] == b"ustar" or _is_header(first_block)
 
 
-def tar_members(archive: Snapshot) -> Iterator[Member | HardLink]:
+def tar_members(archive: Snapshot, encoding: str | None) -> Iterator[Member | HardLink]:
     """Raises Damaged at a cut or a bad header, after all that lies before it."""
     extended: dict[bytes, bytes] = {}  # what earlier headers say of the next member
     offset: int | None = 0
@@ -36,7 +36,7 @@ def tar_members(archive: Snapshot) -> Iterator[Member | HardLink]:
                     offset += _BLOCK
                 offset += _BLOCK
             size_bytes = 0 if kind in _WITHOUT_BYTES else _decimal(extended.get(b"size"), size_bytes)
-            member, extended = _member(header, extended, offset, size_bytes), {}
+            member, extended = _member(header, extended, offset, size_bytes, encoding), {}
             if offset + size_bytes > archive.size_bytes:
                 yield Member(member.name, fault="the archive is cut short within it")
                 raise Damaged(f"the archive is cut short, within {member.name[:200]}")
@@ -66,12 +66,17 @@ def _is_header(block: bytes) -> bool:
     return int(checksum, 8) == sum(block) - sum(block[148:156]) + 8 * ord(" ")
 
 
-def _member(header: bytes, extended: dict[bytes, bytes], offset: int, size_bytes: int) -> Member | HardLink:
+def _member(
+    header: bytes, extended: dict[bytes, bytes], offset: int, size_bytes: int, encoding: str | None
+) -> Member | HardLink:
     kind, folder = header[156], _field(header[345:500]) if header[257:263] == b"ustar\0" else b""
     short_name = (folder + b"/" if folder else b"") + _field(header[:100])
-    name = _name(extended.get(b"GNU.sparse.name") or extended.get(b"path") or short_name)
-    if kind == ord("1"):
-        return HardLink(name, _name(extended.get(b"linkpath") or _field(header[157:257])))
+    name = plain_name(decode_name(extended.get(b"GNU.sparse.name") or extended.get(b"path") or short_name, encoding))
+    if kind in b"12":
+        target = decode_name(extended.get(b"linkpath") or _field(header[157:257]), encoding)
+        if kind == ord("1"):
+            return HardLink(name, plain_name(target))
+        return Member(name, is_file=False, target=target[:MAX_LINK_BYTES])
     if kind not in _FILES or name.endswith("/") or not name:
         return Member(name, is_file=False)
     if kind == ord("S") or any(key.startswith(b"GNU.sparse.") for key in extended):
@@ -113,7 +118,3 @@ def _decimal(digits: bytes | None, default: int) -> int:
 
 def _field(raw: bytes) -> bytes:
     return raw.partition(b"\0")[0]
-
-
-def _name(raw: bytes) -> str:
-    return plain_name(raw.decode(errors="surrogateescape"))

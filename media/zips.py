@@ -1,14 +1,18 @@
 """Walks through a zip's directory, and reads one member. The standard library's reader holds the whole directory."""
 
 import bz2
+import io
 import lzma
+import re
 import stat
 import struct
 import zlib
 from collections.abc import Iterator
 
+import inflate64
+
 from .limits import check_inflated_size, check_size
-from .members import Damaged, Member, Snapshot, plain_name
+from .members import MAX_LINK_BYTES, Damaged, Member, Snapshot, decode_name, plain_name
 
 # Each record with only the fields that are used, after its signature.
 _END = struct.Struct("<4sH6xLLH")  # disk; the directory's size and offset; the comment's length
@@ -19,14 +23,17 @@ _ENTRY = struct.Struct("<4sxB2xHH4xLLLHHH6xHL")
 _HEADER = struct.Struct("<4s22xHH")  # the lengths of name and extras
 _HEADER_GUESS_BYTES = 1024  # so that one read brings a member's header and its bytes
 
-_STORED, _DEFLATE, _BZIP2, _LZMA = 0, 8, 12, 14
-_OTHER_METHODS = {9: "Deflate64", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
+_DEFLATE64_PIECE_BYTES = 512  # Its library takes no limit, and a piece of this size gives 15 MB at most.
+
+_STORED, _DEFLATE, _DEFLATE64, _BZIP2, _LZMA = 0, 8, 9, 12, 14
+_OTHER_METHODS = {93: "Zstandard", 95: "XZ", 98: "PPMd"}
 _ENCRYPTED_FLAG, _UTF8_FLAG, _UNIX = 1, 1 << 11, 3
 _ZIP64_EXTRA, _UNICODE_NAME_EXTRA, _SEE_ZIP64 = 1, 0x7075, 0xFFFFFFFF
+_UNREAD_BYTE = re.compile("[\udc80-\udcff]")
 _BAD_DIRECTORY = "the archive's directory is damaged"
 
 
-def zip_members(archive: Snapshot) -> Iterator[Member]:
+def zip_members(archive: Snapshot, encoding: str | None) -> Iterator[Member]:
     """Raises Damaged at a bad entry, after all that lie before it."""
     offset, end, shift = _find_directory(archive)
     while offset < end:
@@ -38,22 +45,33 @@ def zip_members(archive: Snapshot) -> Iterator[Member]:
         if (offset := offset + _ENTRY.size + sum(lengths)) > end:
             raise Damaged(_BAD_DIRECTORY)
         extras = dict(_extras(text[lengths[0] :]))
-        name = plain_name(_name(text[: lengths[0]], flags, extras.get(_UNICODE_NAME_EXTRA, b"")))
+        name = plain_name(_name(text[: lengths[0]], system, flags, extras.get(_UNICODE_NAME_EXTRA, b""), encoding))
         size_bytes, packed_bytes, start = _widen([size_bytes, packed_bytes, start], extras.get(_ZIP64_EXTRA, b""))
-        if not name or name.endswith(("/", "\\")) or (system == _UNIX and (stat.S_ISLNK(mode) or stat.S_ISDIR(mode))):
+        if not name or name.endswith("/") or (system == _UNIX and stat.S_ISDIR(mode)):
             yield Member(name, is_file=False)
         elif flags & _ENCRYPTED_FLAG:
             yield Member(name, fault="it is encrypted")
         elif start + shift + packed_bytes > archive.size_bytes or size_bytes >= 1 << 62:
             yield Member(name, fault="it is damaged: its size or place lies outside the archive")
         else:
-            yield Member(name, start + shift, size_bytes, packed_bytes, method, crc)
+            member = Member(name, start + shift, size_bytes, packed_bytes, method, crc)
+            yield _link(archive, member, encoding) if system == _UNIX and stat.S_ISLNK(mode) else member
+
+
+def _link(archive: Snapshot, member: Member, encoding: str | None) -> Member:
+    """A zip keeps a symbolic link's target as that member's bytes."""
+    if max(member.size_bytes, member.packed_bytes) > MAX_LINK_BYTES:
+        return Member(member.name, fault="it is a symbolic link whose target is too long")
+    try:
+        return Member(member.name, is_file=False, target=decode_name(read_zip_member(archive, member), encoding))
+    except Damaged as error:
+        return Member(member.name, fault=str(error))
 
 
 def read_zip_member(archive: Snapshot, member: Member) -> bytes:
-    if member.method not in (_STORED, _DEFLATE, _BZIP2, _LZMA):
+    if member.method not in (_STORED, _DEFLATE, _DEFLATE64, _BZIP2, _LZMA):
         method = _OTHER_METHODS.get(member.method or 0, f"method {member.method}")
-        raise ValueError(f"it is compressed with {method}, and only Deflate, bzip2 and LZMA are read")
+        raise Damaged(f"it is compressed with {method}, and only Deflate, Deflate64, bzip2 and LZMA are read")
     check = check_size if member.method == _STORED else check_inflated_size
     check(max(member.size_bytes, member.packed_bytes))
     raw = archive.read(member.offset, _HEADER_GUESS_BYTES + member.packed_bytes)
@@ -64,7 +82,7 @@ def read_zip_member(archive: Snapshot, member: Member) -> bytes:
         raw, start = archive.read(member.offset + start, member.packed_bytes), 0
     try:
         data = _unpack(memoryview(raw)[start : start + member.packed_bytes], member)
-    except (zlib.error, lzma.LZMAError, OSError, struct.error):
+    except (zlib.error, lzma.LZMAError, OSError, ValueError, struct.error):
         raise Damaged("it is damaged: it cannot be decompressed") from None
     if len(data) > member.size_bytes:
         raise Damaged(f"it is damaged: it holds more than the {member.size_bytes} bytes that its header says")
@@ -74,10 +92,12 @@ def read_zip_member(archive: Snapshot, member: Member) -> bytes:
 
 
 def _unpack(packed: memoryview, member: Member) -> bytes:
-    """Stops one byte past the size that the member claims."""
+    """Stops soon after the size that the member claims."""
     max_bytes = member.size_bytes + 1
     if member.method == _DEFLATE:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, max_bytes)
+    if member.method == _DEFLATE64:
+        return _inflate64(packed, max_bytes)
     if member.method == _BZIP2:
         return bz2.BZ2Decompressor().decompress(packed, max_bytes)
     if member.method == _LZMA:
@@ -86,6 +106,15 @@ def _unpack(packed: memoryview, member: Member) -> bytes:
         decompressor = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA1, **options}])
         return decompressor.decompress(packed[9:], member.size_bytes)  # its stream need not mark its own end
     return bytes(packed)
+
+
+def _inflate64(packed: memoryview, max_bytes: int) -> bytes:
+    """The library never frees what it is given, so all pieces pass through one buffer."""
+    inflater, pieces, data = inflate64.Inflater(), io.BytesIO(packed), bytearray()
+    piece = bytearray(_DEFLATE64_PIECE_BYTES)
+    while len(data) < max_bytes and pieces.readinto(piece):
+        data += inflater.inflate(piece)
+    return bytes(data)
 
 
 def _find_directory(archive: Snapshot) -> tuple[int, int, int]:
@@ -125,10 +154,13 @@ def _widen(numbers: list[int], zip64: bytes) -> list[int]:
     return [next(wide, number) if number == _SEE_ZIP64 else number for number in numbers]
 
 
-def _name(raw: bytes, flags: int, unicode_extra: bytes) -> str:
+def _name(raw: bytes, system: int, flags: int, unicode_extra: bytes, encoding: str | None) -> str:
+    """Some programs on Windows put backslashes between folders."""
     if unicode_extra[1:5] == zlib.crc32(raw).to_bytes(4, "little"):
-        raw = unicode_extra[5:]
-    try:
-        return raw.decode()  # macOS and Linux write UTF-8 without saying so
-    except UnicodeDecodeError:
-        return raw.decode(errors="surrogateescape") if flags & _UTF8_FLAG else raw.decode("cp437")
+        name = decode_name(unicode_extra[5:], None)
+    elif encoding and not (flags & _UTF8_FLAG or system == _UNIX or raw.isascii()):
+        name = raw.decode(encoding, errors="surrogateescape")  # A short name in a code page may be valid UTF-8 too.
+    else:
+        name = decode_name(raw, encoding)  # macOS and Linux write UTF-8 without saying so.
+    # In a name that could not be read, the byte of a backslash may be half of a character.
+    return name if _UNREAD_BYTE.search(name) else name.replace("\\", "/")

@@ -8,12 +8,15 @@ import tracemalloc
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
+import inflate64
 import pytest
 from cachetools import LRUCache
 
+from prefill_pool.asking.folder import find_media
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.media import archive_index, archives, limits
+from prefill_pool.media import archive_index, archives, limits, member_links, zips
 from prefill_pool.media.archives import member_names
 from prefill_pool.media.buckets import StorageError
 from prefill_pool.media.reader import ALLOW_ALL, MediaPolicy, MediaReader
@@ -29,12 +32,24 @@ def zip64_bytes(members):
         return zip_bytes(members)
 
 
+def deflate64_bytes(members):
+    def compressor(_method, _level):
+        deflater = inflate64.Deflater()
+        return SimpleNamespace(compress=deflater.deflate, flush=deflater.flush)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(zipfile, "_check_compression", lambda _: None)
+        patch.setattr(zipfile, "_get_compressor", compressor)
+        return zip_bytes(members, 9)
+
+
 PACKERS = {
     "ustar": partial(tar_bytes, format=tarfile.USTAR_FORMAT),
     "gnu": partial(tar_bytes, format=tarfile.GNU_FORMAT),
     "pax": tar_bytes,
     "stored": partial(zip_bytes, method=zipfile.ZIP_STORED),
     "deflate": partial(zip_bytes, comment=b"PK\5\6 is the mark of a zip's end record"),
+    "deflate64": deflate64_bytes,
     "bzip2": partial(zip_bytes, method=zipfile.ZIP_BZIP2),
     "lzma": partial(zip_bytes, method=zipfile.ZIP_LZMA),
     "zip64": zip64_bytes,
@@ -74,7 +89,7 @@ def shelf(tmp_path):
 @pytest.fixture
 def indexings(monkeypatch):
     walks, walk = [], archives._members
-    monkeypatch.setattr(archives, "_members", lambda snapshot: walks.append(1) or walk(snapshot))
+    monkeypatch.setattr(archives, "_members", lambda *given: walks.append(1) or walk(*given))
     return walks
 
 
@@ -92,24 +107,68 @@ def test_members_come_as_they_were_packed(shelf, kind, prefix):
 
 
 @pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
-def test_the_last_member_of_a_name_counts(shelf, pack):
-    shelf.put(pack([("a", b"old"), ("b", b"b"), ("./a", b"new")]))
-    assert shelf.contents() == [("b", b"b"), ("a", b"new")]
+def test_the_last_member_of_a_name_has_it_and_earlier_ones_are_numbered(shelf, pack):
+    shelf.put(pack([("a.png", b"1"), ("d/", b""), ("./a.png", b"2"), ("a~3.png", b"3"), ("d/", b""), ("a.png", b"4")]))
+    assert shelf.contents() == [("a~1.png", b"1"), ("a~3~3.png", b"2"), ("a~3.png", b"3"), ("a.png", b"4")]
 
 
-def test_a_hard_link_has_the_bytes_that_its_target_had_then_and_other_links_are_no_files(shelf):
-    long, hard, soft = "n" * 200, tarfile.LNKTYPE, tarfile.SYMTYPE
-    members = [(long, b"old"), ("link", (hard, f"./{long}")), (long, b"new"), ("soft", (soft, "link"))]
+def test_a_hard_link_has_the_bytes_that_its_target_had_then(shelf):
+    long, hard = "n" * 200, tarfile.LNKTYPE
+    members = [(long, b"old"), ("link", (hard, f"./{long}")), (long, b"new"), (long, (hard, long))]
     for format in (tarfile.GNU_FORMAT, tarfile.PAX_FORMAT):
         shelf.put(tar_bytes(members, format))
-        assert shelf.contents() == [("link", b"old"), (long, b"new")] and "symbolic link" in shelf.fault("soft")
+        assert shelf.contents() == [(f"{long}~1", b"old"), ("link", b"old"), (long, b"new")]
     shelf.put(tar_bytes({"link": (hard, "gone")}))
     assert shelf.names() == ["link"] and "the archive lacks" in shelf.fault("link")
 
 
+def links(targets):
+    return {name: (tarfile.SYMTYPE, target) for name, target in targets.items()}
+
+
+@pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
+def test_symbolic_links_give_the_files_that_the_unpacked_folder_has(shelf, tmp_path, pack):
+    targets = {"first.png": "b/next.png", "b/next.png": "./../c/a.png", "c": "d/e/", "through.png": "c/../f.png"}
+    targets |= {"d/e/up": "..", "d/e/top": "../..", "b/g": "../g", "g/b": "../b"}
+    members = links(targets) | {"d/e/a.png": b"a", "d/f.png": b"f", "g/h.png": b"h"}
+    shelf.put(pack(members))
+    for name, data in members.items():
+        (path := tmp_path / "unpacked" / name).parent.mkdir(parents=True, exist_ok=True)
+        path.symlink_to(targets[name]) if name in targets else path.write_bytes(data)
+    wanted = {file.name: shelf.job.read(file.url) for file in find_media(tmp_path / "unpacked")}
+    assert dict(shelf.contents()) == wanted and len(wanted) == 9
+
+
+@pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
+def test_a_symbolic_link_that_leads_to_no_member_fails_alone(shelf, tmp_path, pack):
+    (tmp_path / "beside").write_bytes(b"no member")
+    targets = {"gone": "absent", "out": "../a", "beside": "./beside", "far": str(tmp_path / "beside"), "root": "/a"}
+    shelf.put(pack(links(targets) | {"a": b"a"}))
+    assert shelf.names() == [*targets, "a"] and shelf.read("a") == b"a"
+    assert all(f"symbolic link to {target}, which" in shelf.fault(name) for name, target in targets.items())
+
+
+def test_links_that_multiply_are_refused_and_the_files_are_still_read(shelf, monkeypatch):
+    monkeypatch.setattr(member_links, "_BASE_STEPS", 1000)
+    targets = {f"{level}/{side}": f"../{level + 1}" for level in range(30) for side in "ab"}
+    shelf.put(tar_bytes(links(targets) | {"30/a": b"a"}))
+    with pytest.raises(StorageError, match="too many names"):
+        shelf.names()
+    assert shelf.read("30/a") == b"a"
+
+
+def test_a_member_is_found_by_any_spelling_that_only_it_has(shelf):
+    composed, decomposed = "caf\u00e9", "cafe\u0301"
+    shelf.put(zip_bytes({f"a\\{decomposed}": b"1", f"b/{composed}": b"2", composed: b"3", decomposed: b"4"}))
+    assert shelf.names()[0] == f"a/{decomposed}"
+    spellings = [f"a/{composed}", f"b\\{decomposed}", composed, decomposed]
+    assert [shelf.read(name) for name in spellings] == [b"1", b"2", b"3", b"4"]
+
+
 def test_names_that_are_not_marked_as_utf8_are_read(shelf):
     shelf.put(zip_bytes({"AA": b"1", "B": b"2"}).replace(b"AA", "ö".encode()).replace(b"B", b"\x81"))
-    assert shelf.contents() == [("ö", b"1"), ("ü", b"2")]
+    assert [shelf.read(name) for name in ("ö", "ü", "Б#encoding=cp866")] == [b"1", b"2", b"2"]
+    assert "--encoding" in shelf.fault("Б") and "is no encoding" in shelf.fault("Б#encoding=zlib")
     shelf.put(tar_bytes({"caf\udce9": b"1"}, tarfile.GNU_FORMAT))
     assert shelf.contents() == [("caf\udce9", b"1")]
 
@@ -158,7 +217,7 @@ def test_what_cannot_be_read_in_place_is_refused_with_its_reason(shelf, data, ca
     "place, value, cause",
     [
         (8, b"\1", "it is encrypted"),
-        (10, b"\x09", "compressed with Deflate64"),
+        (10, b"\x62", "compressed with PPMd"),
         (16, b"crc!", "its checksum is wrong"),
         (20, b"\1", "damaged"),
         (24, struct.pack("<L", 10), "more than the 10 bytes that its header says"),
@@ -184,12 +243,18 @@ def peak_bytes(work):
         tracemalloc.stop()
 
 
-@pytest.mark.parametrize("kind", ["deflate", "bzip2", "lzma"])
-def test_a_member_that_lies_about_its_size_is_not_inflated(shelf, kind):
+@pytest.mark.parametrize("kind", ["deflate", "deflate64", "bzip2", "lzma"])
+def test_a_member_that_lies_about_its_size_is_not_inflated(shelf, kind, monkeypatch):
+    monkeypatch.setattr(zips, "_DEFLATE64_PIECE_BYTES", 8)
     data = bytearray(PACKERS[kind]({"bomb": bytes(4 << 20)}))
     struct.pack_into("<L", data, data.index(b"PK\1\2") + 24, 1000)
     shelf.put(data)
     assert peak_bytes(lambda: shelf.fault("bomb")) < 1 << 20
+
+
+def test_reading_deflate64_leaves_nothing_in_memory(shelf):
+    shelf.put(deflate64_bytes({"a": (data := random.Random(0).randbytes(100_000))}))
+    assert peak_bytes(lambda: all(shelf.read("a") == data for _ in range(30))) < 2_000_000
 
 
 @pytest.mark.parametrize("kind", ["pax", "stored"])

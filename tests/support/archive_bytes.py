@@ -1,6 +1,7 @@
 """Archives as the standard library writes them."""
 
 import io
+import stat
 import tarfile
 import warnings
 import zipfile
@@ -22,5 +23,8 @@ def zip_bytes(members, method=zipfile.ZIP_DEFLATED, comment=b""):
     with zipfile.ZipFile(file := io.BytesIO(), "w") as archive, warnings.catch_warnings(action="ignore"):
         archive.comment = comment
         for name, data in members.items() if isinstance(members, dict) else members:
-            archive.writestr(zipfile.ZipInfo(name), data, method)
+            header = zipfile.ZipInfo(name)
+            if isinstance(data, tuple):  # a symbolic link, given as for a tar
+                header.external_attr, data = stat.S_IFLNK << 16, data[1]
+            archive.writestr(header, data, method)
     return file.getvalue()
