@@ -2,7 +2,6 @@
 
 import os
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -25,6 +24,7 @@ from pydantic_settings import (
 )
 
 from .errors import SetupError, describe
+from .toml_files import read_toml
 
 Int8Precision = Literal["int8-bf16", "int8-f32"]  # of an encoder, with the type of all that stays in floats
 Precision = Literal["f32", "bf16", "f16", Int8Precision]
@@ -162,10 +162,7 @@ def load_settings(config: Path | None = None, **flags: Any) -> Settings:
 
 
 def _read_config(path: Path) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise SetupError(f"cannot read {path} as TOML in UTF-8: {error}") from None
+    values = read_toml(path)
     for name in ("chat_template", "cache_dir", "state_dir"):  # paths in a file are relative to that file
         if isinstance(values.get(name), str):
             values[name] = path.parent / Path(values[name]).expanduser()

@@ -1,0 +1,1 @@
+../../../../configs/toml_files.py
