@@ -67,9 +67,12 @@ class Pool:
         `schema` is a JSON schema, or a pydantic model, whose instance each answer's `value` then is.
         With `agree`, pictures get only the detail that it takes for that share of answers to equal full detail's.
         With `pages`, such as "all", "1-3,7" or [1, 2], each of those pages of a PDF or TIFF is an item.
+        In a folder, all pages are unless `pages` chooses some.
         """
         questions = questions_from([question, *more_questions], choices, max_tokens, system, schema)
         model = schema if isinstance(schema, type) else None
+        if pages is None and isinstance(media, str | os.PathLike) and os.path.isdir(media):  # noqa: PTH112
+            pages = "all"
         ranges = None if pages is None else PageRanges.of(pages)
         if agree is None:
             return self._ask(media, questions, model, ranges)

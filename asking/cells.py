@@ -1,13 +1,14 @@
 """A table's cells and columns, whatever the format of its file."""
 
 import json
+import unicodedata
 from collections.abc import Collection
 from typing import Any
 
 from pydantic_core import to_jsonable_python
 
 Row = dict[str, Any]
-Columns = dict[str, Any]  # each with its type: a JSON schema, or Arrow's own for a column that came from Parquet
+Columns = dict[str, Any]  # each with its type: a JSON schema, or a ParquetColumn for one that came from Parquet
 
 TEXT, NUMBER, FLAG = {"type": "string"}, {"type": "number"}, {"type": "boolean"}
 PROBABILITY = NUMBER | {"minimum": 0, "maximum": 1}
@@ -31,9 +32,13 @@ def as_text(value: object) -> str:
 
 
 def find_column(name: str, columns: Collection[str]) -> str | None:
-    """Letter case and outer spaces count only where they tell two columns apart."""
-    alike = [column for column in columns if column.strip().casefold() == name.strip().casefold()]
+    """Letter case, outer spaces and the form of accents count only where they tell two columns apart."""
+    alike = [column for column in columns if _folded(column) == _folded(name)]
     return name if name in columns else alike[0] if len(alike) == 1 else None
+
+
+def _folded(name: str) -> str:
+    return unicodedata.normalize("NFD", name.strip()).casefold()
 
 
 def listed(columns: Collection[str]) -> str:

@@ -1,83 +1,103 @@
-"""Finds the pictures, videos and documents under a folder, by their names."""
+"""Finds the pictures, videos and documents under a folder and in its archives, by their names."""
 
 import logging
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from ..configs.errors import SetupError
-from ..media.addresses import ARCHIVE_ENDINGS
-from ..models.layout import Kind
-from .references import ending_of, printable
+from ..configs.errors import RequestError, SetupError
+from ..media import archives, buckets
+from ..media.addresses import ARCHIVE_ENDINGS, is_bucket, member_url
+from .endings import MANIFEST_ENDINGS, SOURCE_ENDINGS, why_unread
+from .endings import MEDIA_ENDINGS as MEDIA_ENDINGS
+from .endings import kind_by_name as kind_by_name
+from .items import NO_VIDEO, Item
+from .references import Reference, ending_of, printable
 
 log = logging.getLogger(__name__)
 
-_JPEGS = (".jpg", ".jpeg", ".jfif", ".mpo")
-_PICTURES = (*_JPEGS, ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif")
-_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mts", ".m2ts")
-MEDIA_ENDINGS = _PICTURES + _VIDEOS
-SOURCE_ENDINGS = (*MEDIA_ENDINGS, ".pdf")
-MANIFEST_ENDINGS = (".csv", ".tsv", ".jsonl", ".parquet")
-_SYSTEM_FOLDERS = ("@eaDir", "__MACOSX")  # Synology's thumbnails, and what macOS adds to a zip
+MediaFile = Item
+
+# Synology's thumbnails, what macOS adds to a zip, and what Linux and Windows keep at the top of a disk.
+_SYSTEM_FOLDERS = ("@eaDir", "__MACOSX", "lost+found", "System Volume Information")
 _MAX_COUNTED_ENDINGS = 1000  # Keys such as `log.1699999999` would each bring their own.
 
 
-@dataclass(frozen=True)
-class MediaFile:
-    path: Path  # absolute
-    name: str  # as a table shows it
+class Walk:
+    """Turns the files of one source into items, and counts those that are no media by their endings."""
 
-    @classmethod
-    def at(cls, path: Path, shown_as: Path) -> "MediaFile":
-        return cls(path.absolute(), printable(str(shown_as)))
+    def __init__(self, encoding: str | None = None) -> None:
+        """`encoding` is that of members' names which are not UTF-8."""
+        self._encoding, self._others = encoding, Counter[str]()
+        self._parquet_parts: list[str] = []
 
-    def below(self, source: Path) -> "MediaFile":
-        """Named from the folder on in which it was found."""
-        return self.at(self.path, source / self.path.relative_to(source.absolute()))
+    def folder(self, folder: Path, shown_as: Path = Path()) -> Iterator[Item]:
+        """In the order of their paths."""
+        for path, fault in sorted(_walk(folder)):
+            name, url = str(shown_as / path.relative_to(folder)), path.absolute().as_uri()
+            if not fault:
+                yield from self.file(name, url, str(path))
+            elif path == folder:
+                raise SetupError(f"cannot read {folder}: {fault}")
+            else:
+                yield Item.unread(printable(name), fault, url)
 
-    @property
-    def kind(self) -> Kind:
-        return kind_by_name(self.path.name)
+    def file(self, name: str, url: str, path: str) -> Iterator[Item]:
+        """A file or an object that was met, where `path` is how a user would name it."""
+        if ending_of(name) in ARCHIVE_ENDINGS:
+            yield from self.archive(name, url)
+        elif ending_of(name) == ".parquet":
+            self._parquet_parts.append(path)
+        else:
+            yield from self._medium(Reference(url), name, url)
 
-    @property
-    def url(self) -> str:
-        return self.path.as_uri()
+    def archive(self, name: str, url: str) -> Iterator[Item]:
+        try:
+            for member in archives.member_names(url, self._encoding):
+                for item in () if is_hidden(member) else self._medium(Reference(url, member), name, url):
+                    if printable(member) != member and ending_of(name) == ".zip":
+                        raise SetupError(
+                            f"the name {item.name} is not in {self._encoding or 'UTF-8'}: give --encoding, such as "
+                            "cp437 for a zip from Windows in English, cp850 in Western Europe or cp932 in Japan"
+                        )
+                    yield item
+        except RequestError as error:
+            if is_bucket(url):
+                buckets.stat(url)  # Credentials that have lapsed are no fault of this archive, and end the run.
+            yield replace(Item.failed(printable(name), url, error), url=member_url(url, ""))  # Its request fails alike.
 
+    def item(self, reference: Reference, file_name: str, file_url: str) -> Item:
+        name, url = reference.name(file_name), reference.url(file_url, self._encoding)
+        return Item(name, name, url, kind_by_name(reference.ending), page=reference.page)
 
-class PassedOver:
-    """Counts, by their endings, the files of one source that are not read."""
-
-    def __init__(self) -> None:
-        self._counts = Counter[str]()
-
-    def takes(self, name: str, endings: tuple[str, ...] = SOURCE_ENDINGS) -> bool:
-        if not (is_taken := ending_of(name) in endings):
-            self.add(name)
-        return is_taken
-
-    def add(self, name: str) -> None:
-        ending = ending_of(name) or "without an ending"
-        has_room = len(self._counts) < _MAX_COUNTED_ENDINGS or ending in self._counts
-        self._counts[ending if has_room else "with other endings"] += 1
+    def parquet_parts(self) -> list[str]:
+        """The Parquet files that were met, if nothing else was but the checksums and marks of what wrote them."""
+        return [] if self._others.keys() - {"without an ending", ".crc"} else self._parquet_parts
 
     def report(self) -> None:
-        if self._counts:
-            counts = ", ".join(f"{count} {ending}" for ending, count in self._counts.most_common(5))
-            log.warning("Passing over other files: %s%s", counts, self._advice())
+        if others := self._others + Counter({".parquet": len(self._parquet_parts)}):
+            counts = ", ".join(f"{count} {ending}" for ending, count in others.most_common(5))
+            log.warning("Passing over files that are no media: %s%s", counts, self._advice())
 
     def nothing_in(self, source: object) -> SetupError:
         endings = " ".join(SOURCE_ENDINGS)
         return SetupError(f"{source} holds no pictures, videos or documents: no name ends in {endings}{self._advice()}")
 
+    def _medium(self, reference: Reference, file_name: str, file_url: str) -> Iterator[Item]:
+        if reference.ending in SOURCE_ENDINGS:
+            yield self.item(reference, file_name, file_url)
+        elif cause := why_unread(reference.member or file_name):
+            yield Item.unread(reference.name(file_name), cause)
+        else:
+            ending = reference.ending or "without an ending"
+            has_room = len(self._others) < _MAX_COUNTED_ENDINGS or ending in self._others
+            self._others[ending if has_room else "with other endings"] += 1
+
     def _advice(self) -> str:
-        has_any = self._counts.keys() & {*ARCHIVE_ENDINGS, *MANIFEST_ENDINGS}
-        return ". An archive or manifest is read only if you name it as a source." if has_any else ""
-
-
-def kind_by_name(name: str) -> Kind:
-    return "video" if name.lower().endswith(_VIDEOS) else "image"
+        has_any = self._parquet_parts or self._others.keys() & {*MANIFEST_ENDINGS} - {".txt"}
+        return ". A manifest is read only if you name it as a source." if has_any else ""
 
 
 def is_hidden(path: str) -> bool:
@@ -86,41 +106,31 @@ def is_hidden(path: str) -> bool:
     return not path or path.endswith("/") or any(part.startswith(".") or part in _SYSTEM_FOLDERS for part in parts)
 
 
-def find_media(folder: Path) -> list[MediaFile]:
-    """In the order of their paths. A single file stands for itself."""
-    if folder.is_file():
-        return [MediaFile.at(folder, Path(folder.name))]
+def find_media(folder: Path) -> list[Item]:
     if not folder.is_dir():
         raise SetupError(f"there is no folder or file {folder}")
-    others = PassedOver()
-    paths = (path for path in sorted(_walk(folder)) if others.takes(path.name))
-    files = [MediaFile.at(path, path.relative_to(folder)) for path in paths]
-    others.report()
-    if not files:
-        raise others.nothing_in(folder)
-    return files
+    items = list((walk := Walk()).folder(folder))
+    walk.report()
+    if not items:
+        raise walk.nothing_in(folder)
+    return items
 
 
-def of_kinds(files: list[MediaFile], kinds: Collection[str]) -> list[MediaFile]:
-    """Those that the model takes."""
-    taken = [file for file in files if file.kind in kinds]
-    check_taken(len(taken), len(files))
-    return taken
+def of_kinds(items: list[Item], kinds: Collection[str]) -> list[Item]:
+    """As a model that takes those kinds gets them."""
+    check_taken(any(item.kind in kinds for item in items))
+    return [item.for_model(kinds) for item in items]
 
 
-def check_taken(taken: int, found: int) -> None:
-    cause = "this model takes no video; HuggingFaceTB/SmolVLM2-256M-Video-Instruct does"
-    if not taken:
-        raise SetupError(f"there are only videos, and {cause}")
-    if taken < found:
-        log.warning("Passing over %d of the files: %s", found - taken, cause)
+def check_taken(is_any_taken: bool) -> None:
+    if not is_any_taken:
+        raise SetupError(f"there are only videos, and {NO_VIDEO}")
 
 
-def _walk(folder: Path) -> Iterator[Path]:
-    def warn(error: OSError) -> None:
-        log.warning("Passing over %s: %s", error.filename, error.strerror)
-
-    for name, subfolders, files in os.walk(folder, onerror=warn, followlinks=True):
+def _walk(folder: Path) -> Iterator[tuple[Path, str]]:
+    """Each file with an empty text, and each folder that cannot be listed with the cause."""
+    errors: list[OSError] = []
+    for name, subfolders, files in os.walk(folder, onerror=errors.append, followlinks=True):
         here = Path(name)
         above = [place.resolve() for place in (here, *here.parents) if place.is_relative_to(folder)]
         # A link to a folder that we are already in would never end.
@@ -129,4 +139,11 @@ def _walk(folder: Path) -> Iterator[Path]:
             for sub in subfolders
             if not is_hidden(sub) and not any(place.is_relative_to((here / sub).resolve()) for place in above)
         ]
-        yield from (here / file for file in files if not is_hidden(file))
+        for path in (here / file for file in files if not is_hidden(file)):
+            try:
+                if not path.suffix:  # It may be a link to a folder that is not mounted.
+                    path.stat()
+                yield path, ""
+            except OSError as error:
+                errors.append(error)
+    yield from ((Path(error.filename), error.strerror or str(error)) for error in errors)

@@ -1,6 +1,6 @@
 """What questions are asked about: a file, a page, a member of an archive, or a row of a manifest."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from http import HTTPStatus
 from typing import Self
@@ -9,8 +9,9 @@ from ..configs.errors import RequestError, SetupError
 from ..media.addresses import page_url
 from ..media.reader import media_name
 from ..models.layout import Kind
-from .folder import MediaFile
 from .references import printable
+
+NO_VIDEO = "this model takes no video; HuggingFaceTB/SmolVLM2-256M-Video-Instruct does"
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,9 @@ class Item:
     page: int | None = None  # from 1; None for a file of one page
 
     @classmethod
-    def of(cls, file: MediaFile) -> Self:
-        return cls(file.name, file.name, file.url, file.kind)
+    def unread(cls, name: str, cause: str, url: str = "") -> Self:
+        """Without a `url`, its requests fail before anything is read."""
+        return cls(name, name, url, fault=f"cannot read {name}: {cause}")
 
     @classmethod
     def failed(cls, name: str, url: str, error: RequestError) -> Self:
@@ -37,6 +39,10 @@ class Item:
         if error.status == HTTPStatus.BAD_GATEWAY:
             raise SetupError(error.message)
         return cls(name, name, url, fault=printable(error.message.replace(media_name(url), name)))
+
+    def for_model(self, kinds: Collection[str]) -> Self:
+        """A file of a kind that the model does not take fails, without being read or uploaded."""
+        return self if self.kind in kinds else self.unread(self.name, NO_VIDEO)
 
     @property
     def document(self) -> str:

@@ -3,11 +3,13 @@
 import os
 import posixpath
 import re
+import unicodedata
 from pathlib import Path
 from typing import NamedTuple, Self
 from urllib.parse import quote
 
 from ..media.addresses import ARCHIVE_ENDINGS, member_url, page_url
+from ..media.archives import in_encoding
 
 _PAGE = re.compile(r"#page=([0-9]{1,9})\Z")
 _MEMBER = re.compile("|".join(f"(?<={re.escape(ending)})#member=" for ending in ARCHIVE_ENDINGS), re.IGNORECASE)
@@ -40,14 +42,29 @@ class Reference(NamedTuple):
         """As a table shows it."""
         return printable(self._spelled(file_name, self.member))
 
-    def url(self, file_url: str) -> str:
+    def url(self, file_url: str, encoding: str | None = None) -> str:
         """A member's name stands as it is, unless it has bytes that JSON cannot carry."""
         member = self.member
-        return self._spelled(file_url, quote(os.fsencode(member)) if member and printable(member) != member else member)
+        if member and printable(member) != member:
+            member = quote(os.fsencode(member))
+        return self._spelled(file_url, member and in_encoding(member, encoding))
 
     def _spelled(self, file: str, member: str | None) -> str:
         whole = file if member is None else member_url(file, member)
         return whole if self.page is None else page_url(whole, self.page)
+
+
+def existing_path(folder: Path, name: str) -> Path:
+    """The file that is really so named, or else the one that the name means on Windows or macOS.
+
+    Windows has backslashes between folders, and macOS takes an accent and its letter for the composed character.
+    """
+    if (name.isascii() and "\\" not in name) or os.path.lexists(folder / name):
+        return folder / name
+    for part in Path(name.replace("\\", "/")).parts:
+        spellings = [folder / part, *(folder / unicodedata.normalize(form, part) for form in ("NFC", "NFD"))]
+        folder = next(filter(os.path.lexists, spellings), spellings[0])
+    return folder
 
 
 def ending_of(name: str) -> str:

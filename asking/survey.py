@@ -33,10 +33,14 @@ class Survey:
         """Without a `detail`, the pool's applies."""
         self.sources, self.questions, self.detail = sources, questions, detail
         self.total = len(sources) * len(questions)
-        self._templates = [Template(question, sources) for question in questions]
+        tables = {manifest.name: manifest.columns for manifest in sources.manifests}
+        self._templates = [Template(question, tables) for question in questions]
+        if sources.files and (filled := [column for template in self._templates for column in template.columns]):
+            file = next(iter(sources.files)).name
+            raise SetupError(f"a question has {{{filled[0]}}}, but {file} is in no manifest: ask about it apart")
 
     def about(self, item: Item) -> list[Asked]:
-        return [Asked(item, template.about(item), item.key) for template in self._templates]
+        return [Asked(item, template.about(item.cells), item.key) for template in self._templates]
 
     def items_within(self, limit: int | None) -> int | None:
         """How many items hold the first `limit` answers."""

@@ -65,7 +65,7 @@ class Ask:
         with contextlib.ExitStack() as stack:
             sheet = Sheet(self, stack)
             session = Session.start(settings, stack, self.sources.is_small_job)
-            survey = Survey(self.sources.of_kinds(session.pipeline.kinds), self.questions)
+            survey = Survey(self.sources.for_model(session.pipeline.kinds), self.questions)
             if self.agree:
                 return sheet.in_rounds(
                     survey, _ROWS, lambda _, batch, __: session.run(batch, sheet.reader, None, self.on_progress)
@@ -85,7 +85,7 @@ class Ask:
         with contextlib.ExitStack() as stack:
             sheet = Sheet(dataclasses.replace(self, output=io.StringIO()), stack)  # A table would make its folder.
             sheet.begin(
-                Survey(self.sources.of_kinds(dry_run.pipeline.kinds), self.questions, "high" if self.agree else None)
+                Survey(self.sources.for_model(dry_run.pipeline.kinds), self.questions, "high" if self.agree else None)
             )
             return dry_run.estimate(sheet.requests, rows, sheet.reader, limit, sample)
 
@@ -95,8 +95,12 @@ class Sheet:
 
     def __init__(self, job: Ask, stack: contextlib.ExitStack) -> None:
         for manifest in job.sources.manifests:
-            is_same_file = isinstance(job.output, Path) and job.output.exists() and job.output.samefile(manifest.path)
-            if is_same_file or job.output == manifest.name:
+            is_same_file = (
+                isinstance(job.output, Path)
+                and job.output.exists()
+                and any(map(job.output.samefile, manifest.parts.values()))
+            )
+            if is_same_file or job.output in manifest.parts:
                 raise SetupError(f"the output {job.output} is a source too: name another output")
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         self._job, self.requests, self.reader = job, scratch / "ask.jsonl", MediaReader(ALLOW_ALL, scratch)

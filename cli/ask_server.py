@@ -35,7 +35,7 @@ def ask_server(job: Ask, remote: Remote, flags: dict[str, Any]) -> Result:
     with contextlib.ExitStack() as stack:
         sheet = Sheet(job, stack)
         detail = load_settings(detail=flags["detail"]).detail if flags["detail"] else None
-        survey = Survey(job.sources.of_kinds(model["media"]), job.questions, detail)
+        survey = Survey(job.sources.for_model(model["media"]), job.questions, detail)
         if job.agree:
             if "fingerprint" not in model:
                 raise SetupError(f"the server at {remote.url} is too old for --agree: upgrade it")

@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 
 from .display import console, out, print_reuse, progress_bar, user_errors
-from .options import SERVER_OPTION, ApiKey, MediaColumn, Pages, Stats, check_stats_path, with_pool_flags
+from .options import SERVER_OPTION, ApiKey, Encoding, MediaColumn, Pages, Stats, check_stats_path, with_pool_flags
 
 if TYPE_CHECKING:
     from ..asking.sources import Sources
@@ -56,6 +56,7 @@ def clear(**flags: Any) -> None:
 def warm(
     sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Any source of `ask`.")],
     media_column: MediaColumn = None,
+    encoding: Encoding = None,
     pages: Pages = None,
     stats: Stats = None,
     server: Annotated[str | None, SERVER_OPTION] = None,
@@ -69,7 +70,7 @@ def warm(
 
         check_stats_path(stats, *sources)
         with progress_bar("starting", "items") as show, contextlib.ExitStack() as stack:
-            found = _find(sources, media_column, pages, whole_names=False)
+            found = _find(sources, media_column, encoding, pages, whole_names=False)
             if server:
                 result, verdicts = warm(found, ServerEncoder(server, api_key, flags), show)
             else:
@@ -89,6 +90,7 @@ def export(
     ],
     shard_size: Annotated[str | None, typer.Option(metavar="1GB", help="The most that a shard holds.")] = None,
     media_column: MediaColumn = None,
+    encoding: Encoding = None,
     pages: Pages = None,
     stats: Stats = None,
     **flags: Any,
@@ -101,17 +103,19 @@ def export(
         check_stats_path(stats, *paths, output)
         target = Target.checked(output, shard_size)
         with progress_bar("starting", "items") as show, contextlib.ExitStack() as stack:
-            found = _find(paths, media_column, pages, whole_names=True)
+            found = _find(paths, media_column, encoding, pages, whole_names=True)
             result = export(found, PoolEncoder(_settings(flags), stack, found.is_small_job), target, show)
         _conclude(result, "exported", f": {output}", stats)
         raise typer.Exit(int(result.progress.failed > 0))
 
 
-def _find(names: list[str], media_column: str | None, pages: str | None, whole_names: bool) -> "Sources":
+def _find(
+    names: list[str], media_column: str | None, encoding: str | None, pages: str | None, whole_names: bool
+) -> "Sources":
     from ..asking.sources import Sources
     from ..media.pages import PageRanges
 
-    return Sources.find(names, media_column, None if pages is None else PageRanges.parse(pages), whole_names)
+    return Sources.find(names, media_column, None if pages is None else PageRanges.parse(pages), whole_names, encoding)
 
 
 def _conclude(result: "Result", verb: str, place: str, stats: Path | None) -> None:

@@ -56,7 +56,7 @@ def export(sources: Sources, encoder: PoolEncoder, target: Target, show: OnProgr
     deep_features = load_same_model(model).family.decoder.deep_features
     with (
         contextlib.closing(target.open(metadata)) as writer,
-        contextlib.closing(ExportNames(sources.of_kinds(encoder.kinds))) as items,
+        contextlib.closing(ExportNames(sources.for_model(encoder.kinds))) as items,
     ):
         if isinstance(writer, TensorFile):
             writer.expect(items.name_bytes, items.names)

@@ -19,6 +19,7 @@ from .options import (
     SERVER_OPTION,
     ApiKey,
     DryRunFlag,
+    Encoding,
     Input,
     Limit,
     MediaColumn,
@@ -67,6 +68,7 @@ def ask(
     questions: Annotated[Path | None, typer.Option(metavar="FILE.toml", help="Each with its name and form.")] = None,
     system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message for every question.")] = None,
     media_column: MediaColumn = None,
+    encoding: Encoding = None,
     pages: Pages = None,
     wide: Annotated[bool, typer.Option("--wide", help="One row an item, with columns for each question.")] = False,
     scores: Annotated[bool, typer.Option("--scores", help="The probability of every choice.")] = False,
@@ -92,7 +94,8 @@ def ask(
         names, texts = split_arguments(source, texts or [])
         check_stats_path(stats, *names, *filter(None, [output, questions]))
         asked = gather_questions(texts, choices, max_tokens, questions, system)
-        find_sources = partial(Sources.find, names, media_column, None if pages is None else PageRanges.parse(pages))
+        ranges = None if pages is None else PageRanges.parse(pages)
+        find_sources = partial(Sources.find, names, media_column, ranges, encoding=encoding)
         if agree is not None:
             check_agree(agree, settings["detail"])
         table = None if output is None or output == "-" else path_or_url(output)

@@ -44,6 +44,9 @@ ApiKey = Annotated[str | None, typer.Option(metavar="K", help="Or PREFILL_POOL_A
 Input = Annotated[str, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")]
 Output = Annotated[str, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun goes on with it.")]
 MediaColumn = Annotated[str | None, typer.Option(metavar="NAME", help="A manifest's paths, URLs or bytes.")]
+Encoding = Annotated[
+    str | None, typer.Option(metavar="NAME", help="Of manifests, and names in archives, that are not UTF-8: cp1252.")
+]
 Pages = Annotated[str | None, typer.Option(metavar="1-3,7", help="Only these pages of each document.")]
 Stats = Annotated[Path | None, typer.Option(metavar="FILE", help="Write this run's stats as JSON.")]
 Limit = Annotated[int | None, typer.Option(metavar="N", min=1, help="Give N answers, and estimate the rest.")]

@@ -32,7 +32,7 @@ class Verdict:
 
 
 def warm(sources: Sources, encoder: PoolEncoder | ServerEncoder, show: OnProgress) -> tuple[Result, list[Verdict]]:
-    sources = sources.of_kinds(encoder.kinds)
+    sources = sources.for_model(encoder.kinds)
     run, first, first_bytes = EncodingRun(encoder, encoder.warm, len(sources), show), list[Item](), 0
     with tempfile.TemporaryFile("w+") as warmed:
         for item, encoding in run.over(sources):

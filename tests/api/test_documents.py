@@ -147,9 +147,9 @@ def test_ask_expands_a_member_of_an_archive(pool, folder):
     assert [(it.file, it.error) for it in answers] == [(f"{path}#member=scans/d.tif#page=2", None)]
 
 
-def test_ask_without_pages_sees_in_a_folder_what_it_always_saw(pool, folder, caplog):
-    assert [answer.file for answer in pool.ask(folder, "Which?", **CHOICES)] == ["d.tif", "e.png"]
-    assert 'Passing over 3 .pdf: give pages="all"' in caplog.text
+def test_ask_without_pages_gives_all_of_a_folders_pages(pool, folder):
+    files = [[answer.file for answer in pool.ask(folder, "Which?", pages=pages, **CHOICES)] for pages in (None, "all")]
+    assert files[0] == files[1] and "a.pdf#page=3" in files[0]
     several, one = pool.ask([folder / "a.pdf", (folder / "b.pdf").read_bytes()], "Which?", **CHOICES)
     assert "it has 3 pages" in several.error and not one.error
     with pytest.raises(SetupError, match="is no page"):

@@ -28,9 +28,9 @@ def test_a_walk_finds_media_in_subfolders_and_nothing_hidden(tmp_path, caplog):
     (folder / "a" / "up").symlink_to(tmp_path)
     (folder / "linked" / "back").symlink_to(folder)
     assert names(files := find_media(folder)) == ["a/c.png", "b.JPG", "f.MOV", "linked/g.heic"]
-    assert names(of_kinds(files, ["image"])) == ["a/c.png", "b.JPG", "linked/g.heic"]
+    assert [file.name for file in of_kinds(files, ["image"]) if "takes no video" in str(file.fault)] == ["f.MOV"]
     assert of_kinds(files, ["image", "video"]) == files
-    assert "1 .txt" in caplog.text and "takes no video" in caplog.text
+    assert "1 .txt" in caplog.text
 
 
 @pytest.mark.parametrize("name", ["data:a.png", "100%20 #?.png", "line\nbreak.png", os.fsdecode(b"caf\xe9.png")])

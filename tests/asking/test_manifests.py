@@ -1,6 +1,7 @@
 """Manifests as people save them, and the requests that they become."""
 
 import json
+import unicodedata
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -10,7 +11,9 @@ from prefill_pool.asking.questions import Question
 from prefill_pool.asking.sources import Sources, split_arguments
 from prefill_pool.asking.survey import Survey
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.media.reader import ALLOW_ALL, MediaReader
 from tests.support.samples import read_rows, write_pictures
+from tests.support.workbooks import xlsx_bytes
 
 CLEAN = 'sku,title,photo\n007,"Café, 2,5 l",a.png\n008,"say ""hi""\nnow",sub/b.png\n'
 
@@ -20,9 +23,9 @@ def in_a_place_of_its_own(tmp_path, monkeypatch):
     monkeypatch.chdir(write_pictures(tmp_path, "a.png", "sub/b.png"))
 
 
-def sources(tmp_path, saved, name="m.csv", media_column=None):
+def sources(tmp_path, saved, name="m.csv", media_column=None, encoding=None):
     (path := tmp_path / name).write_bytes(saved if isinstance(saved, bytes) else saved.encode())
-    return Sources.find([path], media_column)
+    return Sources.find([path], media_column, encoding=encoding)
 
 
 def requests(tmp_path, found, text):
@@ -70,8 +73,9 @@ def test_a_single_column_may_have_a_title(tmp_path):
         ("m.csv", "", "is empty"),
         ("m.csv", "sku,photo\n", "has no rows"),
         ("m.csv", "007,a.png\n", "has no header"),
-        ("m.csv", CLEAN.encode("cp1252"), "not in UTF-8"),
-        ("m.csv", CLEAN.encode("utf-16"), "not in UTF-8"),
+        ("m.csv", CLEAN.encode("cp1252"), "not in UTF-8: give --encoding"),
+        ("m.txt", CLEAN.encode("utf-16"), "not in UTF-8: give --encoding"),
+        ("m.jsonl", '{"photo": "a.png"}'.encode("utf-16-le"), "not in UTF-8: give --encoding"),
         ("m.csv", "sku,photo\n1,a.png\n2,5,a.png\n", "line 3: it has 3 cells"),
         ("m.csv", 'sku,photo\n1,a.png\n"2,a.png\n3,a.png\n', "line 3: unexpected end"),
         ("m.csv", "sku,sku,photo\n1,2,a.png\n", "two columns are named 'sku'"),
@@ -80,8 +84,15 @@ def test_a_single_column_may_have_a_title(tmp_path):
         ("m.jsonl", '{"photo": "a.png"}\n[1]\n', "line 2: each line"),
         ("m.jsonl", '{"photo": \n', "line 1: not one JSON object"),
         ("m.parquet", "photo\na.png\n", "as Parquet"),
-        ("m.xlsx", "PK", "is a workbook"),
+        ("m.xlsx", "PK", "as a workbook"),
+        ("m.xlsx", xlsx_bytes({"Sheet": []}), "is empty"),
+        ("m.xlsx", xlsx_bytes({"Sheet": [[], ["sku", "sku", "photo"], [1, 2, "a.png"]]}), "row 2: two columns"),
+        ("m.xlsx", xlsx_bytes(dict.fromkeys("AB", (["photo"], ["a.png"]))), "the sheets 'A', 'B' each name media"),
+        ("m.xlsx", xlsx_bytes({"Sheet": {"A1": "photo", "XFD1048576": "far"}}), "more than the limit"),
+        ("m.xlsx", xlsx_bytes({"Sheet": {"A1": "photo", "CA1048576": "far"}}), "more than the limit"),
+        ("m.numbers", "PK", "export it"),
     ],
+    ids=lambda value: "bytes" if isinstance(value, bytes) else None,
 )
 def test_a_bad_manifest_is_refused_by_cause(tmp_path, name, saved, cause):
     with pytest.raises(SetupError, match=cause):
@@ -126,3 +137,45 @@ def test_leading_arguments_that_exist_are_sources(tmp_path):
     for others, cause in [(["absent.png", "What?"], "no folder or file"), (["What?", "a.png"], "before the first")]:
         with pytest.raises(SetupError, match=cause):
             split_arguments(tmp_path, others)
+
+
+@pytest.mark.parametrize(
+    ("name", "saved_in", "given"),
+    [
+        ("m.csv", "cp1252", "Windows-1252"),
+        ("m.txt", "utf-16", "utf-16"),
+        ("m.jsonl", "utf-16", "utf-16"),
+        ("m.csv", "utf-8", "cp1252"),
+    ],
+)
+def test_a_manifest_is_read_in_the_encoding_that_is_given_unless_it_is_utf8(tmp_path, name, saved_in, given):
+    clean = list(sources(tmp_path, CLEAN))
+    text = "\n".join(json.dumps(item.cells, ensure_ascii=False) for item in clean) if name == "m.jsonl" else CLEAN
+    assert list(sources(tmp_path, text.encode(saved_in), name, encoding=given)) == clean
+
+
+@pytest.mark.parametrize(("given", "cause"), [("ansi", "'ansi' is no encoding"), ("utf-8", "not in utf-8: give")])
+def test_an_encoding_that_does_not_fit_is_refused(tmp_path, given, cause):
+    with pytest.raises(SetupError, match=cause):
+        sources(tmp_path, CLEAN.encode("cp1252"), encoding=given)
+
+
+def test_a_workbook_reads_like_the_csv_of_its_sheet_that_names_media(tmp_path):
+    rows = [["Products"], [], ["sku", "title", "photo"], ["007", "Caf\u00e9", "a.png"], [12, 0.1 + 0.2, "sub/b.png"]]
+    sheets = {"Notes": [["Read me"]], "Old": rows[:4], "Products": [*rows, [10**15, True, "a.png"]], "Empty": []}
+    saved = "sku,title,photo\n007,Caf\u00e9,a.png\n12,0.3,sub/b.png\n1000000000000000,TRUE,a.png\n"
+    assert list(sources(tmp_path, xlsx_bytes(sheets, hidden=["Old"]), "m.xlsx")) == list(sources(tmp_path, saved))
+
+
+def test_a_path_finds_its_file_whichever_form_their_accents_have(tmp_path):
+    composed, decomposed = (unicodedata.normalize(form, "caf\u00e9") for form in ("NFC", "NFD"))
+    files = [f"{composed}/{decomposed}.png", f"{composed}.png", f"{decomposed}.png"]
+    write_pictures(tmp_path, *files)
+    cells = [f"{composed}/{composed}.png", f"{decomposed}\\{decomposed}.png", *files[1:]]
+    read = [MediaReader(ALLOW_ALL, tmp_path).read(item.url) for item in sources(tmp_path, "\n".join(["photo", *cells]))]
+    assert read == [(tmp_path / file).read_bytes() for file in [files[0], *files]]
+
+
+def test_a_list_among_single_pictures_fails_its_row(tmp_path):
+    one, several = sources(tmp_path, '{"photo": "a.png"}\n{"photo": ["a.png", "sub/b.png"]}', "m.jsonl")
+    assert not one.fault and several.fault.startswith("its photo is a list, but a row takes one picture")

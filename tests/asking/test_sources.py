@@ -1,6 +1,7 @@
 """Documents and archives as sources: their names, and the bytes that each name leads to."""
 
 import os
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ from prefill_pool.asking.sources import Sources, split_arguments
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.media.pages import PageRanges
 from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from tests.support.archive_bytes import tar_bytes, zip_bytes
 from tests.support.packed import document, write_archive
 from tests.support.samples import drawing, file_bytes
 
@@ -70,11 +72,11 @@ def test_pages_are_counted_once_however_many_passes_follow(mixed, monkeypatch):
 @pytest.mark.parametrize("archive", ["x.tar", "X.ZIP"])
 def test_members_keep_their_names_and_only_media_count(archive, caplog):
     pictures = {name: name.encode() for name in [*ODD_NAMES, "./dot.png"]}
-    litter = ["__MACOSX/a.png", "a/._b.png", ".git/c.png", "@eaDir/d.png", "0.json", "1.json", "inner.zip"]
+    litter = ["__MACOSX/a.png", "a/._b.png", ".git/c.png", "@eaDir/d.png", "0.json", "1.json", "0.txt"]
     write_archive(archive, dict.fromkeys(litter, b"-") | pictures)
     assert names(archive) == [f"{archive}#member={it}" for it in [*ODD_NAMES, "dot.png"]]
     assert [lease.content.data for lease in leases(Sources.find([archive]))] == [*pictures.values()]
-    assert "2 .json, 1 .zip" in caplog.text
+    assert "2 .json, 1 .txt" in caplog.text
 
 
 def test_a_member_whose_name_is_not_utf8_is_read():
@@ -113,6 +115,9 @@ def test_a_damaged_archive_is_one_failed_item():
         (["shards/labels.tar"], None, "holds no pictures"),
         (["absent.tar#member=a.png"], None, "no folder or file absent.tar"),
         (["x.tar.gz"], None, "decompress"),
+        (["shards/{labels,absent}.tar"], None, "no folder or file shards/absent.tar"),
+        (["{0..99999999999}.tar"], None, "more than 100,000 names"),
+        (["{a,b}" * 40], None, "more than 100,000 names"),
         (["fax.tif"], "3", "no document has"),
         (["m.csv"], "1", "name their own pages"),
     ],
@@ -122,3 +127,38 @@ def test_a_source_that_gives_nothing_says_why(mixed, sources, pages, cause):
     write_archive("shards/labels.tar", {"a.json": b"{}"})
     with pytest.raises(SetupError, match=cause):
         names(*sources, pages=pages)
+
+
+@pytest.mark.parametrize("kind", ["tar", "zip"])
+def test_names_in_a_code_page_are_read_with_its_encoding(kind):
+    name = "\u5199\u771f/\u8868.png"  # In cp932, the last character ends in the byte of a backslash.
+    raw = name.encode("cp932")
+    zipped = zip_bytes({"X" * len(raw): b"one"}).replace(b"X" * len(raw), raw)
+    write_folder(".", {"x.zip": zipped, "x.tar": tar_bytes({os.fsdecode(raw): b"one"}, tarfile.GNU_FORMAT)})
+    Path("m.csv").write_text(f"photo\nx.{kind}#member={name}")
+    for source in (f"x.{kind}", "m.csv"):
+        [item] = Sources.find([source], encoding="cp932")
+        assert (item.name, leases([item])[0].content.data) == (f"x.{kind}#member={name}", b"one")
+    with pytest.raises(SetupError, match="not in UTF-8: give --encoding"):
+        names("x.zip")
+
+
+def test_a_folder_gives_its_loose_media_and_its_archives_members():
+    write_folder("in", {"cover.png": b"-", "s/0.tar": tar_bytes({"a.png": b"-"}), "z.zip": zip_bytes({"b.png": b"-"})})
+    assert names("in") == ["cover.png", "s/0.tar#member=a.png", "z.zip#member=b.png"]
+
+
+@pytest.mark.parametrize("source", ["in", "in.tar"])
+def test_media_that_cannot_be_read_are_failed_items_and_captions_are_none(source):
+    causes = {"a.CR2": "convert it", "b.mov": "takes no video", "c.tar.gz": "decompress", "d.wmv": "convert it"}
+    causes |= {"e.zip": "within an archive"} if source == "in.tar" else {}
+    (write_folder if source == "in" else write_archive)(source, dict.fromkeys([*causes, "f.png", "f.txt"], b"-"))
+    *failed, picture = Sources.find([source]).for_model(["image"])
+    assert all(cause in item.fault for item, cause in zip(failed, causes.values(), strict=True)) and not picture.fault
+
+
+def test_braces_stand_for_what_a_shell_makes_of_them_and_a_real_file_wins():
+    write_folder("s", {f"{name}.tar": tar_bytes({"a.png": b"-"}) for name in ("009", "010", "011", "{1,2}")})
+    assert names("s/{009..010}.tar") == names("s/{009,010}.tar") == names("s/009.tar", "s/010.tar")
+    assert names("s/{1,2}.tar") == ["{1,2}.tar#member=a.png"]
+    assert split_arguments("s", ["s/{009..010}.tar", "{s,t}?"]) == (["s", "s/{009..010}.tar"], ["{s,t}?"])

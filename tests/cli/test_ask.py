@@ -64,11 +64,11 @@ app()
 )
 def test_ask_needs_no_ray_for_up_to_50_still_pictures(tmp_path, pictures, flags, takes_ray):
     folder = write_pictures(tmp_path / "many", *(f"{number}.png" for number in range(pictures)))
-    (folder / "live photo.mov").write_text("passed over, since the model takes no video")
+    (folder / "live photo.mov").write_text("It fails, since the model takes no video")
     arguments = ["ask", folder, "Which?", "--choices", "cat,dog", "--detail", "low", "-o", "a.csv", *flags]
     result = subprocess.run([sys.executable, "-c", LAUNCH_SPY, *arguments], capture_output=True, text=True)
-    assert result.returncode == (77 if takes_ray else 0), result.stderr
-    assert takes_ray or len(read_table(tmp_path / "a.csv")) == pictures
+    assert result.returncode == (77 if takes_ray else 1), result.stderr
+    assert takes_ray or len(read_table(tmp_path / "a.csv")) == pictures + 1
 
 
 def test_an_export_holds_what_a_worker_encodes_and_workers_reuse_it(tmp_path, new_rig):

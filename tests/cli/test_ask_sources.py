@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import os
 from pathlib import Path
 
 import pytest
@@ -90,3 +91,25 @@ def test_a_file_whose_pages_cannot_be_counted_is_never_answered_by_its_first(mon
     Path("scans/one.tif").symlink_to("unmounted")
     _, fax, kept = ask("scans", status=1)
     assert (fax["answer"], fax["error"], kept) == (None, "cannot read fax.tif: Stale file handle", one)
+
+
+def test_a_subfolder_that_cannot_be_read_is_a_failed_row(monkeypatch):
+    def scandir(path, real=os.scandir):  # No mode would keep root out.
+        if str(path).endswith("locked"):
+            raise PermissionError(13, "Permission denied", str(path))
+        return real(path)
+
+    Path("folder/locked").mkdir()
+    Path("folder/share").symlink_to("unmounted")
+    monkeypatch.setattr(os, "scandir", scandir)
+    *pictures, locked, share = ask("folder", status=1)
+    assert [row["error"] for row in pictures] == [None] * 4
+    assert (locked["file"], locked["error"]) == ("locked", "cannot read locked: Permission denied")
+    assert share["error"] == "cannot read share: No such file or directory"
+
+
+def test_an_encoding_reaches_a_manifest_and_the_archive_that_it_names():
+    Path("y.zip").write_bytes(Path("x.zip").read_bytes().replace(b"a.png", b"\xe9.png"))
+    Path("m.csv").write_text("title;photo\nCr\u00e8me;y.zip#member=\u00e9.png\n", "cp1252")
+    [row] = ask("m.csv", "--encoding", "cp1252")
+    assert row["title"] == "Cr\u00e8me" and row["answer"]

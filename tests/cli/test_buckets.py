@@ -117,7 +117,7 @@ def test_ask_goes_from_shards_to_parquet_though_the_driver_and_the_store_are_kil
 
 
 @isolated
-def test_sources_and_outputs_in_a_bucket(in_a_place_of_its_own, tmp_path, monkeypatch, caplog):
+def test_sources_and_outputs_in_a_bucket(in_a_place_of_its_own, tmp_path, monkeypatch):
     """One test in several parts, since a store takes seconds to start."""
     with S3Server(tmp_path / "store") as server:
         server.use(monkeypatch)
@@ -126,12 +126,12 @@ def test_sources_and_outputs_in_a_bucket(in_a_place_of_its_own, tmp_path, monkey
             put(f"in/{name}", data)
         for key in ("in/x.tar", "shards/1.tar", "shards/2.zip", "shards/old/3.tar"):
             put_archive(key, {"a.png": files["a.png"]})
-        check_sources(files, caplog)
+        check_sources(files)
         check_batches(monkeypatch)
         check_tables(monkeypatch)
 
 
-def check_sources(files, caplog):
+def check_sources(files):
     def names(*sources):
         return [item.name for item in Sources.find([f"s3://bucket/{source}" for source in sources])]
 
@@ -139,8 +139,9 @@ def check_sources(files, caplog):
         ["s3://bucket/a", "s3://bucket/*"],
         ["What?"],
     )
-    assert names("in") == names("in/") == ["a.png", "b/c d.png", "fax.tif#page=1", "fax.tif#page=2"]
-    assert "1 .tar. An archive or manifest is read only if you name it" in caplog.text
+    assert (
+        names("in") == names("in/") == ["a.png", "b/c d.png", "fax.tif#page=1", "fax.tif#page=2", "x.tar#member=a.png"]
+    )
     assert names("shards") == ["1.tar#member=a.png", "2.zip#member=a.png", "old/3.tar#member=a.png"]
     assert (
         names("shards/*.tar") == names("shards/1.tar") == names("shards/1.tar#member=a.png") == ["1.tar#member=a.png"]
@@ -208,8 +209,8 @@ def check_tables(monkeypatch):
         patch.setattr(stores, "_PATIENCE_S", 0.2)
         lose_the_store = partial(patch.setenv, "AWS_ENDPOINT_URL", f"http://127.0.0.1:{free_port()}")
         ask("s3://bucket/in", "s3://bucket/out/a.html", lambda progress: progress.left or lose_the_store())
-    assert [ask("s3://bucket/in", "s3://bucket/out/a.html").kept for _ in range(2)] == [4, 4]
-    assert get("out/a.html").read_text().count("data:image/webp") == 4
+    assert [ask("s3://bucket/in", "s3://bucket/out/a.html").kept for _ in range(2)] == [5, 5]
+    assert get("out/a.html").read_text().count("data:image/webp") == 5
 
 
 @pytest.mark.thorough
