@@ -11,7 +11,7 @@ from ..configs.errors import RequestError
 from ..media.addresses import page_url
 from ..media.pages import DOCUMENT_ENDINGS, PageRanges, page_count
 from ..media.reader import ALLOW_ALL, MediaReader
-from .folder import MEDIA_ENDINGS
+from .endings import MEDIA_ENDINGS
 from .items import Item
 
 log = logging.getLogger(__name__)

@@ -9,16 +9,12 @@ from pathlib import Path
 
 from ..configs.errors import RequestError, SetupError
 from ..media import archives, buckets
-from ..media.addresses import ARCHIVE_ENDINGS, is_bucket, member_url
-from .endings import MANIFEST_ENDINGS, SOURCE_ENDINGS, why_unread
-from .endings import MEDIA_ENDINGS as MEDIA_ENDINGS
-from .endings import kind_by_name as kind_by_name
+from ..media.addresses import ARCHIVE_ENDINGS, is_bucket, key_fault, member_url
+from .endings import MANIFEST_ENDINGS, SOURCE_ENDINGS, kind_by_name, why_unread
 from .items import NO_VIDEO, Item
 from .references import Reference, ending_of, printable
 
 log = logging.getLogger(__name__)
-
-MediaFile = Item
 
 # Synology's thumbnails, what macOS adds to a zip, and what Linux and Windows keep at the top of a disk.
 _SYSTEM_FOLDERS = ("@eaDir", "__MACOSX", "lost+found", "System Volume Information")
@@ -64,7 +60,7 @@ class Walk:
                         )
                     yield item
         except RequestError as error:
-            if is_bucket(url):
+            if is_bucket(url) and not key_fault(url):
                 buckets.stat(url)  # Credentials that have lapsed are no fault of this archive, and end the run.
             yield replace(Item.failed(printable(name), url, error), url=member_url(url, ""))  # Its request fails alike.
 

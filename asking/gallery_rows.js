@@ -1,6 +1,6 @@
 // The gallery's data, and which of it the filters leave. A card is one item, and a row is one of its answers.
 
-const CUT = "cut at the token limit";
+const CUT = "cut at the token limit, or in a loop";
 const FAILED = "failed";  // the key of a row without an answer
 const keyOf = answer => `is:${answer}`;  // Any text may be an answer, even none at all or "failed".
 const labelOf = key => key === FAILED ? "(failed)" : key.slice(keyOf("").length) || "(empty)";

@@ -29,7 +29,8 @@ from ..pipeline.lines import start_line
 from ..pipeline.responses import Json
 from .agreement import reach_agreement, summary
 from .asked import Asked
-from .folder import MediaFile, find_media, kind_by_name, of_kinds
+from .endings import kind_by_name
+from .folder import find_media, of_kinds
 from .questions import Answer, Question, Reading
 from .references import Reference
 from .risk import Integers
@@ -129,32 +130,23 @@ def _stream(
 
 
 def _sources(media: Media, pipeline: Pipeline, pages: PageRanges | None) -> Iterator[tuple[str, _Source]]:
-    for file, source in _files(media, pipeline, with_pdfs=pages is not None):
+    for file, source in _files(media, pipeline):
         if pages and source.kind == "image" and not isinstance(source.content, RequestError):
             yield from _pages(file, source, pages)
         else:
             yield file, source
 
 
-def _files(media: Media, pipeline: Pipeline, with_pdfs: bool) -> Iterator[tuple[str, _Source]]:
+def _files(media: Media, pipeline: Pipeline) -> Iterator[tuple[str, _Source]]:
     if isinstance(media, str | os.PathLike) and os.path.isdir(media):  # noqa: PTH112  (Path's raises on a long URL)
-        found = find_media(Path(media))
-        for file in of_kinds(found if with_pdfs else _without_pdfs(found, media), pipeline.kinds):
-            yield file.name, _Source(file.name, file.url, file.kind)
+        for file in of_kinds(find_media(Path(media)), pipeline.kinds):
+            fault = RequestError(file.fault, code="media_error") if file.fault else None
+            yield file.name, _Source(file.name, file.url or file.name, file.kind, fault)
         return
     for index, item in enumerate(_items(media)):
         id_, medium = item if isinstance(item, tuple) and len(item) == 2 else (None, item)
         source = _source(medium, f"item {index}", "video" in pipeline.kinds)
         yield source.name if id_ is None else str(id_), source
-
-
-def _without_pdfs(files: list[MediaFile], folder: object) -> list[MediaFile]:
-    others = [file for file in files if not file.name.lower().endswith(".pdf")]
-    if not others:
-        raise SetupError(f'{folder} holds no pictures or videos, only PDFs: give pages="all" to read those')
-    if len(others) < len(files):
-        log.warning('Passing over %d .pdf: give pages="all" to read them', len(files) - len(others))
-    return others
 
 
 def _pages(file: str, source: _Source, pages: PageRanges) -> Iterator[tuple[str, _Source]]:

@@ -48,7 +48,7 @@ class Rounds:
             tiles_encoded=sum(result.progress.tiles_encoded for result in self._results),
             seconds=time.monotonic() - began_s,
         )
-        stats = _added([result.stats for result in self._results if result.stats])
+        stats = added_stats([result.stats for result in self._results if result.stats])
         return Result(progress, stats | {"agreement": report})
 
     def rows(self) -> Iterator[Json]:
@@ -72,7 +72,7 @@ class Rounds:
                 yield row
 
 
-def _added(documents: list[Json]) -> Json:
+def added_stats(documents: list[Json]) -> Json:
     """The stats of several runs as those of one. An older server's batches say nothing of misses or savings."""
     if not documents:
         return {}

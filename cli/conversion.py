@@ -26,7 +26,7 @@ from ..media.page_ranges import PageRanges
 from ..media.reader import ALLOW_ALL, MediaReader
 from ..pipeline.bucket_output import path_or_url
 from ..pipeline.runner import OnProgress, Result
-from .ask_rounds import _added
+from .ask_rounds import added_stats
 from .ask_server import answer_on_server, served_model
 from .remote import Remote
 from .unanswered import Unanswered
@@ -41,11 +41,18 @@ class Conversion:
     """Making it finds most of a user's mistakes."""
 
     def __init__(
-        self, names: Sequence[str], output: str, to: str, pages: str | None, max_tokens: int | None, show: OnProgress
+        self,
+        names: Sequence[str],
+        output: str,
+        to: str,
+        pages: str | None,
+        max_tokens: int | None,
+        show: OnProgress,
+        encoding: str | None,
     ) -> None:
         check_format(to)
         wanted = None if pages is None else PageRanges.parse(pages)
-        sources = Sources.find(names, None, wanted)
+        sources = Sources.find(names, None, wanted, encoding=encoding)
         if sources.manifests:
             raise SetupError("convert takes no manifest: name the documents, or their folder")
         self._sources, self._file_names = sources.of_kinds(_KINDS), FileNames(names, to, wanted)
@@ -107,7 +114,7 @@ def _together(rounds: Sequence[Result]) -> Result:
     """Counts each page once, and the time and stats of all rounds."""
     first, *retries = rounds
     seconds = sum(result.progress.seconds for result in rounds)
-    stats = _added([result.stats for result in rounds if result.stats]) if retries else first.stats
+    stats = added_stats([result.stats for result in rounds if result.stats]) if retries else first.stats
     return Result(replace(first.progress, seconds=seconds), stats)
 
 

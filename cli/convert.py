@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from .display import console, print_reuse, progress_bar, user_errors
-from .options import SERVER_OPTION, ApiKey, Pages, Stats, check_stats_path, with_pool_flags
+from .options import SERVER_OPTION, ApiKey, Encoding, Pages, Stats, check_stats_path, with_pool_flags
 
 
 @with_pool_flags()
@@ -16,6 +16,7 @@ def convert(
     to: Annotated[str, typer.Option(metavar="md|json|doctags", help="Markdown, docling's JSON or DocTags.")] = "md",
     pages: Pages = None,
     max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest page.")] = None,
+    encoding: Encoding = None,
     stats: Stats = None,
     server: Annotated[str | None, SERVER_OPTION] = None,
     api_key: ApiKey = None,
@@ -28,7 +29,7 @@ def convert(
 
         check_stats_path(stats, *sources, output)
         with progress_bar("uploading" if server else "reading pages") as show:
-            job = Conversion(sources, output, to, pages, max_tokens, show)
+            job = Conversion(sources, output, to, pages, max_tokens, show, encoding)
             result, binder = job.on_server(Remote(server, api_key), settings) if server else job.here(settings)
         progress = result.progress
         kept = f", {progress.kept} kept from before" if progress.kept else ""

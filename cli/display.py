@@ -98,7 +98,7 @@ def print_summary(progress: "Progress", stats: dict[str, Any], output: Path | st
         console.print(f"The first failure: {progress.first_error}")
     if progress.cut:
         count = "1 answer was" if progress.cut == 1 else f"{progress.cut} answers were"
-        console.print(f"{count} cut at the token limit: raise {token_limit}. The first: {progress.first_cut}")
+        console.print(f"{count} cut at the token limit ({token_limit}), or in a loop. The first: {progress.first_cut}")
     print_reuse(progress, stats)
     if progress.left:
         console.print(f"Stopped at the limit, with {progress.left} not looked at.")

@@ -69,7 +69,7 @@ class Binder:
             self.unwritten += 1
             return
         try:
-            self._folder.write(document.file, text.encode(errors="backslashreplace"))
+            self._folder.write(document.file, text.encode(errors="backslashreplace"), document.items[0].url)
             self.files += 1
         except OSError as error:
             if error.errno in _FULL_DISK:

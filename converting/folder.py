@@ -1,13 +1,16 @@
 """The folder or prefix that documents end up in, and the hidden folder that lets a run resume."""
 
 import os
+import re
 import shutil
 from pathlib import Path, PurePosixPath
+from urllib.parse import quote, unquote
 
 from blake3 import blake3
 
 from ..configs.errors import SetupError
 from ..media import buckets
+from ..media.addresses import is_bucket
 from ..pipeline.bucket_output import BucketOutput
 
 _STATE = ".convert"
@@ -29,34 +32,42 @@ class Folder:
         self.state.mkdir(parents=True, exist_ok=True)
         self.state.chmod(0o700)  # It holds the text of every page, whatever the modes of the files.
         self._place, self._draft = place, self.state / "draft"
-        self._ledger = self.state / "files"  # the digest of each file that was written, one a line
-        self._written = set(self._ledger.read_text().split() if self._ledger.exists() else [])
+        self._ledger = self.state / "files"  # a line for each file that was written: its digest, and its source
+        lines = self._ledger.read_text().splitlines() if self._ledger.exists() else []
+        self._written = {
+            digest: unquote(source, errors="surrogateescape")
+            for digest, _, source in (line.partition(" ") for line in lines)
+        }
 
-    def write(self, name: PurePosixPath, data: bytes) -> None:
-        """All at once, or not at all."""
+    def write(self, name: PurePosixPath, data: bytes, url: str) -> None:
+        """Writes the text of the document at `url`, all at once or not at all."""
+        source = re.split("#(?:member|page)=", url)[0]
         if isinstance(self._place, str):
-            with BucketOutput(url := f"{self._place}/{name}").downloaded() as present:
-                if self._drafted(data, present, url):
-                    buckets.upload(self._draft, url)
+            with BucketOutput(output := f"{self._place}/{name}").downloaded() as present:
+                if self._drafted(data, source, present, output):
+                    buckets.upload(self._draft, output)
             return
         target = self._place / name
         if not target.resolve().is_relative_to(self._place.resolve()):
             raise PermissionError(f"{target} leads out of {self._place} through a link")
-        if self._drafted(data, target if target.exists() else None, target):
+        if self._drafted(data, source, target if target.exists() else None, target):
             target.parent.mkdir(parents=True, exist_ok=True)
             if target.exists():
                 shutil.copymode(target, self._draft)
             self._draft.replace(target)
 
-    def _drafted(self, data: bytes, present: Path | None, shown_as: Path | str) -> bool:
+    def _drafted(self, data: bytes, source: str, present: Path | None, shown_as: Path | str) -> bool:
         """False if the present file is the same already."""
         digest = blake3(data).hexdigest()
         present_digest = blake3(present.read_bytes()).hexdigest() if present and present.is_file() else None
         if present and present_digest != digest and present_digest not in self._written:
             raise FileExistsError(f"{shown_as} was edited, or not written by convert: move it away")
-        if digest not in self._written:
+        earlier = self._written.get(present_digest or "", "")
+        if present_digest != digest and _is_another_document(earlier, source):
+            raise FileExistsError(f"{shown_as} holds {earlier}: convert both in one command, or into two folders")
+        if self._written.get(digest) != source:
             with self._ledger.open("a") as ledger:
-                print(digest, file=ledger)
+                print(digest, quote(source, errors="surrogateescape"), file=ledger)
         if present_digest == digest:
             return False
         with self._draft.open("wb") as file:
@@ -64,3 +75,10 @@ class Folder:
             file.flush()
             os.fsync(file.fileno())
         return True
+
+
+def _is_another_document(earlier: str, source: str) -> bool:
+    """A source that is no longer where it was has moved, and is not another."""
+    if is_bucket(earlier):
+        return earlier != source and buckets.is_object(earlier)
+    return bool(earlier) and Path(earlier).exists() and Path(earlier).resolve() != Path(source).resolve()

@@ -25,6 +25,7 @@ class GrowingCompletion:
         self._unwritten_ends = self._end_tokens & model.end_tokens if goal.include_stop else self._end_tokens
         seed = None if goal.seed is None else goal.seed % 2**64
         self._random = np.random.default_rng([seed, index] if index and seed is not None else seed)
+        self._lead = goal.grammar.lead if goal.grammar else ""
         self._tokens: list[int] = []
         self._scored: list[Sampled] = []
         self._characters_before_stops = 0  # those of the first `min_tokens`
@@ -59,7 +60,7 @@ class GrowingCompletion:
         repeats_from = None
         if self._finish_reason == "repetition":
             kept = self._tokenizer.decode(self._tokens[: self._first_repeated_token], self._goal.skip_special_tokens)
-            repeats_from = len(kept.rstrip("\ufffd"))
+            repeats_from = len(kept.removeprefix(self._lead).rstrip("\ufffd"))
         return Completion(self._text()[0], len(self._tokens), tuple(self._scored), self._finish_reason, repeats_from)
 
     def settled_text(self) -> str:
@@ -122,7 +123,7 @@ class GrowingCompletion:
     def _whole_text(self) -> str:
         has_end_token = bool(self._tokens) and self._tokens[-1] in self._unwritten_ends
         text = self._tokenizer.decode(self._tokens[: -1 if has_end_token else None], self._goal.skip_special_tokens)
-        return text.removeprefix(self._goal.grammar.lead) if self._goal.grammar else text
+        return text.removeprefix(self._lead)
 
     def _text(self) -> tuple[str, bool]:
         """Up to the first stop string, and whether there is one."""

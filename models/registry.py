@@ -127,8 +127,8 @@ def _start_reading_tokenizer(checkpoint: Checkpoint) -> Future[Tokenizer]:
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
     config = checkpoint.json("generation_config.json")
-    neutral = {"repetition_penalty": 1, "top_k": 0, "top_p": 1, "min_p": 0}
-    return {name: config[name] for name, value in neutral.items() if config.get(name) not in (None, value)}
+    neutral = {"repetition_penalty": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    return {name: type(value)(config[name]) for name, value in neutral.items() if config.get(name) not in (None, value)}
 
 
 def _end_tokens(checkpoint: Checkpoint) -> frozenset[int]:

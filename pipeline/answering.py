@@ -124,7 +124,8 @@ class Pipeline:
         if row["fingerprint"] == prepared.fingerprint:
             return True
         form = self.released_form(line.body, row) if isinstance(prepared.body, ChatBody) else None
-        return bool(form) and row["fingerprint"] == self.fingerprint(parse_body(line.url, form), prepared.tasks[0].prompt)
+        prompt = prepared.tasks[0].prompt
+        return bool(form) and row["fingerprint"] == self.fingerprint(parse_body(line.url, form), prompt)
 
     def submit(
         self, prepared: Prepared, on_text: OnText | None = None, on_counts: OnCounts | None = None

@@ -93,6 +93,7 @@ parts = st.lists(st.sampled_from(["", "Hi", "x" * 40]) | st.integers(1, 3).map(i
 bodies = st.one_of(
     parts.map(lambda given: chat(*given)),
     parts.map(lambda given: choose(*given, choices=["a", "bcd", "bcdef" * 8])),
+    parts.map(lambda given: chat(*given, max_tokens=20, n=3, seed=1, ignore_eos=True)),
     parts.map(lambda given: {"messages": messages(*given)}),
 )
 
@@ -141,8 +142,8 @@ def test_samples_follow_the_probabilities_within_top_p(rig):
 
 def test_a_list_of_inputs_equals_each_alone(rig):
     inputs = ["one", [5, 6, 7], "three"]
-    assert numbers(rig.answer({"input": inputs})) == pytest.approx(
-        [value for given in inputs for value in numbers(rig.answer({"input": given}))], abs=1e-5
+    assert numbers(rig.answer({"input": inputs, "own_token_ids": True})) == pytest.approx(
+        [value for given in inputs for value in numbers(rig.answer({"input": given, "own_token_ids": True}))], abs=1e-5
     )
 
 

@@ -156,3 +156,24 @@ def test_the_deepest_grammars_within_the_limit_are_answered_or_refused(rig, fiel
         assert rig.answer(chat("Hi", **fields))["choices"]
     except RequestError as refusal:
         assert refusal.status == 400 and "the limit is" not in refusal.message
+
+
+LOOKAHEAD = {"type": "string", "pattern": r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"}  # as pydantic describes a Decimal
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+
+
+@pytest.mark.parametrize("name", ["path", "binary", "password", "uri-reference"])
+def test_an_unknown_format_is_ignored_and_a_known_one_beside_it_is_kept(rig, name):
+    fields = {"format": {"type": "string", "format": name, "maxLength": 3}, "day": {"type": "string", "format": "date"}}
+    fields["fixed"] = {"const": {"format": name}}
+    schema = {"type": "object", "properties": fields, "required": [*fields], "additionalProperties": False}
+    answer = json.loads(words(rig.answer(typed(schema)))[0][0])
+    jsonschema.validate(answer, schema)
+    assert re.fullmatch(r"\d{4}-\d\d-\d\d", answer["day"])
+
+
+def test_a_branch_that_cannot_be_enforced_is_left_out_unless_only_null_remains(rig):
+    schema = {"anyOf": [{"$ref": "#/$defs/price"}], "$defs": {"price": {"anyOf": [DIGIT, LOOKAHEAD]}}}
+    assert json.loads(words(rig.answer(typed(schema)))[0][0]) in range(10)
+    with pytest.raises(RequestError, match="response_format is not supported"):
+        rig.prepare(typed({"anyOf": [LOOKAHEAD, {"type": "null"}]}))

@@ -1,4 +1,5 @@
 import base64
+import json
 import math
 
 import numpy as np
@@ -8,8 +9,9 @@ from hypothesis import strategies as st
 
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.pipeline.responses import choice_probabilities
-from tests.support.samples import chat, choose, image, messages
-from tests.support.tiny_model import SPECIAL_TOKENS, TEMPLATE
+from tests.support.rig import Rig
+from tests.support.samples import assert_same, chat, choose, image, messages, words
+from tests.support.tiny_model import SPECIAL_TOKENS, TEMPLATE, write_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,7 @@ def test_users_text_stays_text(rig, parts):
         ({"tools": [{"type": "function"}]}, "tools"),
         ({"n": 129}, "n"),
         ({"stream": True}, "stream"),
+        ({"verbosity": "low"}, "verbosity"),
         ({"frequency_penalty": 5}, "frequency_penalty"),
         ({"response_format": {"type": "json_schema"}}, "response_format"),
         ({"response_format": {"type": "json_object"}, "stop": "}"}, "stop"),
@@ -71,6 +74,7 @@ def test_a_field_that_cannot_be_honoured_is_refused_by_name(rig, fields, name):
 
 def test_fields_without_effect_leave_the_fingerprint_alone(rig):
     extras = dict(n=1, stream=False, presence_penalty=0.0, user="u", stop=None, temperature=0, model=rig.settings.model)
+    extras |= dict(verbosity="medium", reasoning_effort="none", functions=[], function_call="none")
     extras |= dict(prompt_cache_options={"ttl": "1h"}, tools=[{"type": "function"}], tool_choice="none", ignore_eos=0)
     assert (
         rig.prepare(chat({"type": "text", "text": "Hi", "prompt_cache_breakpoint": {}}, **extras)).fingerprint
@@ -159,3 +163,41 @@ def test_vllms_spellings_and_defaults_are_understood(rig):
     spelled = {"messages": plain["messages"], "guided_choice": ["A", "B"], "max_completion_tokens": 9}
     spelled |= {"echo": False, "skip_special_tokens": True, "stop_token_ids": [], "min_tokens": 0, "top_k": -1}
     assert rig.prepare(spelled).fingerprint == rig.prepare(plain).fingerprint
+
+
+def test_the_models_own_sampling_options_are_the_defaults(rig, tmp_path):
+    folder = write_tiny_model(tmp_path)
+    config = {"eos_token_id": 257, "repetition_penalty": 2, "top_k": 2, "temperature": 0.7}
+    (folder / "generation_config.json").write_text(json.dumps(config))
+    own, body = Rig(folder), chat("Go", max_tokens=40)
+    assert words(own.answer(body)) != words(rig.answer(body))
+    drawn = {"temperature": 2, "seed": 1}
+    for left_to_model, spelled_out in [
+        ({}, {"repetition_penalty": 2}),
+        ({"repetition_penalty": 1}, {}),
+        (drawn, drawn | {"repetition_penalty": 2, "top_k": 2}),
+        (drawn | {"top_k": -1}, drawn | {"repetition_penalty": 2}),
+    ]:
+        assert_same([own.answer(body | left_to_model)], [rig.answer(body | spelled_out)])
+        assert own.prepare(body | left_to_model).fingerprint == rig.prepare(body | spelled_out).fingerprint
+
+
+def test_several_answers_are_sampled_unless_a_temperature_says_otherwise(rig):
+    body = chat("Go", max_tokens=12, n=3, seed=1)
+    assert len(set(words(rig.answer(body)))) == 3
+    assert len(set(words(rig.answer(body | {"temperature": 0})))) == 1
+
+
+@pytest.mark.parametrize("given", [[15, 27], [[15, 27]], ["text", [15]]])
+def test_token_ids_are_embedded_only_if_they_are_said_to_be_the_models(rig, given):
+    with pytest.raises(RequestError, match="check_embedding_ctx_length=False.*own_token_ids"):
+        rig.prepare({"input": given})
+    assert rig.prepare({"input": given, "own_token_ids": True}).tasks[-1].prompt.token_ids[0] == 15
+
+
+def test_a_model_that_writes_doctags_keeps_its_tags_by_default(rig, tmp_path):
+    tokenizer = write_tiny_model(tmp_path) / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<row_6_col_6>", "<doctag>"))
+    docling, body = Rig(tmp_path), chat("Go", max_tokens=1, logit_bias={255 + len(SPECIAL_TOKENS): 100})
+    assert words(docling.answer(body)) == [("<doctag>", "length")]
+    assert words(docling.answer(body | {"skip_special_tokens": True})) == words(rig.answer(body)) == [("", "length")]

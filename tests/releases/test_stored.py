@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 from safetensors import safe_open
 from typer.testing import CliRunner
@@ -11,9 +12,10 @@ from typer.testing import CliRunner
 from prefill_pool.api import Pool
 from prefill_pool.cli.main import app
 from prefill_pool.pipeline.bucket_output import BucketOutput
-from tests.releases.inputs import AGREEING, CONVERTING, OTHER_MODELS
+from tests.releases.inputs import AGREEING, CONVERTING, OTHER_MODELS, TO_BUCKET, WIDE
 from tests.releases.redis_dump import restore_redis
-from tests.support.samples import assert_same, cached_tokens, chat, encoded, read_rows, read_table
+from tests.support.mock_s3 import MockS3
+from tests.support.samples import assert_same, cached_tokens, chat, encoded, image, read_rows, words
 from tests.support.server import Server
 
 
@@ -64,35 +66,69 @@ def test_answers_about_video_and_of_other_families_are_kept(sample, write_model,
     assert read_rows(output) == before
 
 
-def test_ask_goes_on_with_its_table(sample, model):
-    table, rows = sample / "table.csv", sample / ".table.csv.ask/rows.jsonl"
-    table_before, rows_before = read_table(table), read_rows(rows)
-    flags = ["--questions", "questions.toml", "--config", "settings.toml", "--model", model]
-    command("ask", "pictures", "-o", table, *flags, "--stats", "stats.json")
-    command("ask", "pictures", "-o", "anew.csv", *flags)
-    assert read_rows(rows)[: len(rows_before)] == rows_before
-    assert read_table(table)[: len(table_before)] == table_before
-    computed = json.loads((sample / "stats.json").read_text())["requests"]["completed"]
-    assert computed == len(read_table(table)) - len(table_before) > 0
-    for row, wanted in zip(read_table(table), read_table(sample / "anew.csv"), strict=True):
-        assert float(row.pop("probability") or 0) == pytest.approx(float(wanted.pop("probability") or 0), abs=1e-3)
-        assert row == wanted
+def sample_has(name):
+    if not Path(name).exists():
+        pytest.skip(f"this release could not make {name}")
+    return Path(name)
 
 
-def test_ask_with_agree_keeps_its_answers_at_every_detail(sample, model):
-    if not (state := sample / ".agreed.csv.ask").exists():
-        pytest.skip("this release had no --agree")
-    before = {path: read_rows(path) for path in state.glob("rows*.jsonl")}
+def has_choices(row):
+    """The tiny model gives its choices next to none of its probability, so those answers were wrong, and are retired."""
+    return "choice_logprobs" in row["response"]["body"]["choices"][0]
+
+
+@pytest.mark.parametrize("name", ["table.csv", "wide.csv", "wide.parquet"])
+def test_ask_goes_on_with_its_table(sample, model, name):
+    table, journal = sample_has(name), Path(f".{name}.ask/rows.jsonl")
+    before = read_rows(journal)
+    flags = [*(WIDE if "wide" in name else WIDE[:2] + WIDE[-1:]), "--model", model]
+    command("ask", *flags, "-o", table, "--stats", "stats.json")
+    command("ask", *flags, "-o", anew := table.with_stem("anew"))
+    kept, now = [row for row in before if not has_choices(row)], read_rows(journal)
+    assert [row for row in now if row in before] == kept != []
+    assert read_rows(journal.with_suffix(".jsonl.removed")) == [row for row in before if has_choices(row)]
+    assert json.loads(Path("stats.json").read_text())["requests"]["completed"] == len(now) - len(kept)
+    read = pandas.read_parquet if table.suffix == ".parquet" else pandas.read_csv
+    pandas.testing.assert_frame_equal(read(table), read(anew), atol=1e-3)
+
+
+def test_ask_with_agree_loses_no_answer_at_any_detail(sample, model):
+    state = sample_has(".agreed.csv.ask")
+    before = [row for path in state.glob("rows*.jsonl") for row in read_rows(path)]
+    assert len(list(state.glob("rows*.jsonl"))) == 3
     command("ask", *AGREEING, "--model", model)
-    assert len(before) == 3
-    for path, rows in before.items():
-        now = read_rows(path)
-        assert all(row in now for row in rows)
+    now = [row for path in state.glob("rows*") for row in read_rows(path)]
+    assert all(row in now for row in before)
+
+
+def test_an_answer_without_a_limit_stays_unless_the_release_cut_it(sample, model):
+    whole, cut = read_rows(output := sample_has("open-ended-rows.jsonl"))
+    with open_pool(model) as pool:
+        assert pool.run("open-ended.jsonl", output).progress.kept == 1
+        assert pool.run("open-ended.jsonl", output).progress.kept == 2
+    kept, longer = read_rows(output)
+    [(start, _)], [(text, _)] = map(words, answers([cut, longer]))
+    assert kept == whole and text.startswith(start[:-1]) and len(text) > 2 * len(start)
+
+
+def test_the_journal_of_an_output_in_a_bucket_is_uploaded_without_asking_again(sample, model, monkeypatch):
+    [journal] = sample_has("user-state").rglob("out.jsonl")
+    before = read_rows(journal)
+    monkeypatch.setenv("XDG_STATE_HOME", str(sample / "user-state"))
+    with MockS3(monkeypatch) as store:
+        command("run", *TO_BUCKET, "--model", model)
+    assert list(map(json.loads, store.objects["out.jsonl"].splitlines())) == before != []
+
+
+def test_int8_entries_are_listed_and_the_record_explains_a_miss(sample, model):
+    assert "int8-bf16" in command("cache", "info", "--cache-dir", sample_has("int8-cache"))
+    with open_pool(model, cache_dir="int8-cache") as pool:
+        pool.answer(chat(image("pictures/a.png")))
+        assert pool.stats()["misses"]["other_settings"] == pool.stats()["tiles"]["encoded"] > 0
 
 
 def test_convert_keeps_its_pages(sample, model):
-    if not (journal := sample / "converted/.convert/rows.jsonl").exists():
-        pytest.skip("this release had no convert")
+    journal = sample_has("converted/.convert/rows.jsonl")
     before = answers(read_rows(journal))
     assert "was edited" not in command("convert", *CONVERTING, "--model", model, status=1)
     assert answers(read_rows(journal)) == before != []

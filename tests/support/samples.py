@@ -53,6 +53,10 @@ def choose(*parts, choices):
     return {"messages": messages(*parts), "structured_outputs": {"choice": choices}}
 
 
+def classify(*parts, choices, **fields):
+    return {"messages": messages(*parts), "structured_outputs": {"classify": {"choices": choices, **fields}}}
+
+
 def encode(*parts, **fields):
     return {"input": list(parts), **fields}
 
