@@ -11,6 +11,7 @@ spec:
   autoscalerOptions:
     env:
       - &token {name: RAY_AUTH_TOKEN, valueFrom: {secretKeyRef: {name: prefill-pool, key: ray-token}}}
+      - &auth {name: RAY_AUTH_MODE, value: token}  # Before Ray 2.61, a node without it ignores the token.
   headGroupSpec:
     rayStartParams: {num-cpus: "0"}  # the head reads, hashes and routes; it runs no worker
     template:
@@ -24,6 +25,7 @@ spec:
               - {name: http, containerPort: 8000}
             env:
               - *token
+              - *auth
               - &quiet {name: RAY_USAGE_STATS_ENABLED, value: "0"}
               - {name: PREFILL_POOL_API_KEY, valueFrom: {secretKeyRef: {name: prefill-pool, key: api-key}}}
               - {name: PREFILL_POOL_REDIS, valueFrom: {secretKeyRef: {name: prefill-pool, key: redis-url}}}
@@ -45,7 +47,7 @@ spec:
           containers:
             - name: worker
               image: *image
-              env: [*token, *quiet]
+              env: [*token, *auth, *quiet]
               # Workers pin themselves to the pod's first cores, so use the kubelet's static CPU manager policy,
               # or one pod a machine. The memory holds one worker a core.
               resources:

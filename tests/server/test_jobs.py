@@ -75,7 +75,7 @@ def site():
 
 def ray_job(server, *arguments):
     command = [str(Path(sys.executable).with_name("ray")), "job", arguments[0], "--address", server.job_server]
-    environment = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    environment = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_AUTH_MODE": "token"}
     return subprocess.run(
         [*command, *map(str, arguments[1:])], env=environment, capture_output=True, text=True, check=True
     ).stdout
@@ -107,6 +107,7 @@ def test_the_stats_and_metrics_agree_with_a_batchs_rows(server, folder, tmp_path
     if hasattr(server, "job_server"):
         jobs = ray_job(server, "list")
         assert f"prefill_pool.server.job {batch.id}'" in jobs and "SUCCEEDED" in jobs and KEY not in jobs
+        assert httpx.get(f"{server.job_server}/api/jobs/").status_code == 401
 
 
 @in_both_forms

@@ -11,6 +11,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import ray
+import yaml
 
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.quiet import quiet_head_environment
@@ -138,3 +139,29 @@ def test_a_private_rays_processes_keep_the_users_cache_folder(monkeypatch, tmp_p
     monkeypatch.setenv("HOME", str(tmp_path / "user"))
     monkeypatch.setenv("XDG_CACHE_HOME", given)
     assert quiet_head_environment(tmp_path)["XDG_CACHE_HOME"] == str(tmp_path / "user" / kept)
+
+
+def test_a_private_ray_demands_a_token_that_only_its_user_can_read(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("RAY_AUTH_MODE", raising=False)
+    (token := tmp_path / ".ray/auth_token").parent.mkdir()
+    token.touch(0o644)
+    assert quiet_head_environment(tmp_path)["RAY_AUTH_MODE"] == "token" and not token.stat().st_mode & 0o077
+
+
+@pytest.mark.parametrize(
+    "given, mode",
+    [({}, "None"), ({"RAY_AUTH_TOKEN": "t"}, "token"), ({"RAY_AUTH_TOKEN": "t", "RAY_AUTH_MODE": "k8s"}, "k8s")],
+)
+def test_a_user_who_has_a_token_sends_it_to_a_cluster(tmp_path, given, mode):
+    script = "import os, prefill_pool.workers; print(os.environ.get('RAY_AUTH_MODE'))"
+    assert subprocess.check_output([sys.executable, "-c", script], env=given | {"HOME": tmp_path}).split() == [
+        mode.encode()
+    ]
+
+
+def test_every_container_of_the_kubernetes_manifest_demands_the_token():
+    spec = yaml.safe_load((ROOT / "deploy/kuberay.yaml").read_text())["spec"]
+    groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
+    for container in [spec["autoscalerOptions"], *(group["template"]["spec"]["containers"][0] for group in groups)]:
+        assert {"name": "RAY_AUTH_MODE", "value": "token"} in container["env"]

@@ -16,7 +16,7 @@ import ray
 
 from ...configs.environment import environment
 from ...configs.errors import SetupError
-from ...configs.quiet import quiet_head_environment
+from ...configs.quiet import quiet_head_environment, ray_token_mode
 from .remains import Remains
 
 _OBJECT_STORE_BYTES = 1 << 30
@@ -46,10 +46,12 @@ def private_ray(job_server: bool, verbose: bool, options: Mapping[str, Any]) -> 
 @contextlib.contextmanager
 def _adjusted_ray(verbose: bool) -> Iterator[None]:
     """Holds every use of a private name, and changes Ray only while it starts."""
+    os.environ.update(ray_token_mode())  # It stays, since Ray reads its variables again as it connects.
+    ray._config.initialize("")  # Ray first read them on import.
     # The token must be made in the user's real home, where Ray's own commands look for it. If that
     # cannot be written, `ray.init` makes one in the private home.
     ensure_token = _private("authentication.authentication_token_setup", "ensure_token_if_auth_enabled")
-    with contextlib.suppress(RuntimeError), contextlib.nullcontext() if verbose else _muted_stderr():
+    with contextlib.suppress(RuntimeError, OSError), contextlib.nullcontext() if verbose else _muted_stderr():
         ensure_token()
     node_options = _private("parameter", "RayParams")
     if "dashboard_agent_listen_port" not in inspect.signature(node_options).parameters:
