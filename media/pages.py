@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import re
 import threading
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -23,6 +24,12 @@ DOCUMENT_ENDINGS = (".pdf", ".tif", ".tiff")
 MAX_PAGES = 100_000
 _REMEMBERED_PAGES = 16  # of each document, since the questions about a page come together
 _LINGER_S = 20.0
+_PDF_HEADER = b"%PDF-"
+_MAX_BYTES_BEFORE_HEADER = 8192
+_OTHER_FORMAT = re.compile(
+    rb"\xff\xd8|\x89PNG|GIF8|RIFF|BM....\0{4}|\x1aE\xdf\xa3|FLV\x01|OggS|PK\x03\x04|.{4}(ftyp|moov|mdat)|.{257}ustar",
+    re.DOTALL,
+)
 
 
 class Shown(NamedTuple):
@@ -34,9 +41,9 @@ class Shown(NamedTuple):
 
 
 def is_pdf(data: bytes) -> bool:
-    """Viewers allow some text before the header. A picture or video that mentions it has a zero byte by then."""
-    before, header, _ = data[:1024].partition(b"%PDF-")
-    return bool(header) and b"\0" not in before and not before.startswith((b"\xff\xd8", b"GIF8", b"\x1aE\xdf\xa3"))
+    """Mail programs and servers leave bytes before the header. A picture, video or archive may only hold a PDF."""
+    before, header, _ = data[:_MAX_BYTES_BEFORE_HEADER].partition(_PDF_HEADER)
+    return bool(header) and not _OTHER_FORMAT.match(before) and not is_tiff(data)
 
 
 def page_count(content: Content, name: str) -> int:
@@ -53,11 +60,11 @@ def shown_by(lease: Lease, name: str) -> Shown:
     with _explaining(name):
         if page is not None and not 1 <= page <= count:
             raise ValueError(f"it has only {count} page{'s' * (count > 1)}, and the first is 1")
-        if is_pdf(content.data) and page is None and count > 1:
+        if page is None and count > 1:
             raise ValueError(f"it has {count} pages: name one by adding #page=1 to #page={count} to its URL")
-        if is_pdf(content.data) or (page and count > 1):
+        if is_pdf(content.data) or count > 1:
             content = content_of(_document(content).picture_file(page or 1))
-    if page and count > 1:
+    if count > 1:
         _latest.keep(lease)
     return Shown(content, count, lease)
 
@@ -89,7 +96,8 @@ class _Document:
         with self._lock:
             if self._opened is None:
                 try:
-                    self._opened = Pdf(self._data) if is_pdf(self._data) else Tiff(self._data, MAX_PAGES)
+                    data = self._data
+                    self._opened = Pdf(data[data.index(_PDF_HEADER) :]) if is_pdf(data) else Tiff(data, MAX_PAGES)
                 except ValueError as error:
                     self._opened = str(error)
         if isinstance(self._opened, str):

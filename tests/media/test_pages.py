@@ -10,6 +10,7 @@ import sys
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -35,7 +36,11 @@ CHINESE = (
     "/Subtype/Type0/BaseFont/STSong-Light/Encoding/{}/DescendantFonts[<</Type/Font/Subtype/CIDFontType2"
     "/BaseFont/STSong-Light/CIDSystemInfo<</Registry(Adobe)/Ordering({})/Supplement 2>>>>]"
 )
-CYRILLIC = "/Subtype/TrueType/BaseFont/DejaVuSans/Encoding<</Differences[65/afii10017/afii10018]>>"
+CYRILLIC = (
+    "/Subtype/TrueType/BaseFont/NoSuchFont/FontDescriptor<</Flags 32>>/Encoding<</Differences[65/afii10017/afii10018]>>"
+)
+TIBETAN = CYRILLIC.replace("afii10017", "uni0F40")  # which neither DejaVu nor Liberation has
+PORTFOLIO = "/Collection<<>>/Names<</EmbeddedFiles<</Names[(a.pdf)<</Type/Filespec/F(a.pdf)/EF<</F 4 0 R>>>>]>>>>"
 FORM = "/Subtype/Form/BBox[0 0 612 792]/Resources<</Font<</F 3 0 R>>>>"
 
 
@@ -121,20 +126,36 @@ def test_a_page_is_the_same_whatever_surrounds_it_and_whatever_was_drawn_before(
     "save",
     [
         lambda data: b"HTTP/1.1 200 OK\r\n\r\n" + data,
+        lambda data: b"\0\x08scan.pdf".ljust(128, b"\0") + data,
+        lambda data: bytes(4096) + data,
         lambda data: data + bytes(5000),
         lambda data: data.replace(b"startxref\n", b"startxref\n1"),
         lambda _: pdf(text("Hello"), user_password=""),
     ],
-    ids=["text before", "padded", "wrong index", "owner's password"],
+    ids=["text before", "MacBinary", "zeros before", "padded", "wrong index", "owner's password"],
 )
 def test_a_file_that_viewers_open_gives_the_same_page(save):
     assert page_file(save(clean := pdf(text("Hello")))) == page_file(clean)
 
 
-def test_the_fonts_of_this_machine_play_no_part():
+def test_the_fonts_of_this_machine_play_no_part_where_the_built_in_ones_do():
     """A font by a name that no machine has can only be drawn with a built-in one."""
     names = ["NoSuchFont", "DejaVuSerif", "LiberationSerif", "Verdana"]
     assert len({page_file(pdf(text("Hello"), font=f"/Subtype/TrueType/BaseFont/{name}")) for name in names}) == 1
+
+
+@pytest.mark.skipif(not Path("/usr/share/fonts/truetype/dejavu").is_dir(), reason="needs fonts-dejavu-core")
+def test_letters_that_no_built_in_font_has_are_drawn_with_this_machines():
+    font = CYRILLIC.replace("afii10018", "greaterequal")
+    assert len({page_file(pdf(text(letters), font=font)) for letters in ("", "A", "B")}) == 3
+    moved = font.replace("[65/", "[88/")
+    assert page_file(pdf(text("XY"), font=moved)) == page_file(pdf(text("AB"), font=font))
+
+
+@pytest.mark.skipif(not any(Path("/usr/share/fonts").rglob("DroidSansFallback*")), reason="needs fonts-droid-fallback")
+def test_chinese_without_its_font_is_drawn_with_any_chinese_font():
+    chinese = CHINESE.format("UniGB-UCS2-H", "GB1")
+    assert len({page_file(pdf(text(letter), font=chinese)) for letter in ("", "N-", "N.", "N\0")}) == 4
 
 
 @pytest.mark.parametrize(
@@ -147,11 +168,15 @@ def test_the_fonts_of_this_machine_play_no_part():
         (pdf(), "has no pages"),
         (pdf(("", "/MediaBox[0 0 14400 14400]")), "14,400 by 14,400 points, and the limit is 178,000,000"),
         (with_picture(b"nonsense", "DCTDecode"), "a picture of 64 by 48 pixels on this page is damaged"),
-        (pdf(text("AB"), font=CYRILLIC), "font 'DejaVuSans', which the file does not hold"),
-        (annotated(text("AB"), font=CYRILLIC), "font 'DejaVuSans', which the file does not hold"),
-        (pdf(text("N-"), font=CHINESE.format("UniGB-UCS2-H", "GB1")), "font 'STSong-Light', which"),
+        (pdf(text("AB"), font=TIBETAN), "font 'NoSuchFont', which the file does not hold.*fonts-noto-cjk"),
+        (annotated(text("AB"), font=TIBETAN), "font 'NoSuchFont', which the file does not hold.*fonts-noto-cjk"),
+        (pdf(text("AB"), font=CYRILLIC.replace("Flags 32", "Flags 4")), "font 'NoSuchFont', which .*embedded$"),
         (pdf(text("AAABAC"), font=CHINESE.format("Identity-H", "Identity")), "font 'STSong-Light', which"),
         (numbered_pdf(2), "it has 2 pages: name one by adding #page=1 to #page=2"),
+        (tiff(drawing(1), drawing(2), drawing(3)), "it has 3 pages: name one by adding #page=1 to #page=3"),
+        (pdf(text("Cover"), catalog=PORTFOLIO, objects=[stream(pdf(SQUARE))]), "it is a portfolio"),
+        (pdf(text("Wait"), catalog="/NeedsRendering true/AcroForm<</XFA[]/Fields[3 0 R]>>"), "it is an XFA form"),
+        (pdf(text("Wait"), catalog="/AcroForm<</XFA[]/Fields[]>>"), "it is an XFA form"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -179,7 +204,8 @@ def test_text_that_needs_no_font_is_not_refused():
 def test_only_a_page_that_is_there_can_be_named():
     picture = file_bytes(drawing(1))
     mentions_pdf = file_bytes(drawing(1), "JPEG", comment=b"%PDF-1.7")
-    for data in (picture, mentions_pdf, tiff(drawing(1))):
+    holds_pdf = [file_bytes(drawing(1, (4, 4)), kind) + pdf(SQUARE) for kind in ("PNG", "WEBP", "BMP", "TIFF", "AVIF")]
+    for data in (picture, mentions_pdf, tiff(drawing(1)), *holds_pdf):
         assert page_file(data, 1) is page_file(data) is data
     for data, count in [(picture, "1 page,"), (numbered_pdf(2), "2 pages"), (tiff(drawing(1), drawing(2)), "2 pages")]:
         with pytest.raises(RequestError, match=f"it has only {count}"):
