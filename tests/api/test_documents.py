@@ -11,7 +11,6 @@ import pytest
 from PIL import Image
 
 from prefill_pool.api import Pool, RequestError, SetupError
-from prefill_pool.cache.keys import item_digest
 from prefill_pool.media import content, origins, pages, pdf_process
 from prefill_pool.media.reader import Lease
 from prefill_pool.pipeline import prompts
@@ -51,10 +50,11 @@ def test_a_page_is_answered_as_its_picture_is_and_only_that_reaches_a_worker(rig
     assert response["prefill_pool"]["items"][0]["pages"] == 3
 
 
-def test_a_tiff_without_a_page_is_its_first_under_the_digest_of_the_file(rig, alone, folder):
-    [span] = rig.prepare(body := chat(image(folder / "d.tif"))).tasks[0].prompt.spans
-    assert span.digest == item_digest((folder / "d.tif").read_bytes(), span.tiling.options)
-    responses = rig.together(body, chat(image(f"{folder}/d.tif#page=2")), chat(image(folder / "e.png")))
+def test_a_tiff_of_several_pages_needs_one_named(rig, alone, folder):
+    with pytest.raises(RequestError, match="it has 2 pages: name one") as caught:
+        rig.prepare(chat(image(folder / "d.tif")))
+    assert caught.value.status == 400
+    responses = rig.together(*(chat(image(f"{folder}/{name}")) for name in ("d.tif#page=1", "d.tif#page=2", "e.png")))
     assert_same(responses, alone(*(chat(image(seed)) for seed in (1, 2, 3))))
     assert [it["prefill_pool"]["items"][0].get("pages") for it in responses] == [2, 2, None]
 
