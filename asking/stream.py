@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from PIL import Image
 from pydantic import BaseModel, ValidationError
 
-from ..configs.errors import RequestError, SetupError, describe
+from ..configs.errors import RequestError, describe
 from ..configs.settings import Detail
 from ..media.addresses import page_url
 from ..media.content import content_of

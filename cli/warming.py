@@ -34,8 +34,11 @@ class Verdict:
 def warm(sources: Sources, encoder: PoolEncoder | ServerEncoder, show: OnProgress) -> tuple[Result, list[Verdict]]:
     sources = sources.for_model(encoder.kinds)
     run, first, first_bytes = EncodingRun(encoder, encoder.warm, len(sources), show), list[Item](), 0
+    spread, stride = list[Item](), -(-len(sources) // _SAMPLED_ITEMS)
     with tempfile.TemporaryFile("w+") as warmed:
-        for item, encoding in run.over(sources):
+        for place, (item, encoding) in enumerate(run.over(sources)):
+            if place % stride == 0:
+                spread.append(item)
             print(encoding.hash, encoding.tiles, file=warmed)
             if len(first) < _SAMPLED_ITEMS:
                 first.append(item)
@@ -47,7 +50,7 @@ def warm(sources: Sources, encoder: PoolEncoder | ServerEncoder, show: OnProgres
             return result, []
         if isinstance(encoder, PoolEncoder) and encoder.has_caches_in_reach:
             return result, list(_look_into_caches(encoder.config, warmed, result.progress.answered))
-        return result, [_ask_again(encoder, first)]
+        return result, [_ask_again(encoder, spread)]
 
 
 def _warn_of_small_caches(needed_bytes: int, encoder: PoolEncoder) -> None:
@@ -82,14 +85,12 @@ def _look_into_caches(config: PoolConfig, warmed: IO[str], total: int) -> Iterat
         yield verdict(str(folder), Presence(RedisAccess(None).tier, folder, settings.disk_cache_bytes), cause)
 
 
-def _ask_again(encoder: PoolEncoder | ServerEncoder, first: list[Item]) -> Verdict:
-    """For caches that only their pool can see. One that is too small loses the first items first."""
+def _ask_again(encoder: PoolEncoder | ServerEncoder, sample: list[Item]) -> Verdict:
+    """For caches that only their pool can see. A small Redis loses the first items, and a small folder later ones."""
     held = 0
-    for item in first:
+    for item in sample:
         with contextlib.suppress(RequestError):
             held += not encoder.warm(item).encoded
-    if held < len(first):
-        return Verdict(
-            False, f"Not warm: the pool holds {held} of the first {len(first)} items. Give it larger caches."
-        )
-    return Verdict(True, f"The pool holds {held} of the first {len(first)} items, which it would drop first.")
+    if held < len(sample):
+        return Verdict(False, f"Not warm: the pool holds {held} of {len(sample)} sampled items. Give it larger caches.")
+    return Verdict(True, f"The pool holds {held} of {len(sample)} sampled items.")

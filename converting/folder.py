@@ -1,14 +1,13 @@
 """The folder or prefix that documents end up in, and the hidden folder that lets a run resume."""
 
-import os
 import re
-import shutil
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote, unquote
 
 from blake3 import blake3
 
 from ..configs.errors import SetupError
+from ..configs.files import private_folder, replacing
 from ..media import buckets
 from ..media.addresses import is_bucket
 from ..pipeline.bucket_output import BucketOutput
@@ -29,8 +28,8 @@ class Folder:
             raise SetupError(f"the output {place} is not a folder")
         else:
             self.state = place / _STATE
-        self.state.mkdir(parents=True, exist_ok=True)
-        self.state.chmod(0o700)  # It holds the text of every page, whatever the modes of the files.
+        self.state.parent.mkdir(parents=True, exist_ok=True)
+        private_folder(self.state)  # It holds the text of every page, whatever the modes of the files.
         self._place, self._draft = place, self.state / "draft"
         self._ledger = self.state / "files"  # a line for each file that was written: its digest, and its source
         lines = self._ledger.read_text().splitlines() if self._ledger.exists() else []
@@ -44,20 +43,20 @@ class Folder:
         source = re.split("#(?:member|page)=", url)[0]
         if isinstance(self._place, str):
             with BucketOutput(output := f"{self._place}/{name}").downloaded() as present:
-                if self._drafted(data, source, present, output):
+                if self._needs_writing(data, source, present, output):
+                    self._draft.write_bytes(data)
                     buckets.upload(self._draft, output)
             return
         target = self._place / name
         if not target.resolve().is_relative_to(self._place.resolve()):
             raise PermissionError(f"{target} leads out of {self._place} through a link")
-        if self._drafted(data, source, target if target.exists() else None, target):
+        if self._needs_writing(data, source, target if target.exists() else None, target):
             target.parent.mkdir(parents=True, exist_ok=True)
-            if target.exists():
-                shutil.copymode(target, self._draft)
-            self._draft.replace(target)
+            with replacing(target, self._draft) as draft:
+                draft.write_bytes(data)
 
-    def _drafted(self, data: bytes, source: str, present: Path | None, shown_as: Path | str) -> bool:
-        """False if the present file is the same already."""
+    def _needs_writing(self, data: bytes, source: str, present: Path | None, shown_as: Path | str) -> bool:
+        """Refuses to replace what must stay, and notes the new text in the ledger."""
         digest = blake3(data).hexdigest()
         present_digest = blake3(present.read_bytes()).hexdigest() if present and present.is_file() else None
         if present and present_digest != digest and present_digest not in self._written:
@@ -68,13 +67,7 @@ class Folder:
         if self._written.get(digest) != source:
             with self._ledger.open("a") as ledger:
                 print(digest, quote(source, errors="surrogateescape"), file=ledger)
-        if present_digest == digest:
-            return False
-        with self._draft.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        return True
+        return present_digest != digest
 
 
 def _is_another_document(earlier: str, source: str) -> bool:

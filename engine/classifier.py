@@ -22,6 +22,7 @@ from .tasks import SENTENCE_TOKENS, Classified, Classify, Spelling
 _UNEXPLAINED = 0.1  # If replies that open with no choice hold less than this, they are not followed.
 _NEGLIGIBLE = 0.01  # of the likeliest mention: what is less likely is not looked into
 _MOST_QUESTIONS = 3
+_TINY = 1e-30
 _SENTENCE_ENDS = (b".", b"!", b"?", b"\n", "。".encode())
 
 Masses = NDArray[np.float64]
@@ -161,6 +162,7 @@ class Classifier:
 
 
 def _weigh(named: Masses, yes: Masses, no: Masses) -> Masses:
-    fits = yes / (yes + no)
-    shares = named * fits
-    return shares / shares.sum() * fits
+    """Shares the sentence among the choices that fit it, and counts each share only as far as its choice fits."""
+    fits = (yes + _TINY) / (yes + no + 2 * _TINY)
+    shares: Masses = named * fits / (named @ fits)
+    return shares * fits

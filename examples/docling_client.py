@@ -21,10 +21,7 @@ def converter_for(server: str, api_key: str | None) -> DocumentConverter:
     engine = ApiVlmEngineOptions(
         url=f"{server.rstrip('/')}/v1/chat/completions",
         headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
-        params={
-            "model": "ibm-granite/granite-docling-258M",
-            "skip_special_tokens": False,  # The tags are special tokens, and without them the Markdown is empty.
-        },
+        params={"model": "ibm-granite/granite-docling-258M"},
         timeout=1200,  # The default is one minute, and a few cores take longer over a page.
         concurrency=4,
     )

@@ -1,12 +1,12 @@
 """Objects in S3, Google Cloud Storage and Azure. Every function here raises StorageError when it fails."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from itertools import chain, islice, pairwise
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..configs.files import replacing
 from .addresses import split_bucket
 from .limits import check_size
 from .stores import Changed, StorageError, call, failing_as, s3_bucket
@@ -116,14 +116,10 @@ def read_range(url: str, version: Version, start: int, size_bytes: int) -> bytes
 
 def download(url: str, path: Path) -> None:
     """Of any size. The path gets one whole version of the object, or stays as it was."""
-    with failing_as("download", url), tempfile.TemporaryDirectory(dir=path.parent, prefix=".download-") as folder:
-        version, partial = stat(url), Path(folder, "partial")
-        with partial.open("wb") as file:
-            for start in range(0, version.size_bytes, _PIECE_BYTES):
-                file.write(read_range(url, version, start, _PIECE_BYTES))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+    with failing_as("download", url), replacing(path) as draft, draft.open("wb") as file:
+        version = stat(url)
+        for start in range(0, version.size_bytes, _PIECE_BYTES):
+            file.write(read_range(url, version, start, _PIECE_BYTES))
 
 
 def upload(path: Path, url: str) -> None:

@@ -5,11 +5,11 @@ Keys and values are anything that JSON can hold. A memo that cannot be written, 
 
 import contextlib
 import json
-import tempfile
 from pathlib import Path
 from typing import Any
 
 from ..cache.keys import digest
+from ..configs.files import private_folder, replacing
 from ..configs.user_cache import user_cache_folder
 
 _FAULTS = (OSError, ValueError, RuntimeError)  # the last is for a user who has no home folder
@@ -28,11 +28,10 @@ def recall(key: object) -> Any:
 def remember(key: object, value: object) -> None:
     with contextlib.suppress(*_FAULTS):
         path, text = _path(key), json.dumps(value)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            draft = Path(scratch, path.name)
+        private_folder(user_cache_folder())
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as draft:
             draft.write_text(f"{digest(path.name, text)}\n{text}", encoding="ascii")
-            draft.replace(path)
 
 
 def _path(key: object) -> Path:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..cache.keys import digest
 from ..configs.errors import SetupError
+from ..configs.files import private_folder
 from ..media import buckets
 from ..media.addresses import is_bucket
 from ..media.redaction import without_secrets
@@ -37,8 +38,7 @@ class BucketOutput:
         with contextlib.suppress(StorageError):  # One may be allowed to write, and not to delete.
             call("delete", trial, lambda store, key: store.delete(key))
         for private in reversed(self.path.parents[:3]):  # The folders end at our own, below the user's state folder.
-            private.mkdir(0o700, parents=True, exist_ok=True)
-            private.chmod(0o700)
+            private_folder(private)
 
     @contextlib.contextmanager
     def downloaded(self) -> Iterator[Path | None]:

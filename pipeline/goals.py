@@ -1,6 +1,7 @@
 """What a body asks of the model, and how that enters its fingerprint."""
 
 from dataclasses import asdict
+from typing import Any
 
 from ..configs.errors import RequestError
 from ..engine.tasks import Classify, Embed, Encode, Generate, Goal, Prompt, Repetition, Sampling, Score
@@ -70,7 +71,7 @@ def _sampling(body: ChatBody, model: Model) -> Sampling:
         defaults = {name: value for name, value in defaults.items() if name == "repetition_penalty"}
     if body.n > 1:  # Greedy answers would all be the same.
         given.setdefault("temperature", 1.0)
-    options = defaults | given | {"logit_bias": tuple(sorted(body.logit_bias.items()))}
+    options: dict[str, Any] = defaults | given | {"logit_bias": tuple(sorted(body.logit_bias.items()))}
     return Sampling(**options | {"top_k": max(0, options.get("top_k", 0))})
 
 

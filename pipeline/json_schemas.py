@@ -20,7 +20,7 @@ def enforceable(schema: Any) -> Any:
     for name in _MAPS_OF_SCHEMAS:
         if isinstance(members := kept.get(name), dict):
             kept[name] = {key: enforceable(member) for key, member in members.items()}
-    if isinstance(name := kept.get("format"), str) and _is_refused(json.dumps({"type": "string", "format": name})):
+    if isinstance(kept.get("format"), str) and _is_refused(json.dumps({"type": "string", "format": kept["format"]})):
         del kept["format"]
     if isinstance(branches := kept.get("anyOf"), list):
         usable = [branch for branch in branches if not _is_refused(_without_references(branch))]

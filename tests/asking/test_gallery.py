@@ -111,7 +111,7 @@ def test_a_card_has_all_of_an_items_answers_and_columns_and_text_stays_text(url)
         expect(plain.locator("dd")).to_have_text(["020", "=thing 20", "No", "56.0%", "No", "99.0%", "Picture 20"])
         expect(plain.get_by_role("button")).to_have_count(0)
         expect(page.locator("figure").nth(6).locator(".answer").last).to_have_text(MARKUP)
-        expect(first.locator(".cut")).to_have_text("cut at the token limit")
+        expect(first.locator(".cut")).to_have_text("cut at the token limit, or in a loop")
 
         hidden_pixels = "node => node.scrollHeight - node.clientHeight"
         assert first.locator(".answer").last.evaluate(hidden_pixels) > 100

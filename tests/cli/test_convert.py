@@ -156,6 +156,19 @@ def test_nothing_is_written_outside_the_folder_or_over_what_a_person_wrote(tmp_p
     assert all(path.is_relative_to("out") for path in Path().rglob("*.doctags"))
 
 
+def test_a_document_never_replaces_the_file_of_another_with_its_name_but_may_move():
+    write_pictures(Path("in"), "x/a.png", "y/a.png")
+    convert("in/x/a.png", "--to", "doctags")
+    answer_with_headings()
+    assert convert("in/x/a.png")[0] == 0
+    text = Path("out/a.png.md").read_text()
+    assert "x/a.png: convert both in one command" in "".join(convert("in/y/a.png")[1].splitlines())
+    assert Path("out/a.png.md").read_text() == text
+    Path("in/x/a.png").unlink()
+    convert("in/y/a.png")
+    assert Path("out/a.png.md").read_text() != text
+
+
 def test_a_file_is_written_as_soon_as_its_pages_are_read(monkeypatch):
     write_pictures(Path("in"), "a.png", "b.png")
     events = []

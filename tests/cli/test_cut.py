@@ -11,4 +11,4 @@ def test_the_summary_counts_answers_cut_at_their_limit_whether_new_or_kept(tmp_p
         arguments = ["run", batch, "-o", output, "--model", tiny_model, "--in-process"]
         result = CliRunner().invoke(app, list(map(str, arguments)))
         assert [words(body)[0][1] for body in read_bodies(output)[3:]] == ["length", "length"]
-        assert "2 answers were cut at the token limit: raise max_tokens. The first: line 4\n" in result.stderr
+        assert "2 answers were cut at the token limit (max_tokens), or in a loop. The first: line 4\n" in result.stderr

@@ -190,7 +190,7 @@ def test_several_answers_are_sampled_unless_a_temperature_says_otherwise(rig):
 
 @pytest.mark.parametrize("given", [[15, 27], [[15, 27]], ["text", [15]]])
 def test_token_ids_are_embedded_only_if_they_are_said_to_be_the_models(rig, given):
-    with pytest.raises(RequestError, match="check_embedding_ctx_length=False.*own_token_ids"):
+    with pytest.raises(RequestError, match=r"check_embedding_ctx_length=False.*own_token_ids"):
         rig.prepare({"input": given})
     assert rig.prepare({"input": given, "own_token_ids": True}).tasks[-1].prompt.token_ids[0] == 15
 

@@ -73,7 +73,7 @@ def sample_has(name):
 
 
 def has_choices(row):
-    """The tiny model gives its choices next to none of its probability, so those answers were wrong, and are retired."""
+    """The tiny model gives its choices next to none of its probability, so those answers are retired."""
     return "choice_logprobs" in row["response"]["body"]["choices"][0]
 
 
