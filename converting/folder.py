@@ -1,8 +1,9 @@
 """The folder or prefix that documents end up in, and the hidden folder that lets a run resume."""
 
+import os
 import re
 from pathlib import Path, PurePosixPath
-from urllib.parse import quote, unquote
+from urllib.parse import quote, unquote, unquote_to_bytes
 
 from blake3 import blake3
 
@@ -74,4 +75,5 @@ def _is_another_document(earlier: str, source: str) -> bool:
     """A source that is no longer where it was has moved, and is not another."""
     if is_bucket(earlier):
         return earlier != source and buckets.is_object(earlier)
-    return bool(earlier) and Path(earlier).exists() and Path(earlier).resolve() != Path(source).resolve()
+    then, now = (Path(os.fsdecode(unquote_to_bytes(url.removeprefix("file://")))) for url in (earlier, source))
+    return bool(earlier) and then.exists() and then.resolve() != now.resolve()

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ConfigDict, model_validator
 
 from prefill_pool.api import AskStage, Pool, SetupError
 from tests.support.clips import clip_bytes, footage
-from tests.support.samples import choose, drawing, image
+from tests.support.samples import choose, classify, drawing, image
 from tests.support.server import Server
 from tests.support.tiny_model import write_tiny_model
 
@@ -90,7 +90,7 @@ class TestOnePool:
         assert [answer.scores for answer in named[:2]] == [pytest.approx(answer.scores, abs=1e-4) for answer in plain]
 
     def test_a_system_prompt_is_a_first_message(self, pool):
-        body = choose(image(1), "Which?", choices=["cat", "dog"])
+        body = classify(image(1), "Which?", choices=["cat", "dog"])
         body["messages"].insert(0, {"role": "system", "content": "Be brief."})
         wanted = {score["choice"]: score["prob"] for score in pool.answer(body)["choices"][0]["choice_logprobs"]}
         [told], [untold] = (

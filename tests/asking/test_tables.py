@@ -26,16 +26,21 @@ def write(path, *answers):
 def test_any_text_survives_and_none_becomes_a_formula(tmp_path_factory, text):
     folder, answer = tmp_path_factory.mktemp("table"), Answer(text, text, text, 0.25, text)
     [row] = read_table(write(folder / "a.csv", answer))
-    assert row.pop("probability") == "0.2500"
+    assert row.pop("probability") == "0.2500" and row.pop("cut") == ""
     for cell in row.values():
         assert cell in (text, f"'{text}")
         assert not cell.lstrip().startswith(tuple("=+-@")) or re.fullmatch(r"[+-][1.]+", cell)
-    assert Answer(**read_rows(write(folder / "a.jsonl", answer))[0]) == answer
+    assert read_rows(write(folder / "a.jsonl", answer)) == [vars(answer) | {"cut": None}]
 
 
 def test_a_csv_is_as_a_spreadsheet_wants_it(tmp_path):
     path = write(tmp_path / "a.csv", Answer("=1+1.png", "Café?", "-5"), Answer("b.png", "Q", error="bad, sad"))
-    rows = ["\ufefffile,question,answer,probability,error", "'=1+1.png,Café?,-5,,", 'b.png,Q,,,"bad, sad"', ""]
+    rows = [
+        "\ufefffile,question,answer,probability,error,cut",
+        "'=1+1.png,Café?,-5,,,false",
+        'b.png,Q,,,"bad, sad",',
+        "",
+    ]
     assert path.read_bytes().decode() == "\r\n".join(rows)
 
 

@@ -77,7 +77,7 @@ def test_only_new_rows_and_questions_are_asked_and_a_limit_shows_only_what_it_ch
     ]
     progress = ask(manifest("0,w,b.png", *rows), [WORDS, KIND], "out.csv")
     assert (progress.answered, progress.kept) == (6, 2)
-    assert " ".join(read_table(Path("out.csv"))[0]) == "sku title photo file question answer probability error"
+    assert " ".join(read_table(Path("out.csv"))[0]) == "sku title photo file question answer probability error cut"
 
 
 def test_a_parquets_columns_come_through_unchanged_and_its_bytes_are_asked_about():

@@ -220,7 +220,7 @@ def test_documents_go_from_a_bucket_to_a_prefix_as_from_a_folder_to_a_folder(tmp
 @pytest.mark.parametrize("flags", [{}, {"workers": 2}])
 def test_an_engine_has_kv_for_five_of_granites_pages_at_once_unless_the_user_sets_its_size(monkeypatch, flags):
     write_pictures(Path("in"), "a.png")
-    job = conversion.Conversion(["in"], "out", "md", None, None, print)
+    job = conversion.Conversion(["in"], "out", "md", None, None, print, None)
     assert job._with_room_for_pages(conversion._settings(flags)).kv_cache_bytes == 8 * 10**6
     monkeypatch.delenv("PREFILL_POOL_KV_CACHE_BYTES")
     settings = job._with_room_for_pages(conversion._settings(flags))

@@ -15,7 +15,7 @@ from prefill_pool.cache import record
 from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cache.inventory import clear, holdings
 from prefill_pool.cache.redis_tier import RedisTier, pipelined
-from prefill_pool.cli.ask_rounds import _added
+from prefill_pool.cli.ask_rounds import added_stats
 from prefill_pool.cli.display import print_reuse
 from prefill_pool.pipeline.runner import Progress
 from prefill_pool.server.metrics import Metrics
@@ -206,7 +206,7 @@ def test_the_record_is_listed_and_cleared_with_the_cache(run_on_disk, tmp_path):
 def test_rounds_add_up_and_are_not_advised_against_their_own_details(rig):
     bodies = [chat(image(1, detail="low"))], [chat("Who?", image(1)), chat("What?", image(1))]
     rounds = [stats_of(rig, *each) for each in bodies]
-    added = _added(rounds)
+    added = added_stats(rounds)
     assert misses(added) == misses(rounds[0]) + misses(rounds[1]) and unshared(added) == PICTURE_TOKENS
     assert "detail 'low'" in rounds[1]["advice"][0] and added["advice"] == rounds[1]["advice"][1:] != []
     assert added["saved"] == rounds[1]["saved"]

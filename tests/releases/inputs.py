@@ -64,6 +64,13 @@ max_queued_requests = 7
 max_queued_batches = 9
 max_jobs = 2
 file_lifetime_s = 60
+revision = "main"
+served_model_name = "tiny"
+in_process = false
+start_timeout_s = 30
+body_timeout_s = 5
+redis_lifetime_s = 3600
+media_prefixes = ["s3://bucket/public"]
 """
 _QUESTIONS = """\
 [[question]]

@@ -85,7 +85,7 @@ def test_ask_goes_on_with_its_table(sample, model, name):
     command("ask", *flags, "-o", table, "--stats", "stats.json")
     command("ask", *flags, "-o", anew := table.with_stem("anew"))
     kept, now = [row for row in before if not has_choices(row)], read_rows(journal)
-    assert [row for row in now if row in before] == kept != []
+    assert answers(row for row in now if row["id"] in {old["id"] for old in before}) == answers(kept) != []
     assert read_rows(journal.with_suffix(".jsonl.removed")) == [row for row in before if has_choices(row)]
     assert json.loads(Path("stats.json").read_text())["requests"]["completed"] == len(now) - len(kept)
     read = pandas.read_parquet if table.suffix == ".parquet" else pandas.read_csv
