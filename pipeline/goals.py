@@ -72,7 +72,8 @@ def _sampling(body: ChatBody, model: Model) -> Sampling:
     if body.n > 1:  # Greedy answers would all be the same.
         given.setdefault("temperature", 1.0)
     options: dict[str, Any] = defaults | given | {"logit_bias": tuple(sorted(body.logit_bias.items()))}
-    return Sampling(**options | {"top_k": max(0, options.get("top_k", 0))})
+    options["top_k"] = max(0, options.get("top_k", 0))
+    return Sampling(**options)
 
 
 def _options(goal: Generate) -> dict[str, object]:
