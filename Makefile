@@ -65,7 +65,7 @@ parity-answers: build/reference/installed
 	build/reference/bin/python -m tests.parity.regenerate
 	build/reference/bin/python -m tests.parity.logits_cases
 
-.venv/installed: pyproject.toml
+.venv/installed: pyproject.toml setup.py $(wildcard kernels/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

@@ -27,7 +27,9 @@ _POOL_FLAGS = {
     "device": _pool_flag(str, "CPU|GPU.0|...", "An OpenVINO device."),
     "encoder_device": _pool_flag(str, "GPU|NPU|...", "Another device for the vision encoder."),
     "weights": _pool_flag(str, "stored|int8", "int8 halves a worker's memory, and changes answers a little."),
-    "precision": _pool_flag(str, "auto|f32|bf16|f16|int8", "auto takes 16 bits where it can; int8 encodes faster."),
+    "precision": _pool_flag(
+        str, "auto|f32|bf16|f16|int16|int8", "auto takes 16 bits where it can; int8 encodes faster."
+    ),
     "chunk_tokens": _pool_flag(int, "N", "The most tokens in one forward pass."),
     "redis": _pool_flag(str, "URL", "A Redis that outlives the run. Without it, a private one."),
     "cache_dir": _pool_flag(Path, "DIR", "Keep embeddings on disk too, on each node."),

@@ -26,8 +26,8 @@ from pydantic_settings import (
 from .errors import SetupError, describe
 from .toml_files import read_toml
 
-Int8Precision = Literal["int8-bf16", "int8-f32"]  # of an encoder, with the type of all that stays in floats
-Precision = Literal["f32", "bf16", "f16", Int8Precision]
+Int8Precision = Literal["int8-int16", "int8-bf16", "int8-f32"]  # of an encoder, with the type of all the rest
+Precision = Literal["f32", "bf16", "f16", "int16", Int8Precision]
 WeightFormat = Literal["stored", "int8"]
 Detail = Literal["low", "medium", "high"]
 DeviceName = Annotated[str, AfterValidator(str.upper)]
@@ -42,6 +42,11 @@ _WORKER_SETTINGS = {
 
 def is_int8(precision: Precision) -> bool:
     return precision.startswith("int8")
+
+
+def needs_kernels(precision: Precision) -> bool:
+    """Whether it runs on our own kernels, and not on OpenVINO's."""
+    return precision.endswith("int16")
 
 
 def _bucket_prefix(url: str) -> str:
@@ -91,7 +96,7 @@ class Settings(BaseSettings):
     device: DeviceName = "CPU"
     encoder_device: DeviceName | None = None
     attention: Literal["auto", "paged", "plain"] = "auto"
-    precision: Literal["auto", "f32", "bf16", "f16", "int8"] = "auto"
+    precision: Literal["auto", "f32", "bf16", "f16", "int16", "int8"] = "auto"
     mixed_precision: bool = False
     verbose: bool = False
 
@@ -141,6 +146,14 @@ class Settings(BaseSettings):
         for name, given in (several | {"address": self.address, "pool": self.pool}).items():
             if self.in_process and given:
                 raise ValueError(f"in_process is one engine without Ray, so it does not go with {name}")
+        return self
+
+    @model_validator(mode="after")
+    def _check_int16(self) -> Self:
+        if self.precision == "int16" and (self.weights == "int8" or self.attention == "plain"):
+            raise ValueError(
+                "precision int16 has weights of 16 bits and paged attention: leave weights and attention out"
+            )
         return self
 
     @property

@@ -1,4 +1,4 @@
-"""Two ways to run the decoder over blocks of KV. Where they keep the blocks in one layout, they share them."""
+"""Three ways to run the decoder over blocks of KV. Where they keep the blocks in one layout, they share them."""
 
 import math
 import platform
@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from ..cache.keys import canonical
 from ..configs.settings import MIB
+from ..kernels.calls import BLOCK_TOKENS, zeros
 from ..models.attention import PlainAttention, Window, cache_names
 from ..models.decoder import Decoder, DecoderConfig
+from ..models.kernel_decoder import KernelDecoder, sequence_inputs
 from ..models.layers import shared_tensor
 from ..models.paged_attention import PagedAttention, window_inputs
 from .devices import DTYPES, Device
@@ -27,12 +29,32 @@ _STANDARD_BLOCK_SIZE = 32  # as paged attention has it on an x86 CPU, and as use
 class AttentionBackend(Protocol):
     block_size: int  # tokens
     block_count: int
-    # [layers * 2, blocks, kv_heads, block_size, head_size], or None where the device keeps the cache to itself
+    # [layers * 2, blocks, kv_heads, block_size, head_size] as a rule, and always with blocks on its second axis.
+    # None where the device keeps the cache to itself.
     kv: NDArray[Any] | None
     layout: str  # for the blocks' keys; empty where `kv` is as above, with the standard block size
 
     def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
         """`inputs` have a row for each token of the windows. Returns the final hidden states of `rows`."""
+
+
+class KernelBackend:
+    """All windows in one call, on our own kernels."""
+
+    block_size, layout = BLOCK_TOKENS, "int16 panels"
+
+    def __init__(self, decoder: Decoder, device: Device, kv_bytes: int | None) -> None:
+        self._kernels, config = device.new_kernels(), decoder.config
+        assert self._kernels
+        packed = KernelDecoder(decoder, self._kernels)
+        token_bytes = config.num_hidden_layers * packed.block_bytes // self.block_size
+        self.block_count = _block_count(config, token_bytes, self.block_size, kv_bytes)
+        kv = zeros(config.num_hidden_layers, self.block_count, packed.block_bytes)
+        self.kv: NDArray[Any] | None = kv
+        self._request = device.compile(packed.graph(kv)).create_infer_request()
+
+    def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
+        return _infer(self._request, {**inputs, **sequence_inputs(windows), "rows": rows})
 
 
 class PagedBackend:
@@ -45,7 +67,7 @@ class PagedBackend:
         ports = [compiled.input(name) for name in _all_cache_names(config)]
         shapes = [[side.get_length() for side in list(port.partial_shape)[1:]] for port in ports]
         self.block_size: int = shapes[1][1]  # a block of values is [kv_heads, block_size, head_size] everywhere
-        self.block_count = _block_count(config, device, self.block_size, kv_bytes)
+        self.block_count = _block_count(config, _float_token_bytes(config, device), self.block_size, kv_bytes)
         self.kv: NDArray[Any] | None = None
         if device.name == "CPU":
             self.kv = np.zeros((len(ports), self.block_count, *shapes[0]), DTYPES[device.precision])
@@ -63,10 +85,7 @@ class PagedBackend:
             self.layout = canonical([ov.get_version(), platform.machine(), device.name, shapes])
 
     def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
-        for name, array in {**inputs, **window_inputs(windows), "rows": rows}.items():
-            self._request.set_tensor(name, ov.Tensor(array))
-        hidden: Floats = self._request.infer()[0][:, 0]
-        return hidden
+        return _infer(self._request, {**inputs, **window_inputs(windows), "rows": rows})
 
     def _writes_a_row_a_token(self, decoder: Decoder) -> bool:
         """Looks where a first token's KV lands, since a block can keep its shape and yet be in another order."""
@@ -91,7 +110,7 @@ class PlainBackend:
         attention = PlainAttention(config.num_attention_heads, config.kv_heads, config.head_size, dtype)
         self._request = device.compile(decoder.graph(attention)).create_infer_request()
         self._names = _all_cache_names(config)
-        self.block_count = _block_count(config, device, self.block_size, kv_bytes)
+        self.block_count = _block_count(config, _float_token_bytes(config, device), self.block_size, kv_bytes)
         shape = len(self._names), self.block_count, config.kv_heads, self.block_size, config.head_size
         self._kv = np.zeros(shape, dtype)
         self.kv: NDArray[Any] | None = self._kv
@@ -127,12 +146,22 @@ def compile_balanced(device: Device, graph: ov.Model) -> ov.CompiledModel:
     return device.compile(graph, TBB_PARTITIONER="AUTO") if has_threads else device.compile(graph)
 
 
+def _infer(request: ov.InferRequest, inputs: Mapping[str, NDArray[Any]]) -> Floats:
+    for name, array in inputs.items():
+        request.set_tensor(name, ov.Tensor(array))
+    hidden: Floats = request.infer()[0][:, 0]
+    return hidden
+
+
 def _all_cache_names(config: DecoderConfig) -> list[str]:
     return [name for layer in range(config.num_hidden_layers) for name in cache_names(layer)]
 
 
-def _block_count(config: DecoderConfig, device: Device, block_size: int, kv_bytes: int | None) -> int:
-    token_bytes = 2 * config.num_hidden_layers * config.kv_heads * config.head_size * DTYPES[device.precision].itemsize
+def _float_token_bytes(config: DecoderConfig, device: Device) -> int:
+    return 2 * config.num_hidden_layers * config.kv_heads * config.head_size * DTYPES[device.precision].itemsize
+
+
+def _block_count(config: DecoderConfig, token_bytes: int, block_size: int, kv_bytes: int | None) -> int:
     default = max(_DEFAULT_KV_BYTES, min(config.max_position_embeddings, _DEFAULT_KV_TOKENS) * token_bytes)
     default = min(default, _MAX_DEFAULT_KV_TOKENS * token_bytes)
     return max(2, (default if kv_bytes is None else kv_bytes) // (token_bytes * block_size))  # the warm-up needs two

@@ -10,12 +10,16 @@ import ml_dtypes
 import numpy as np
 import openvino as ov
 
-from ..configs.settings import Precision, Precisions
+from ..configs.settings import Precision, Precisions, needs_kernels
+from ..kernels.calls import Kernels
+from ..kernels.library import cpu_flags, usable_builds
 
-DTYPES: dict[Precision, np.dtype[np.generic]] = {
+DTYPES: dict[Precision, np.dtype[np.generic]] = {  # in which embeddings are stored
     "f32": np.dtype(np.float32),
     "bf16": np.dtype(ml_dtypes.bfloat16),
     "f16": np.dtype(np.float16),
+    "int16": np.dtype(np.float16),  # Its 11 bits are about what the kernels' rows keep.
+    "int8-int16": np.dtype(np.float16),
     "int8-bf16": np.dtype(ml_dtypes.bfloat16),
     "int8-f32": np.dtype(np.float32),
 }
@@ -25,7 +29,6 @@ _KEPT_KERNELS, _KEPT_ONEDNN_KERNELS = 200, 64
 _INT8_GROUP_CHANNELS = 128  # that share a scale, of one token
 # Published models' activations pass f16's 65,504. A GPU divides them by this, and makes up for it later.
 _F16_ACTIVATIONS_SCALE = 8.0
-_CPU_INFO = Path("/proc/cpuinfo")
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,15 @@ class Device:
     def needs_static_shapes(self) -> bool:
         return self.name.startswith("NPU")
 
+    def new_kernels(self) -> Kernels | None:
+        """For one graph, if the precision runs on them."""
+        if not needs_kernels(self.precision):
+            return None
+        return Kernels(next(iter(usable_builds().values())), self.threads or len(usable_cpus()))
+
     def compile(self, graph: ov.Model, **extra: object) -> ov.CompiledModel:
         """Left alone, the plugins quantise activations and the KV cache, which no key would know of."""
-        float_type = self.precision.removeprefix("int8-")
+        float_type = "f32" if needs_kernels(self.precision) else self.precision.removeprefix("int8-")
         properties = {
             "PERFORMANCE_HINT": "LATENCY",
             "INFERENCE_PRECISION_HINT": float_type,
@@ -51,7 +60,8 @@ class Device:
             properties["ACTIVATIONS_SCALE_FACTOR"] = _F16_ACTIVATIONS_SCALE
         if self.name == "CPU":
             properties |= {"ENABLE_CPU_PINNING": False, "ENABLE_HYPER_THREADING": True}
-            properties |= {"INFERENCE_NUM_THREADS": self.threads or 0}
+            # Beside the kernels little is left for OpenVINO, whose idle threads would spin on their cores.
+            properties |= {"INFERENCE_NUM_THREADS": 1 if needs_kernels(self.precision) else self.threads or 0}
             extra["CPU_RUNTIME_CACHE_CAPACITY"] = _KEPT_KERNELS  # The plugin takes this one without listing it.
             os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(_KEPT_ONEDNN_KERNELS))
         core = ov.Core()
@@ -70,20 +80,28 @@ class Devices(NamedTuple):
 
 
 def native_precisions() -> dict[str, tuple[Precision, ...]]:
-    """For each device of this machine: the floats with the best first, and then int8 in the same order."""
+    """For each device of this machine: those of 16 bits or more with the fastest first, and then int8 likewise."""
     core = ov.Core()
     found: dict[str, tuple[Precision, ...]] = {}
     for name in core.available_devices:
         capabilities = core.get_property(name, "OPTIMIZATION_CAPABILITIES")
         found[name] = tuple(precision for precision, word in _CAPABILITIES.items() if word in capabilities)
-    if "CPU" in found and _has_vnni():
-        found["CPU"] += ("int8-bf16", "int8-f32") if "bf16" in found["CPU"] else ("int8-f32",)
+    if "CPU" in found:
+        found["CPU"] = _with_integers(found["CPU"])
     return {name: precisions for name, precisions in found.items() if precisions}
 
 
-def _has_vnni() -> bool:
-    """Without these instructions int8 is no faster than floats, and saturates. OpenVINO lists INT8 all the same."""
-    return _CPU_INFO.exists() and not {"avx512_vnni", "avx_vnni"}.isdisjoint(_CPU_INFO.read_text().split())
+def _with_integers(floats: tuple[Precision, ...]) -> tuple[Precision, ...]:
+    """Our kernels are ahead of OpenVINO's, except of those that use AMX."""
+    flags, builds = cpu_flags(), usable_builds()
+    own: tuple[Precision, ...] = ("int16",) if builds else ()
+    own_int8: tuple[Precision, ...] = ("int8-int16",) if builds.keys() - {"avx2"} else ()
+    stock_int8: tuple[Precision, ...] = ("int8-bf16", "int8-f32") if "bf16" in floats else ("int8-f32",)
+    # Without VNNI, int8 is no faster than floats, and saturates. OpenVINO lists INT8 all the same.
+    stock_int8 *= not flags.isdisjoint({"avx512_vnni", "avx_vnni"})
+    if "amx_bf16" in flags and "bf16" in floats:
+        return *floats[:-1], *own, floats[-1], *stock_int8[:-1], *own_int8, *stock_int8[-1:]
+    return *own, *floats, *own_int8, *stock_int8
 
 
 def usable_cpus() -> list[int]:

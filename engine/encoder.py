@@ -26,6 +26,7 @@ class Encoder:
     def __init__(self, model: Model, device: Device) -> None:
         self._family, self._weights, self._device = model.family, model.weights, device
         self._requests: LRUCache[Shapes, ov.InferRequest] = LRUCache(_MAX_STATIC_SHAPES)
+        self._kernels = device.new_kernels()
         self.last_tile_s = 0.0  # without compiling
 
     def warm_up(self) -> None:
@@ -44,7 +45,7 @@ class Encoder:
     def _graph(self) -> ov.Model:
         self._weights.check_unchanged()  # reading past the end of a file that was cut would end the process
         with self._weights.shedding():
-            return self._family.encoder_graph(self._device.precision)
+            return self._family.encoder_graph(self._device.precision, self._kernels)
 
     def _infer(self, tile: Pixels) -> NDArray[np.float32]:
         given = self._family.encoder_inputs(tile)

@@ -9,11 +9,11 @@ import numpy as np
 import openvino as ov
 
 from ..configs.errors import SetupError
-from ..configs.settings import Settings
+from ..configs.settings import Settings, needs_kernels
 from ..models.attention import Window
 from ..models.registry import Model
 from ..models.rotary import Positions
-from .attention import AttentionBackend, Floats, PagedBackend, PlainBackend, compile_balanced
+from .attention import AttentionBackend, Floats, KernelBackend, PagedBackend, PlainBackend, compile_balanced
 from .devices import Device
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ class LanguageModel:
         self._decoder, self._weights, self._config = model.family.decoder, model.weights, model.family.decoder.config
         if device.needs_static_shapes:
             raise SetupError(f"{device.name} cannot run the language model: name it as --encoder-device instead")
+        self._head_kernels = device.new_kernels()
         with ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
             head = beside.submit(self._compile_head, device)
             self._start_backend(device, settings, quick=not warm and device.name == "CPU")
@@ -56,15 +57,16 @@ class LanguageModel:
         return logits
 
     def _compile_head(self, device: Device) -> ov.InferRequest:
-        head = compile_balanced(device, self._decoder.head_graph()).create_infer_request()
+        head = compile_balanced(device, self._decoder.head_graph(self._head_kernels)).create_infer_request()
         head.infer([np.zeros((1, self._config.hidden_size), np.float32)])  # the first call packs the weights
         return head
 
     def _start_backend(self, device: Device, settings: Settings, quick: bool) -> None:
-        for attention in _BACKENDS if settings.attention == "auto" else [settings.attention]:
+        backends = {"paged": KernelBackend} if needs_kernels(device.precision) else _BACKENDS
+        for attention in backends if settings.attention == "auto" else [settings.attention]:
             try:
                 self.attention = attention
-                self.backend = _BACKENDS[attention](self._decoder, device, settings.kv_cache_bytes)
+                self.backend = backends[attention](self._decoder, device, settings.kv_cache_bytes)
                 self._check_kv(_QUICK_CHECK_TOKENS if quick else self.backend.block_size + 2)
                 return
             except (RuntimeError, AttributeError, TypeError, FloatingPointError) as error:  # a private operation's

@@ -9,6 +9,7 @@ import openvino.opset13 as op
 from numpy.typing import NDArray
 from pydantic import BaseModel, model_validator
 
+from ..kernels.calls import Kernels
 from .attention import Attention
 from .layers import Layers, Node, integers, parameter, rotate, split_heads
 from .rotary import Rotary
@@ -99,9 +100,9 @@ class Decoder:
         hidden = layers.rms_norm("norm", x, config.rms_norm_eps)
         return ov.Model([hidden, *attention.results], [embeddings, cos, sin, rows, *attention.parameters])
 
-    def head_graph(self) -> ov.Model:
+    def head_graph(self, kernels: Kernels | None = None) -> ov.Model:
         """[rows, hidden] to [rows, vocabulary] logits."""
         is_tied = self.config.tie_word_embeddings and "lm_head.weight" not in self.weights
         hidden = parameter("hidden", [-1, self.config.hidden_size])
         matrix = self.token_embeddings if is_tied else self.weights["lm_head.weight"]
-        return ov.Model([Layers(self.weights).matmul(hidden, matrix)], [hidden])
+        return ov.Model([Layers(self.weights, "", kernels).matmul(hidden, matrix)], [hidden])

@@ -7,6 +7,7 @@ import openvino as ov
 from numpy.typing import NDArray
 
 from ..configs.settings import Detail, Precision
+from ..kernels.calls import Kernels
 from .decoder import Decoder
 from .layout import Item, Kind, Layout, Pixels, Tiling
 
@@ -45,7 +46,7 @@ class Family(Protocol):
     def blank_tile(self) -> Pixels:
         """To warm up with."""
 
-    def encoder_graph(self, precision: Precision) -> ov.Model:
-        """From `encoder_inputs` to a [1, tokens, decoder.input_width] embedding."""
+    def encoder_graph(self, precision: Precision, kernels: Kernels | None = None) -> ov.Model:
+        """From `encoder_inputs` to a [1, tokens, decoder.input_width] embedding. Some precisions come with kernels."""
 
     def encoder_inputs(self, tile: Pixels) -> dict[str, NDArray[Any]]: ...

@@ -7,6 +7,8 @@ import openvino as ov
 import openvino.opset13 as op
 from numpy.typing import ArrayLike, NDArray
 
+from ..kernels.calls import Kernels
+from ..kernels.operation import Output, kernel_node
 from .weights import Weights
 
 Node = Any  # an OpenVINO node, or one output of it
@@ -44,13 +46,13 @@ def shared_tensor(array: NDArray[Any]) -> ov.Tensor:
 
 
 class Layers:
-    """Builds layers from the tensors under one prefix of a checkpoint."""
+    """Builds layers from the tensors under one prefix of a checkpoint. With `kernels`, products run on those."""
 
-    def __init__(self, weights: Weights, prefix: str = "") -> None:
-        self._weights, self._prefix = weights, prefix
+    def __init__(self, weights: Weights, prefix: str = "", kernels: Kernels | None = None) -> None:
+        self._weights, self._prefix, self.kernels = weights, prefix, kernels
 
     def under(self, name: str) -> "Layers":
-        return Layers(self._weights, f"{self._prefix}{name}.")
+        return Layers(self._weights, f"{self._prefix}{name}.", self.kernels)
 
     def has(self, name: str) -> bool:
         return self._prefix + name in self._weights
@@ -58,8 +60,17 @@ class Layers:
     def tensor(self, name: str) -> NDArray[Any]:
         return self._weights[self._prefix + name]
 
+    def bias(self, name: str) -> NDArray[np.float32]:
+        """Zeros for a layer that has none."""
+        stored = (
+            self.tensor(f"{name}.bias") if self.has(f"{name}.bias") else np.zeros(len(self.tensor(f"{name}.weight")))
+        )
+        return stored.astype(np.float32)
+
     def matmul(self, x: Node, matrix: NDArray[Any], int8: bool = False) -> Node:
         """`matrix` is [outputs, inputs], and stays in its stored type: widening it would double a worker's memory."""
+        if self.kernels:
+            return _kernel_matmul(self.kernels, x, matrix)
         matrix, scales = self._weights.lend(matrix, int8)
         widened = op.convert(ov.op.Constant(shared_tensor(matrix), shared_memory=True), "f32")
         if scales is not None:
@@ -83,6 +94,15 @@ class Layers:
 
     def rms_norm(self, name: str, x: Node, epsilon: float) -> Node:
         return op.multiply(floats(self.tensor(f"{name}.weight")[None, None]), rms_normal(x, epsilon))
+
+
+def _kernel_matmul(kernels: Kernels, x: Node, matrix: NDArray[Any]) -> Node:
+    packed = kernels.pack(matrix, None, 16)
+
+    def run(kernels: Kernels, output: Output, inputs: list[NDArray[Any]]) -> None:
+        kernels.linear(packed, inputs[0], output([*inputs[0].shape[:-1], packed.outputs]))
+
+    return kernel_node(kernels, run, [x], [*list(x.get_output_partial_shape(0))[:-1], ov.Dimension(packed.outputs)])
 
 
 def rms_normal(x: Node, epsilon: float) -> Node:

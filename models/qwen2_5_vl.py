@@ -1,6 +1,7 @@
 """Qwen2.5-VL: most vision layers attend within windows, and a video's time lies in its positions."""
 
 import math
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
@@ -9,11 +10,14 @@ from numpy.typing import NDArray
 
 from ..configs.settings import Precision
 from .checkpoint import Checkpoint
-from .layers import Layers, Node, integers, parameter
+from .kernel_layers import LayerNames, Norm
+from .layers import Layers, Node, parameter
 from .layout import Layout, Pixels, Sampling
 from .qwen_vl import NORM_EPSILON, QwenVL, VisionConfig
-from .residual import Norm, residual_stream
+from .tower import TowerShape, Windows, tower_for
 from .weights import Weights
+
+_NAMES = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
 
 
 class Vision(VisionConfig, frozen=True):
@@ -56,26 +60,13 @@ class Qwen25VL(QwenVL):
         return {"second_per_grid_ts": layout.time_step / self._vision.tokens_per_second}
 
     def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
-        members = parameter("members", [-1, self._window_side**2], np.int32)  # the patches of each window
-        mask = parameter("mask", [-1, 1, 1, self._window_side**2])
-        seats = parameter("seats", [-1], np.int32)  # each patch's place among all windows
-
-        def to_windows(part: Node) -> Node:
-            gathered = op.gather(op.squeeze(part, integers([0])), members, integers(1))
-            return op.transpose(gathered, integers([1, 0, 2, 3]))  # [windows, heads, patches, head_size]
-
-        def within_windows(*parts: Node) -> Node:
-            mixed = op.transpose(op.scaled_dot_product_attention(*map(to_windows, parts), mask), integers([1, 0, 2, 3]))
-            in_a_row = op.reshape(mixed, integers([1, self._vision.num_heads, -1, self._head_size]), False)
-            return op.gather(in_a_row, seats, integers(2))
-
-        stream = residual_stream(precision, Norm("rms", NORM_EPSILON), self._vision.hidden_size)
-        x = stream.enter(x)
-        for index in range(self._vision.depth):
-            block = layers.under(f"blocks.{index}")
-            mix = None if index in self._vision.fullatt_block_indexes else within_windows
-            x = op.add(x, self._attention(stream, block, x, rotation, mix))
-            gate, up = stream.read(block, "norm2", ["mlp.gate_proj", "mlp.up_proj"], x)
-            x = op.add(x, stream.write(block, "mlp.down_proj", op.multiply(op.swish(gate), up)))
-        merged = self._merge_patches(layers.rms_norm("merger.ln_q", stream.leave(x), NORM_EPSILON))
+        vision, size = self._vision, self._window_side**2
+        members, seats = parameter("members", [-1, size], np.int32), parameter("seats", [-1], np.int32)
+        windows = Windows(size, members, parameter("mask", [-1, 1, 1, size]), seats)
+        shape = TowerShape(_NAMES, Norm("rms", NORM_EPSILON), vision.hidden_size, vision.num_heads, rotation)
+        tower = tower_for(layers, precision, shape)
+        x = tower.enter(x)
+        for is_full, indices in groupby(range(vision.depth), vision.fullatt_block_indexes.__contains__):
+            x = tower.run([layers.under(f"blocks.{index}") for index in indices], x, None if is_full else windows)
+        merged = self._merge_patches(layers.rms_norm("merger.ln_q", tower.leave(x), NORM_EPSILON))
         return layers.linear("merger.mlp.2", op.gelu(layers.linear("merger.mlp.0", merged), "erf"))

@@ -9,11 +9,14 @@ from numpy.typing import NDArray
 
 from ..configs.settings import Precision
 from .checkpoint import Checkpoint
+from .kernel_layers import LayerNames, Norm
 from .layers import Layers, Node, parameter
 from .layout import Layout, Pixels, Sampling
 from .qwen_vl import NORM_EPSILON, VIDEO, QwenVL, VisionConfig
-from .residual import Norm, residual_stream
+from .tower import TowerShape, tower_for
 from .weights import Weights
+
+_NAMES = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.linear_fc1",), "mlp.linear_fc2")
 
 
 class Vision(VisionConfig, frozen=True):
@@ -48,18 +51,17 @@ class Qwen3VL(QwenVL):
         return {"timestamps": [*layout.times_s]}
 
     def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
-        stream = residual_stream(precision, Norm("layer", NORM_EPSILON), self._vision.hidden_size)
-        x, features = stream.enter(op.add(x, parameter("positions", [1, -1, self._vision.hidden_size]))), list[Node]()
-        for index in range(self._vision.depth):
-            block = layers.under(f"blocks.{index}")
-            x = op.add(x, self._attention(stream, block, x, rotation))
-            [widened] = stream.read(block, "norm2", ["mlp.linear_fc1"], x)
-            x = op.add(x, stream.write(block, "mlp.linear_fc2", stream.gelu(widened)))
-            if index in self._vision.deepstack_visual_indexes:
-                merger = layers.under(f"deepstack_merger_list.{self._vision.deepstack_visual_indexes.index(index)}")
-                merged = self._merge_patches(stream.leave(x))
+        vision, features, first = self._vision, list[Node](), 0
+        shape = TowerShape(_NAMES, Norm("layer", NORM_EPSILON), vision.hidden_size, vision.num_heads, rotation)
+        tower = tower_for(layers, precision, shape)
+        x = tower.enter(op.add(x, parameter("positions", [1, -1, vision.hidden_size])))
+        for last in sorted({*vision.deepstack_visual_indexes, vision.depth - 1}):
+            x, first = tower.run([layers.under(f"blocks.{index}") for index in range(first, last + 1)], x), last + 1
+            if last in vision.deepstack_visual_indexes:
+                merger = layers.under(f"deepstack_merger_list.{vision.deepstack_visual_indexes.index(last)}")
+                merged = self._merge_patches(tower.leave(x))
                 features.append(_project(merger, merger.layer_norm("norm", merged, NORM_EPSILON)))
-        merged = self._merge_patches(layers.layer_norm("merger.norm", stream.leave(x), NORM_EPSILON))
+        merged = self._merge_patches(layers.layer_norm("merger.norm", tower.leave(x), NORM_EPSILON))
         return op.concat([_project(layers.under("merger"), merged), *features], -1)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar, Literal
 
@@ -15,12 +15,12 @@ from pydantic import BaseModel, model_validator
 
 from ..configs.errors import RequestError
 from ..configs.settings import Detail, Precision, is_int8
+from ..kernels.calls import Kernels
 from .checkpoint import Checkpoint
 from .decoder import Decoder, DecoderConfig
 from .family import Placeholder
-from .layers import Layers, Node, floats, graph_to, integers, join_heads, normalise, parameter, rotate, split_heads
+from .layers import Layers, Node, floats, graph_to, integers, normalise, parameter
 from .layout import Item, Kind, Layout, Pixels, Sampling, Tiling
-from .residual import Stream
 from .rotary import frequencies, rotary_inputs
 from .weights import Weights
 
@@ -34,8 +34,6 @@ _REDUCED_TOKENS: dict[Detail, dict[Kind, int]] = {
     "medium": {"image": 640, "video": 128},
 }
 _DEFAULT_FPS, _DEFAULT_MAX_FRAMES = 2.0, 64
-
-Mix = Callable[[Node, Node, Node], Node]  # from queries, keys and values; each is [1, heads, patches, head_size]
 
 
 class VisionConfig(BaseModel, frozen=True):
@@ -135,12 +133,12 @@ class QwenVL(ABC):
     def blank_tile(self) -> Pixels:
         return np.zeros((2, 2 * self._token_edge, 2 * self._token_edge, 3), np.uint8)
 
-    def encoder_graph(self, precision: Precision) -> ov.Model:
+    def encoder_graph(self, precision: Precision, kernels: Kernels | None = None) -> ov.Model:
         scaling, channel_values = self._preprocessing["image"], 2 * self._vision.patch_size**2
         patches = parameter("patches", [1, -1, 3 * channel_values], np.uint8)
         cos, sin = (parameter(name, [1, 1, -1, self._head_size]) for name in ("cos", "sin"))
         mean, deviation = (np.repeat(values, channel_values) for values in (scaling.image_mean, scaling.image_std))
-        layers = Layers(self._weights, self._prefix)
+        layers = Layers(self._weights, self._prefix, kernels)
         normal = normalise(patches, mean, deviation, scaling.rescale_factor)
         if is_int8(precision):  # Without this idle step, the plugin takes scaled pixels for int8 values, and fails.
             normal = op.maximum(normal, floats(-1e4))
@@ -165,15 +163,6 @@ class QwenVL(ABC):
     @abstractmethod
     def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
         """[1, patches, hidden] to the embedding."""
-
-    def _attention(
-        self, stream: Stream, block: Layers, x: Node, rotation: tuple[Node, Node], mix: Mix | None = None
-    ) -> Node:
-        parts = op.split(stream.read(block, "norm1", ["attn.qkv"], x)[0], 2, 3).outputs()
-        query, key, value = (split_heads(part, self._vision.num_heads, self._head_size) for part in parts)
-        query, key = (rotate(part, *rotation, self._head_size) for part in (query, key))
-        mixed = (mix or op.scaled_dot_product_attention)(query, key, value)
-        return stream.write(block, "attn.proj", join_heads(mixed, self._vision.hidden_size))
 
     def _merge_patches(self, x: Node) -> Node:
         return op.reshape(x, integers([1, -1, 4 * self._vision.hidden_size]), False)

@@ -1,7 +1,7 @@
-"""How a vision transformer's layers read from its residual stream and write to it: in floats, or in int8."""
+"""How a vision transformer reads from its residual stream and writes to it, in OpenVINO's floats or in its int8."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import ml_dtypes
 import numpy as np
@@ -9,16 +9,12 @@ import openvino.opset13 as op
 from numpy.typing import NDArray
 
 from ..configs.settings import Precision, is_int8
+from .kernel_layers import Norm
 from .layers import Layers, Node, floats, integers, rms_normal
 
 Floats = NDArray[np.float32]
 
 _CLIP_DEVIATIONS = 4.5  # A standard normal passes this once in 150,000 values.
-
-
-class Norm(NamedTuple):
-    kind: Literal["layer", "rms"]
-    epsilon: float
 
 
 class Stream(Protocol):
@@ -125,6 +121,4 @@ class Int8Stream:
 
 
 def _weight_and_bias(layer: Layers, name: str) -> tuple[Floats, Floats]:
-    weight = layer.tensor(f"{name}.weight").astype(np.float32)
-    bias = layer.tensor(f"{name}.bias") if layer.has(f"{name}.bias") else np.zeros(len(weight))
-    return weight, bias.astype(np.float32)
+    return layer.tensor(f"{name}.weight").astype(np.float32), layer.bias(name)

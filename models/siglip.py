@@ -7,8 +7,12 @@ import openvino.opset13 as op
 from pydantic import BaseModel
 
 from ..configs.settings import Precision
-from .layers import Layers, Node, floats, integers, join_heads, split_heads
-from .residual import Norm, residual_stream
+from .kernel_layers import LayerNames, Norm
+from .layers import Layers, Node, floats, integers
+from .tower import TowerShape, tower_for
+
+_QKV = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
+_NAMES = LayerNames("layer_norm1", _QKV, "self_attn.out_proj", "layer_norm2", ("mlp.fc1",), "mlp.fc2")
 
 
 class SiglipConfig(BaseModel, frozen=True):
@@ -25,15 +29,11 @@ class SiglipConfig(BaseModel, frozen=True):
 
 def siglip(layers: Layers, config: SiglipConfig, precision: Precision, pixels: Node) -> Node:
     """Normalised [edge, edge, 3] pixels to [1, patches, hidden]."""
-    stream = residual_stream(precision, Norm("layer", config.layer_norm_eps), config.hidden_size)
-    x = stream.enter(_embed_patches(layers.under("embeddings"), config, pixels))
-    for index in range(config.num_hidden_layers):
-        layer = layers.under(f"encoder.layers.{index}")
-        projections = stream.read(layer, "layer_norm1", [f"self_attn.{name}_proj" for name in "qkv"], x)
-        x = op.add(x, stream.write(layer, "self_attn.out_proj", _attention(config, *projections)))
-        [widened] = stream.read(layer, "layer_norm2", ["mlp.fc1"], x)
-        x = op.add(x, stream.write(layer, "mlp.fc2", stream.gelu(widened)))
-    return layers.layer_norm("post_layernorm", stream.leave(x), config.layer_norm_eps)
+    shape = TowerShape(_NAMES, Norm("layer", config.layer_norm_eps), config.hidden_size, config.num_attention_heads)
+    tower = tower_for(layers, precision, shape)
+    x = tower.enter(_embed_patches(layers.under("embeddings"), config, pixels))
+    x = tower.run([layers.under(f"encoder.layers.{index}") for index in range(config.num_hidden_layers)], x)
+    return layers.layer_norm("post_layernorm", tower.leave(x), config.layer_norm_eps)
 
 
 def group_squares(x: Node, side: int, square: int, channels: int) -> Node:
@@ -51,11 +51,3 @@ def _embed_patches(layers: Layers, config: SiglipConfig, pixels: Node) -> Node:
     offsets = layers.tensor("position_embedding.weight").astype(np.float32) + layers.tensor("patch_embedding.bias")
     patches = group_squares(pixels, config.image_size, config.patch_size, channels=3)
     return op.add(layers.matmul(patches, kernel), floats(offsets[None]))
-
-
-def _attention(config: SiglipConfig, query: Node, key: Node, value: Node) -> Node:
-    heads, head_size = config.num_attention_heads, config.hidden_size // config.num_attention_heads
-    query = op.multiply(query, floats(head_size**-0.5))  # Here it joins the query's layer, and costs no pass.
-    query, key, value = (split_heads(x, heads, head_size) for x in (query, key, value))
-    mixed = op.matmul(op.softmax(op.matmul(query, key, False, True), 3), value, False, False)
-    return join_heads(mixed, config.hidden_size)

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 
 from ..configs.errors import RequestError
 from ..configs.settings import Detail, Precision
+from ..kernels.calls import Kernels
 from .checkpoint import Checkpoint
 from .decoder import Decoder, DecoderConfig
 from .family import Placeholder
@@ -133,8 +134,9 @@ class SmolVLM:
     def blank_tile(self) -> Pixels:
         return np.zeros((self._edge, self._edge, 3), np.uint8)
 
-    def encoder_graph(self, precision: Precision) -> ov.Model:
-        layers, vision, scaling = Layers(self._weights, "model."), self._config.vision_config, self._preprocessing
+    def encoder_graph(self, precision: Precision, kernels: Kernels | None = None) -> ov.Model:
+        layers = Layers(self._weights, "model.", kernels)
+        vision, scaling = self._config.vision_config, self._preprocessing
         pixels = parameter("pixels", [self._edge, self._edge, 3], np.uint8)
         normal = normalise(pixels, scaling.image_mean, scaling.image_std, scaling.rescale_factor)
         patches = siglip(layers.under("vision_model"), vision, precision, normal)

@@ -45,7 +45,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "redis_server" in item.fixturenames:
             item.add_marker("redis_server")
-        for need in ("redis_server", "valkey_server", "kvrocks", "weed", "namespaces", "chromium"):
+        for need in ("redis_server", "valkey_server", "kvrocks", "weed", "namespaces", "chromium", "gcc"):
             if item.get_closest_marker(need) and not machine_has(need):
                 if config.getoption("--leave-none-out"):
                     raise pytest.UsageError(f"{item.nodeid} needs {need}, which this machine lacks")

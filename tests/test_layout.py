@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["configs", "cache", "models", "media", "engine", "pipeline", "asking", "converting"]
+PACKAGES = ["configs", "cache", "kernels", "models", "media", "engine", "pipeline", "asking", "converting"]
 PACKAGES += ["workers", "api", "server", "cli"]
 SOURCES = [path.relative_to(ROOT) for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
 

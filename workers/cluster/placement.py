@@ -4,10 +4,10 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from ...configs.errors import SetupError
-from ...configs.settings import Int8Precision, Precision, Precisions, Settings, is_int8
+from ...configs.settings import Precision, Precisions, Settings, is_int8
 from ...engine.devices import Device, Devices
 
 _DEFAULT_CORES_A_WORKER = 4
@@ -76,8 +76,11 @@ def resolve_precisions(nodes: Sequence[Node], settings: Settings) -> Precisions:
         if settings.precision != "auto" and settings.precision != "int8":
             return settings.precision
         enough = any if settings.mixed_precision else all
-        floats = max(([each for each in offer if not is_int8(each)] for offer in offers), key=len)
-        wanted = [*get_args(Int8Precision), *floats] if int8 else floats
+        if settings.weights == "int8" or (settings.attention == "plain" and device == settings.device):
+            offers = [tuple(each for each in offer if each != "int16") for offer in offers]
+        known = list(dict.fromkeys(each for offer in sorted(offers, key=len, reverse=True) for each in offer))
+        floats = [each for each in known if not is_int8(each)]
+        wanted = [*filter(is_int8, known), *floats] if int8 else floats
         return next((best for best in wanted if enough(best in offer for offer in offers)), floats[0])
 
     decoder, encoder = _device_names(settings)
