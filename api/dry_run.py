@@ -12,6 +12,7 @@ from pathlib import Path
 
 from ..cache.keys import Producer
 from ..cache.presence import Presence
+from ..configs.borrowing import borrowable_encoders
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..engine.costs import DecoderCosts, EncoderCosts, measure_decoder, measure_encoder
@@ -25,6 +26,7 @@ from ..pipeline.responses import Json
 from ..pipeline.workload import WorkCounter, Workload
 from ..workers.local import place_here
 from ..workers.redis_access import RedisAccess
+from .kernel_notices import check_kernels
 from .session import Session
 
 _USUAL_ANSWER_TOKENS = 64  # where no earlier answer says otherwise
@@ -53,6 +55,7 @@ class DryRun:
             pool, self.pipeline = session.client.config, session.pipeline.through(_NoPool())
             self._model, self._settings, self._precisions = load_same_model(pool.model), pool.settings, pool.precisions
         else:
+            check_kernels(settings)
             self._model, self._settings = load_model(settings.model, settings.weights, settings.revision), settings
             self._precisions = place_here(settings).devices.precisions
             template = load_template(self._model, settings)
@@ -64,7 +67,8 @@ class DryRun:
     ) -> Estimate:
         """Of the first `limit` lines whose answer `rows` lacks. With `sample`, a long batch is read only in part."""
         settings, model = self._settings, self._model
-        producer = Producer.of(model.id.vision_digest, model.id.language_digest, *self._precisions)
+        lent = borrowable_encoders(settings, self._precisions)
+        producer = Producer.of(model.id.vision_digest, model.id.language_digest, *self._precisions, *lent)
         caches = Presence(RedisAccess.checked(settings.redis).tier, settings.cache_dir, settings.disk_cache_bytes)
         counter = WorkCounter(self.pipeline, reader, producer, caches.cached_tiles, settings.prefix_cache)
         with _rehearsal(requests, rows) as batch:

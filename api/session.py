@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
+from ..configs.borrowing import borrowable
 from ..configs.errors import SetupError
 from ..configs.settings import Settings, is_int8
 from ..media.reader import MediaReader
@@ -16,6 +17,7 @@ from ..pipeline.templates import ChatTemplate
 from ..workers.in_process import start_in_process
 from ..workers.protocol import PoolClient
 from .int8_notices import mentioning_int8, warn_if_int8_is_unused
+from .kernel_notices import check_kernels
 
 _LINES_A_WORKER = 256  # in the pool at once
 _OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "served_model_name", "verbose"}  # of a run that joins
@@ -36,6 +38,7 @@ class Session:
     def launch(cls, settings: Settings, stack: contextlib.ExitStack, is_small: IsSmall | None = None) -> "Session":
         """A small job runs in this process, unless the settings say anything about workers."""
         began_at_s = time.time()
+        check_kernels(settings)
         model = load_model(settings.model, settings.weights, settings.revision)
         template = load_template(model, settings)
         client: PoolClient
@@ -54,7 +57,9 @@ class Session:
 
         client = stack.enter_context(join_pool(settings))
         pool, given = client.config, {name: getattr(settings, name) for name in settings.model_fields_set}
-        resolved = "int8" if is_int8(pool.precisions.encoder) else pool.precisions.decoder
+        # A pool that borrows from other precisions cannot promise the bits of the one that it computes in.
+        is_exact = not borrowable(pool.settings, pool.precisions) and not is_int8(pool.precisions.encoder)
+        resolved = pool.precisions.decoder if is_exact else "auto"
         for name in {"model", "weights", "device", "encoder_device", "precision"} & given.keys():
             if given[name] not in (actual := getattr(pool.settings, name), resolved, "auto"):
                 raise SetupError(f"{name} is {given[name]!r}, but the pool {settings.pool!r} has {actual!r}")

@@ -45,22 +45,30 @@ def item_digest(file_bytes: bytes, options: Mapping[str, object], correction: st
 
 @dataclass(frozen=True)
 class Producer:
-    """What made a tensor. Entries of different producers never meet."""
+    """What made a tensor. It stores only under its own keys, and reads another's only if that is a lender."""
 
     encoder: str
     language_model: str
     kv_layout: str = ""  # how a block lies in memory; empty for the standard way
+    lenders: tuple[str, ...] = ()  # the same encoder at other precisions, whose tiles stand in for missing ones
 
     @classmethod
-    def of(cls, vision_digest: str, language_digest: str, precision: str, encoder_precision: str) -> "Producer":
+    def of(
+        cls, vision_digest: str, language_digest: str, precision: str, encoder_precision: str, *lent_precisions: str
+    ) -> "Producer":
         """KV and embeddings are stored in the precision of their computation. The digests cover quantisation."""
-        return cls(
-            encoder=digest("encoder", FORMAT_VERSION, PREPROCESSING_VERSION, vision_digest, encoder_precision),
-            language_model=digest("language model", FORMAT_VERSION, language_digest, precision),
+        encoder, *lenders = (
+            digest("encoder", FORMAT_VERSION, PREPROCESSING_VERSION, vision_digest, each)
+            for each in (encoder_precision, *lent_precisions)
         )
+        language_model = digest("language model", FORMAT_VERSION, language_digest, precision)
+        return cls(encoder, language_model, lenders=tuple(lenders))
 
     def item_key(self, salt: str, item_digest: str) -> Key:
         return _key("item", self.encoder, salt, item_digest)
+
+    def lent_item_keys(self, salt: str, item_digest: str) -> list[Key]:
+        return [_key("item", lender, salt, item_digest) for lender in self.lenders]
 
     def tile_key(self, salt: str, pixels: NDArray[np.uint8]) -> Key:
         return _key("tile", self.encoder, salt, canonical(pixels.shape), pixels.tobytes())
@@ -71,7 +79,8 @@ class Producer:
         """For each full block of one prompt. `items` are its own: each one's digest, start and end."""
         tokens = np.array(token_ids, "<u4")
         spans = [(self.item_key(salt, item_digest), start, end) for item_digest, start, end in items]
-        keys = [self.kv_layout]
+        # KV that may stem from a lender's tiles must never reach a pool at a named precision.
+        keys = [self.kv_layout + " with lenders" * bool(self.lenders)]
         for first in range(0, len(tokens) - block_size + 1, block_size):
             overlapped = [
                 (key, start - first) for key, start, end in spans if start < first + block_size and end > first

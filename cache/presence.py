@@ -4,6 +4,7 @@ from pathlib import Path
 
 from .disk import DiskTier
 from .disk_folder import holds_cache
+from .entry import Entry
 from .keys import Key
 from .redis_tier import NAMESPACE, RedisTier
 
@@ -13,12 +14,19 @@ class Presence:
         self._redis = redis
         self._disk = DiskTier(folder, disk_bytes) if folder and holds_cache(folder) else None
 
-    def cached_tiles(self, item_key: Key) -> int:
-        """None of an unknown item count, since only its pixels could show that it shares a tile with another."""
-        listing = self._redis.get([item_key]).get(item_key) or (self._disk.peek(item_key) if self._disk else None)
+    def cached_tiles(self, *item_keys: Key) -> int:
+        """How many tiles of one item are held under any of its keys: the pool's own, and its lenders'.
+
+        None of an unknown item count, since only its pixels could show that it shares a tile with another.
+        """
+        listings = self._redis.get(list(item_keys))
+        return len({tile for key in item_keys for tile in self._held_tiles(key, listings.get(key))})
+
+    def _held_tiles(self, item_key: Key, listing: Entry | None) -> list[int]:
+        listing = listing or (self._disk.peek(item_key) if self._disk else None)
         keys = listing.text.split() if listing else []
         replies = self._redis.send([("EXISTS", NAMESPACE + key) for key in keys])
-        return sum(reply == 1 or self._is_on_disk(key) for key, reply in zip(keys, replies, strict=True))
+        return [tile for tile, key in enumerate(keys) if replies[tile] == 1 or self._is_on_disk(key)]
 
     def _is_on_disk(self, key: Key) -> bool:
         return bool(self._disk and self._disk.peek(key))

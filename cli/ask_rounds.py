@@ -89,6 +89,7 @@ def added_stats(documents: list[Json]) -> Json:
             added[group]["hit_rate"] = hits / max(1, added[group]["total"])
     added["misses"] = {kind: total("misses", kind) for kind in get_args(MissKind)}
     added["misses"]["unknown"] += added["tiles"]["encoded"] - sum(added["misses"].values())
+    added["other_precisions"] = {name: total("other_precisions", name) for name in ("tiles", "answers")}
     saved = {name: [stats.get("saved", {}).get(name) for stats in documents] for name in ("encoding_s", "prefill_s")}
     added["saved"] = {name: None if None in parts else round(sum(parts), 6) for name, parts in saved.items()}
     added["advice"] = advice_of_rounds(documents)

@@ -23,7 +23,7 @@ from .ask import Ask, Sheet
 from .chats import as_chats
 from .remote import Remote
 from .submit import batch_note, submit
-from .unanswered import Request, Unanswered
+from .unanswered import Request, Unanswered, accepted_fingerprints
 
 _BATCH_ROWS = "server-rows.jsonl"  # as a batch returns them
 _BATCH_MODEL = "server-model"  # the fingerprint of the server when the batch began
@@ -98,7 +98,8 @@ def _as_batch(
         result = submit(path, rows, remote, on_progress)
         # A batch outlives a restart, perhaps with another model. Its answers are then used once, and never kept.
         ended_on = remote.call("GET", "/v1/models")["data"][0]["fingerprint"]
-        is_of_one_model = begun_on.exists() and begun_on.read_text() == model["fingerprint"] == ended_on
+        began_alike = begun_on.exists() and begun_on.read_text() in accepted_fingerprints(model)
+        is_of_one_model = began_alike and model["fingerprint"] == ended_on
         marks.seek(0)
         with rows.open("rb") as answers:
             for row, mark in zip(map(json.loads, answers), marks, strict=True):

@@ -25,6 +25,7 @@ from .uploads import Upload
 log = logging.getLogger(__name__)
 
 _READERS = 8  # threads that read, download and hash
+_FINGERPRINT_KIND = "chat on a server"
 
 
 class Request(NamedTuple):
@@ -33,6 +34,11 @@ class Request(NamedTuple):
     body: Json
     fingerprint: str
     line_fingerprint: str  # with the file's name in place of its bytes
+
+
+def accepted_fingerprints(model: Json) -> list[str]:
+    """A server's own, and those that it would have at the precisions whose answers it accepts."""
+    return [model["fingerprint"], *model.get("equivalent_fingerprints", [])]
 
 
 def _marks_of_correction(upload: Upload) -> Json:
@@ -54,6 +60,7 @@ class Unanswered:
     chosen: Iterable[object] | None = None  # for each item, whether the batch has its lines, if not all do
     kept: int = 0
     unverified: int = 0  # of those kept: their media could not be read
+    _borrowed: int = 0  # of those kept: they are of another precision than the server's
     _first_fault: str = ""
 
     def __iter__(self) -> Iterator[Request]:
@@ -66,17 +73,21 @@ class Unanswered:
                 named, corrections = asked.question.body(item.name, item.kind, detail), corrections_by_name(item.name)
                 fingerprint, by_name = self._fingerprint(sent), self._fingerprint(named, *corrections)
                 row = self.batch.earlier_row(line) if line.answered_as else None
-                if row and upload.fault and self._stands(row, "line_fingerprint", named, *corrections):
+                if row and upload.fault and (system := self._saved_on(row, "line_fingerprint", named, *corrections)):
                     self.kept, self.unverified = self.kept + 1, self.unverified + 1
                     self._first_fault = self._first_fault or upload.fault
                 elif (
-                    row and self._stands(row, "fingerprint", sent) and not was_cut_early(sent, row["response"]["body"])
+                    row
+                    and (system := self._saved_on(row, "fingerprint", sent))
+                    and not was_cut_early(sent, row["response"]["body"])
                 ):
                     self.kept += 1
                 else:
                     url = url or upload.send(self.remote)
                     body = asked.question.body(url, item.kind, detail) | marks
                     yield Request(line.number, self.batch.read(line).custom_id, body, fingerprint, by_name)
+                    continue
+                self._borrowed += system != self.model["fingerprint"]
 
     def within_whole(self, progress: Progress) -> Progress:
         return replace(progress, total=self.batch.total, kept=self.kept, unverified=self.unverified)
@@ -84,6 +95,8 @@ class Unanswered:
     def finish(self, result: Result) -> Result:
         self.batch.finish()
         stats = result.stats
+        if self._borrowed:
+            stats = stats | {"other_precisions": stats.get("other_precisions", {}) | {"answers": self._borrowed}}
         if self.unverified:
             log.warning("%s", notice := unverified_notice(self.unverified, self._first_fault))
             stats = stats | {"notices": [*stats.get("notices", []), notice]}
@@ -98,11 +111,15 @@ class Unanswered:
                 yield from zip(some, threads.map(read, some), strict=True)
 
     def _fingerprint(self, body: Json, *corrections: str) -> str:
-        return digest("chat on a server", self.model["fingerprint"], canonical(body), *corrections)
+        return digest(_FINGERPRINT_KIND, self.model["fingerprint"], canonical(body), *corrections)
 
-    def _stands(self, row: Json, field: str, body: Json, *corrections: str) -> bool:
-        forms = filter(None, [body, with_literal_choices(body, row["response"]["body"])])
-        return any(row.get(field) == self._fingerprint(form, *corrections) for form in forms)
+    def _saved_on(self, row: Json, field: str, body: Json, *corrections: str) -> str | None:
+        """The fingerprint of the server whose answer to `body` the row holds, if that answer stands for this server."""
+        for form in map(canonical, filter(None, [body, with_literal_choices(body, row["response"]["body"])])):
+            for system in accepted_fingerprints(self.model):
+                if row.get(field) == digest(_FINGERPRINT_KIND, system, form, *corrections):
+                    return system
+        return None
 
 
 def _read(reader: MediaReader, item: Item) -> Upload:

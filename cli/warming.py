@@ -14,6 +14,7 @@ from ..asking.items import Item
 from ..asking.sources import Sources
 from ..cache.keys import Producer
 from ..cache.presence import Presence
+from ..configs.borrowing import borrowable_encoders
 from ..configs.errors import RequestError
 from ..pipeline.runner import OnProgress, Result
 from ..workers.protocol import PoolConfig
@@ -65,13 +66,14 @@ def _warn_of_small_caches(needed_bytes: int, encoder: PoolEncoder) -> None:
 
 def _look_into_caches(config: PoolConfig, warmed: IO[str], total: int) -> Iterator[Verdict]:
     """Each cache by itself, for every tile of every item."""
-    settings = config.settings
-    producer = Producer.of(config.model.vision_digest, config.model.language_digest, *config.precisions)
+    settings, lent = config.settings, borrowable_encoders(config.settings, config.precisions)
+    producer = Producer.of(config.model.vision_digest, config.model.language_digest, *config.precisions, *lent)
 
     def verdict(place: str, presence: Presence, cause: str) -> Verdict:
         warmed.seek(0)
         held = sum(
-            presence.cached_tiles(producer.item_key("", item)) == int(tiles) for item, tiles in map(str.split, warmed)
+            presence.cached_tiles(producer.item_key("", item), *producer.lent_item_keys("", item)) == int(tiles)
+            for item, tiles in map(str.split, warmed)
         )
         if held == total:
             return Verdict(True, f"{place} holds {held} of {total} items.")

@@ -77,7 +77,8 @@ class EncodeQueue:
         tiles, goal = job.tiles, job.task.goal
         assert isinstance(goal, Encode)
         if goal.returns_embedding:
-            output = Encoded(np.concatenate([slot.embedding for slot in tiles.slots]))
+            embeddings = [slot.embedding for slot in tiles.slots]  # A lender's tile can have another dtype.
+            output = Encoded(np.concatenate(embeddings, dtype=self._supply.dtype, casting="unsafe"))
         else:
             self._supply.keep(tiles)
             output = Encoded(None)

@@ -41,6 +41,7 @@ class ItemState:
     span: Span
     stage: Stage = Stage.NEW
     tile_keys: list[Key] = field(default_factory=list)
+    lent: dict[Key, list[Key]] | None = None  # once a tile was missing: the lenders' tile keys, by their item keys
     decoding: Future[DecodedItem] | None = None  # while it is DECODING or DECODED
     miss: Miss | None = None  # once this engine has had to encode a tile of it
 
@@ -62,10 +63,11 @@ class TileSlot:
     source: TileSource = "prefix_hits"
     miss: str = ""  # as its entry has them
     marks: str = ""
+    lent_key: Key | None = None  # if it holds a lender's tile, in the lender's dtype
 
     @property
     def key(self) -> Key | None:
-        return self.item.tile_keys[self.tile] if self.item.tile_keys else None
+        return self.lent_key or (self.item.tile_keys[self.tile] if self.item.tile_keys else None)
 
 
 class PromptTiles:

@@ -54,6 +54,7 @@ class MissExplainer:
         self._family, self._record, self._redis = model.family, record, redis
         name = (model.id.source if model.id.commit else Path(model.id.source).name)[-_MAX_NAME_LENGTH:]
         self._own = Variant(producer.encoder[:8], "", name, model.id.weight_format, precision, "")
+        self._lenders = {lender[:8] for lender in producer.lenders}
         self._room: RoomSetting = "memory_cache_bytes"
         if settings.cache_dir:
             self._room = "disk_cache_bytes"
@@ -65,7 +66,8 @@ class MissExplainer:
         now, history = self._variant(span.tiling), self._record.history(file_id(salt, span.checksum))
         if self._redis.exists and not self._redis.up:
             return Miss("cache_down")
-        earlier = history.bytes_since
+        oldest_first = sorted(history.bytes_since.items(), key=lambda pair: -pair[1])
+        earlier = {self._as_own(then): size for then, size in oldest_first}
         if same := [size for then, size in earlier.items() if (then.encoder, then.tiling) == (now.encoder, now.tiling)]:
             # Whatever pushed it out was either in the cache already, or has been stored since.
             room = "redis_lifetime_s" if self._room == "maxmemory" and self._redis.is_kvrocks else self._room
@@ -78,6 +80,10 @@ class MissExplainer:
     def note_stored(self, salt: str, span: Span, size_bytes: int) -> None:
         """Only once the item is whole: a worker that is still encoding a part of it would take that for lost."""
         self._record.add(file_id(salt, span.checksum), self._variant(span.tiling), size_bytes)
+
+    def _as_own(self, then: Variant) -> Variant:
+        """A lender's tile would have been a hit, so its precision explains no miss."""
+        return self._own._replace(tiling=then.tiling, detail=then.detail) if then.encoder in self._lenders else then
 
     def _variant(self, tiling: Tiling) -> Variant:
         kind: Kind = "video" if tiling.fps else "image"

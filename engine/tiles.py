@@ -15,6 +15,7 @@ from ..cache.memory import MemoryTier
 from ..cache.record import Record, RecordTiers
 from ..cache.redis_tier import RedisTier
 from ..cache.store import EmbeddingStore, Hit, Tier
+from ..configs.borrowing import borrowable_encoders
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..media.content import digest_of
@@ -22,7 +23,7 @@ from ..media.items import open_item
 from ..models.layout import Tiling
 from ..models.registry import Model
 from ..models.traits import encoder_traits
-from .devices import Devices
+from .devices import DTYPES, Devices
 from .encoder import Encoder
 from .items import DecodedItem, ItemState, PromptTiles, ReadMedia, Stage, TileSlot
 from .leads import marks_of
@@ -45,7 +46,8 @@ class TileSupply:
         self, model: Model, devices: Devices, settings: Settings, redis: RedisTier, wake: Callable[[], None]
     ) -> None:
         self._family, self.encoder, self._wake = model.family, Encoder(model, devices.encoder), wake
-        self.producer = Producer.of(model.id.vision_digest, model.id.language_digest, *devices.precisions)
+        lent, self.dtype = borrowable_encoders(settings, devices.precisions), DTYPES[devices.encoder.precision]
+        self.producer = Producer.of(model.id.vision_digest, model.id.language_digest, *devices.precisions, *lent)
         redis.probe_soon()  # so that no request has to find out that it is down
         disk = DiskTier(settings.cache_dir, settings.disk_cache_bytes) if settings.cache_dir else None
         self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk, settings.redis_lifetime_s)
@@ -68,6 +70,8 @@ class TileSupply:
         for item in dict.fromkeys(slot.item for slot in slots):
             self._advance(tiles, item)
         self._fill(tiles, slots, self.store.get(slot.key for slot in slots if slot.key and slot.key not in tiles.met))
+        for item in dict.fromkeys(slot.item for slot in slots if slot.embedding is None):
+            self._borrow(tiles, item, slots)
         if not (missing := [slot for slot in slots if slot.embedding is None]):
             return "complete"
         for slot in missing:
@@ -87,7 +91,8 @@ class TileSupply:
             assert slot.key and slot.embedding is not None
             entries[slot.key] = Entry(slot.embedding, miss=slot.miss, marks=slot.marks)
         for item in dict.fromkeys(slot.item for slot in tiles.slots):
-            entries[self._item_key(tiles, item)] = Entry.of_text(" ".join(item.tile_keys))
+            listings = {self._item_key(tiles, item): item.tile_keys} | (item.lent or {})
+            entries |= {key: Entry.of_text(" ".join(keys)) for key, keys in listings.items() if keys}
         if not (lacking := self._lacking(list(entries))):
             return
         for key in lacking:
@@ -106,6 +111,7 @@ class TileSupply:
                 stored_bytes[slot.item] += slot.embedding.nbytes + _ENTRY_OVERHEAD_BYTES
             else:
                 saved_tokens += slot.end - slot.start
+                counts["other_precisions.tiles"] += bool(slot.lent_key)
         for item, size_bytes in stored_bytes.items():
             self._misses.note_stored(tiles.cache_salt, item.span, size_bytes)
         tiles.release()
@@ -125,6 +131,19 @@ class TileSupply:
             # The pixels have the last word: another build of a decoder may have listed other tiles.
             item.tile_keys, item.stage = item.decoded.keys, Stage.DECODED
             self.store.put_tile_keys(self._item_key(tiles, item), item.tile_keys)
+
+    def _borrow(self, tiles: PromptTiles, item: ItemState, slots: list[TileSlot]) -> None:
+        """Fills the item's empty slots with the tiles that other precisions have stored of it."""
+        if item.lent is None:
+            item_keys = self.producer.lent_item_keys(tiles.cache_salt, item.span.digest)
+            listings = self.store.get(item_keys)
+            item.lent = {key: listings[key].entry.text.split() for key in item_keys if key in listings}
+        for keys in item.lent.values():
+            empty = [slot for slot in slots if slot.item is item and slot.embedding is None]
+            hits = self.store.get(keys[slot.tile] for slot in empty)
+            for slot in empty:
+                slot.lent_key = keys[slot.tile] if keys[slot.tile] in hits else None
+            self._fill(tiles, empty, hits)
 
     def _start_decoding(self, tiles: PromptTiles, item: ItemState) -> None:
         identity = self._item_key(tiles, item), item.span.name  # an error would name the file

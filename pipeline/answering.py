@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from ..cache.keys import canonical, digest
+from ..configs.borrowing import borrowable
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Precisions, Settings
 from ..engine.tasks import Executor, Goal, OnText, Outcome, Prompt, Task
@@ -40,6 +41,7 @@ class Prepared:
     tasks: tuple[Task, ...]  # several only for a list of inputs
     media: dict[str, bytes]
     fingerprint: str  # of all that decides the answer
+    fingerprint_at: Callable[[str], str]  # the same, at any of a pipeline's `precisions`
     leases: tuple[Lease, ...] = ()  # kept until it is answered, so that other requests share its media
 
     def media_of(self, task: Task) -> dict[str, bytes]:
@@ -55,12 +57,21 @@ def load_template(model: Model, settings: Settings) -> ChatTemplate:
         raise SetupError(f"cannot read the chat template {settings.chat_template}: {error}") from None
 
 
+def _precision_text(precisions: Precisions, is_mixed: bool) -> str:
+    """As fingerprints name it."""
+    return " and ".join(precisions) + " or others" * is_mixed
+
+
 class Pipeline:
     def __init__(
         self, model: Model, template: ChatTemplate, settings: Settings, precisions: Precisions, executor: Executor
     ) -> None:
         self._model, self._template, self._executor = model, template, executor
-        self._precision = " and ".join(precisions) + " or others" * settings.mixed_precision
+        pairs = borrowable(settings, precisions)
+        # An answer that may stem from a lender's tiles is marked as mixed, so that no named precision keeps it.
+        self.precision = _precision_text(precisions, is_mixed=settings.mixed_precision or bool(pairs))
+        others = (_precision_text(pair, is_mixed) for is_mixed in (False, True) for pair in pairs)
+        self.precisions = tuple(dict.fromkeys([self.precision, *others]))  # at which a saved answer stands
         self.prompts, self._detail = PromptBuilder(model, template, settings.detail), settings.detail
         self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder.endswith("f32") else 2)
         self.model_name, self.kinds = settings.served_model_name or settings.model, tuple(model.family.placeholders)
@@ -72,20 +83,22 @@ class Pipeline:
         other._executor = executor
         return other
 
-    def system_fingerprint(self) -> str:
+    def system_fingerprint(self, precision: str | None = None) -> str:
         """Of all that decides an answer, the request aside. It lets a client tell whether a saved answer stands."""
         defaults = [canonical(self._model.sampling_defaults)] if self._model.sampling_defaults else []
-        return digest("system", _SYSTEM_FINGERPRINT_FORMAT, *self._system, *defaults)
+        return digest("system", _SYSTEM_FINGERPRINT_FORMAT, *self._system(precision), *defaults)
 
-    def line_fingerprint(self, line: Line) -> str:
+    def line_fingerprint(self, line: Line, precision: str | None = None) -> str:
         """Of all that decides a line's answer, with its media's names in place of their bytes."""
         asked = canonical([line.url, line.body])
-        return digest("line", asked, *self._system, *corrections_by_name(asked))
+        return digest("line", asked, *self._system(precision), *corrections_by_name(asked))
+
+    def _system(self, precision: str | None) -> tuple[str, ...]:
+        return *self._model_digests, precision or self.precision, self._template.text, self._detail
 
     @cached_property
-    def _system(self) -> tuple[str, ...]:
-        model = self._model.id.vision_digest, self._model.id.language_digest, self._model.checkpoint.settings_digest()
-        return *model, self._precision, self._template.text, self._detail
+    def _model_digests(self) -> tuple[str, ...]:
+        return self._model.id.vision_digest, self._model.id.language_digest, self._model.checkpoint.settings_digest()
 
     def check_model(self, name: str | None) -> None:
         if name not in self._model_aliases:
@@ -108,24 +121,30 @@ class Pipeline:
                 raise RequestError("the chat template wrote an empty prompt", code="template_error")
             self.prompts.check_fits(len(task.prompt.token_ids), task.extra_tokens)
         media = {item: it.content.data for item, it in shown.items()}
-        return Prepared(body, tasks, media, self._fingerprint(body, tasks), tuple(it.lease for it in shown.values()))
+        fingerprint_at, leases = self._fingerprints(body, tasks), tuple(it.lease for it in shown.values())
+        return Prepared(body, tasks, media, fingerprint_at(self.precision), fingerprint_at, leases)
 
-    def fingerprint(self, body: Body, prompt: Prompt) -> str:
-        """That `body` has if this is its prompt."""
-        return self._fingerprint(body, [Task("", prompt, self._goal(body, prompt))])
+    def precision_of(self, row: Json, body: Body, prompt: Prompt) -> str | None:
+        """Which of `precisions` gives `body` the row's fingerprint, if this is its prompt."""
+        return self.matching(row["fingerprint"], self._fingerprints(body, [Task("", prompt, self._goal(body, prompt))]))
+
+    def matching(self, saved: str | None, fingerprint_at: Callable[[str], str]) -> str | None:
+        """Which of `precisions` gives a saved fingerprint."""
+        return next((precision for precision in self.precisions if fingerprint_at(precision) == saved), None)
 
     def released_form(self, body: object, row: Json) -> Json | None:
         """The request as an earlier release would have run it, if `row` may be that answer and is still right."""
         response, context = row["response"]["body"], self._model.context_tokens
         return with_literal_choices(body, response) or with_released_limit(body, response, context)
 
-    def is_answered(self, line: Line, prepared: Prepared, row: Json) -> bool:
-        """Whether a saved row answers the line."""
+    def answered_at(self, line: Line, prepared: Prepared, row: Json) -> str | None:
+        """The one of `precisions` at which a saved row answers the line, or None if the row does not stand."""
         if row["fingerprint"] == prepared.fingerprint:
-            return True
+            return self.precision
+        if precision := self.matching(row["fingerprint"], prepared.fingerprint_at):
+            return precision
         form = self.released_form(line.body, row) if isinstance(prepared.body, ChatBody) else None
-        prompt = prepared.tasks[0].prompt
-        return bool(form) and row["fingerprint"] == self.fingerprint(parse_body(line.url, form), prompt)
+        return self.precision_of(row, parse_body(line.url, form), prepared.tasks[0].prompt) if form else None
 
     def submit(
         self, prepared: Prepared, on_text: OnText | None = None, on_counts: OnCounts | None = None
@@ -160,6 +179,9 @@ class Pipeline:
 
     def count_failure(self) -> None:
         self._count(Counter({"requests.failed": 1}))
+
+    def count_borrowed(self, answers: int) -> None:
+        self._count(Counter({"other_precisions.answers": answers}))
 
     def _run(
         self,
@@ -216,11 +238,10 @@ class Pipeline:
     def _goal(self, body: Body, prompt: Prompt) -> Goal:
         return goal_of(body, prompt, self._model, self.prompts)
 
-    def _fingerprint(self, body: Body, tasks: Sequence[Task]) -> str:
+    def _fingerprints(self, body: Body, tasks: Sequence[Task]) -> Callable[[str], str]:
         """Users' outputs hold these, so they must stay as they are."""
         asked = asked_for(body, tasks[0].goal)
         prompts = [[task.prompt.token_ids, [span.digest for span in task.prompt.spans]] for task in tasks]
         weights = self._model.id.vision_digest, self._model.id.language_digest
-        return digest(
-            "fingerprint", canonical(asked), canonical(prompts), *weights, self._precision, self._template.text
-        )
+        fields = canonical(asked), canonical(prompts), *weights
+        return lambda precision: digest("fingerprint", *fields, precision, self._template.text)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ..configs.errors import SetupError, as_request_error
 from ..media.reader import MediaReader, Unreadable
-from .answering import Pipeline
+from .answering import Pipeline, Prepared
 from .batch_input import Line
 from .batch_output import answered_row, failed_row
 from .responses import Json
@@ -18,12 +18,10 @@ def start_line(
     number: int,
     line: Line,
     reader: MediaReader,
-    earlier_row: Json | None = None,
-    stays_unverified: Callable[[Unreadable], bool] = lambda _: False,
+    stands: Callable[[Prepared | Unreadable], bool] = lambda _: False,
 ) -> Future[Json | None]:
-    """Its row, or None if its earlier answer still stands.
+    """Its row, or None if an earlier answer `stands`, given the prepared line or why its media cannot be read.
 
-    Where its media cannot be read, `stays_unverified` decides that.
     A fault of the line is a row too. Only a `SetupError` fails the future, and cancelling it stops the work.
     """
     row: Future[Json | None] = Future()
@@ -50,7 +48,7 @@ def start_line(
             raise line.fault
         prepared = pipeline.prepare(line.url, line.body, reader)
         fingerprint = prepared.fingerprint
-        if earlier_row and pipeline.is_answered(line, prepared, earlier_row):
+        if stands(prepared):
             row.set_result(None)
         else:
             # A job's reader keeps what its next lines need. On Ray, a lease would be a second copy of all in flight.
@@ -58,7 +56,7 @@ def start_line(
             row.add_done_callback(lambda _: response.cancel())
             response.add_done_callback(finish)
     except Unreadable as error:
-        if earlier_row and stays_unverified(error):
+        if stands(error):
             row.set_result(None)
         else:
             fail(error)

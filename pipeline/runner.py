@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from ..media.reader import MediaReader, Unreadable
-from .answering import Pipeline
+from .answering import Pipeline, Prepared
 from .batch import Batch, IndexedLine
 from .batch_input import Line
 from .lines import start_line
@@ -92,8 +92,9 @@ class Result:
 @dataclass
 class _Started:
     indexed: IndexedLine
-    line_fingerprint: str
     earlier_row: Json  # empty if it has none
+    kept_at: str | None = None  # the precision of its earlier answer, if that stands
+    line_fingerprint: str = ""
     row: Json | None = None  # stays None if its earlier answer stands
     unverified_because: str | None = None
 
@@ -103,7 +104,7 @@ class Runner:
         self._batch, self._pipeline, self._reader, self._window = batch, pipeline, reader.for_job(), window
         self._partial_check = PartialCheck(pipeline, self._reader)
         self.notices: list[str] = []
-        self._first_unverified = ""
+        self._first_unverified, self._borrowed = "", 0
         # One message for each line, unless an error ends the run.
         self._finished: queue.SimpleQueue[_Started | BaseException] = queue.SimpleQueue()
         self._in_pool: set[Future[Json | None]] = set()
@@ -138,6 +139,8 @@ class Runner:
             for unanswered in self._in_pool.copy():
                 unanswered.cancel()
         self._batch.finish()
+        if self._borrowed:
+            self._pipeline.count_borrowed(self._borrowed)
         if progress.unverified:
             self.notices.append(notice := unverified_notice(progress.unverified, self._first_unverified))
             log.warning("%s", notice)
@@ -148,6 +151,7 @@ class Runner:
             has_media = not row["error"] and row["response"]["body"]["prefill_pool"]["items"]
             self._batch.write(row | {"line_fingerprint": finished.line_fingerprint} if has_media else row)
             return progress
+        self._borrowed += finished.kept_at != self._pipeline.precision
         progress = progress._noting_cut(finished.earlier_row, finished.indexed.number)
         if finished.unverified_because:
             self._first_unverified = self._first_unverified or finished.unverified_because
@@ -158,10 +162,10 @@ class Runner:
     def _start(self, indexed: IndexedLine) -> None:
         try:
             line = self._batch.read(indexed)
-            earlier_row = self._batch.earlier_row(indexed) if indexed.answered_as else None
-            started = _Started(indexed, self._pipeline.line_fingerprint(line), earlier_row or {})
-            stays = partial(self._stays_unverified, started, line)
-            row = start_line(self._pipeline, indexed.number, line, self._reader, earlier_row, stays)
+            started = _Started(indexed, self._batch.earlier_row(indexed) if indexed.answered_as else {})
+            row = start_line(self._pipeline, indexed.number, line, self._reader, partial(self._stands, started, line))
+            # A kept row goes on naming the precision that computed it, so that a run at that one still keeps it.
+            started.line_fingerprint = self._pipeline.line_fingerprint(line, started.kept_at)
         except Exception as error:
             self._finished.put(error)
             return
@@ -170,10 +174,15 @@ class Runner:
         if self._stopped.is_set():
             row.cancel()
 
-    def _stays_unverified(self, started: _Started, line: Line, error: Unreadable) -> bool:
-        if stays := self._partial_check.passes(started.earlier_row, line):
-            started.unverified_because = error.message
-        return stays
+    def _stands(self, started: _Started, line: Line, found: Prepared | Unreadable) -> bool:
+        if not started.earlier_row:
+            return False
+        if isinstance(found, Prepared):
+            started.kept_at = self._pipeline.answered_at(line, found, started.earlier_row)
+        else:
+            started.kept_at = self._partial_check.answered_at(line, started.earlier_row)
+            started.unverified_because = found.message
+        return bool(started.kept_at)
 
     def _finish(self, started: _Started, row: Future[Json | None]) -> None:
         self._in_pool.discard(row)

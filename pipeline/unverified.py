@@ -34,21 +34,22 @@ class PartialCheck:
         self._pipeline, self._prompts, self._reader = pipeline, pipeline.prompts, reader
         self._picture_layouts = lru_cache(partial(_picture_layouts, pipeline.prompts.family))
 
-    def passes(self, row: Json, line: Line) -> bool:
-        """Whether all that can be checked is as it was when `row` was written."""
+    def answered_at(self, line: Line, row: Json) -> str | None:
+        """The row's precision, if all that can be checked is as it was when the row was written."""
         try:
-            if row.get("line_fingerprint") != self._pipeline.line_fingerprint(line):
+            if not (precision := self._precision_by_name(line, row)):
                 line = Line(line.custom_id, line.url, self._pipeline.released_form(line.body, row) or line.body)
-                if row.get("line_fingerprint") not in (None, self._pipeline.line_fingerprint(line)):
-                    return False
+                if not (precision := self._precision_by_name(line, row)) and "line_fingerprint" in row:
+                    return None
             body, response = parse_body(line.url, line.body), row["response"]["body"]
             guesses = list(self._possible_items(body, response["prefill_pool"]["items"]))
-            return "line_fingerprint" in row or any(
-                self._fingerprint_with(list(items), body, response["usage"]["prompt_tokens"]) == row["fingerprint"]
-                for items in islice(product(*guesses), _MAX_GUESSES)
-            )
+            found = (self._precision_with(list(items), body, row) for items in islice(product(*guesses), _MAX_GUESSES))
+            return precision or next(filter(None, found), None)
         except (RequestError, LookupError, TypeError, ValueError):  # The line has another fault, or the row is not its.
-            return False
+            return None
+
+    def _precision_by_name(self, line: Line, row: Json) -> str | None:
+        return self._pipeline.matching(row.get("line_fingerprint"), partial(self._pipeline.line_fingerprint, line))
 
     def _possible_items(self, body: Body, recorded: list[Json]) -> Iterator[list[PlacedItem]]:
         """For each media part: what it is if it can be read, and else what it may have been."""
@@ -67,11 +68,11 @@ class PartialCheck:
             fitting = (layout for layout in layouts if layout.tiles == item["tiles"])
             yield [found] if found else [PlacedItem(item["hash"], _GUESSED, tiling, layout) for layout in fitting]
 
-    def _fingerprint_with(self, items: list[PlacedItem], body: Body, prompt_tokens: int) -> str:
+    def _precision_with(self, items: list[PlacedItem], body: Body, row: Json) -> str | None:
         """For rows without a line fingerprint. They hold each item's digest, so only its layout has to be guessed."""
         if isinstance(body, EncodeBody):
             raise ValueError("every row of that route has a line fingerprint")
-        messages = body.messages or []
+        messages, prompt_tokens = body.messages or [], row["response"]["body"]["usage"]["prompt_tokens"]
         prompt = self._prompts.from_items(messages, items, body)
         # Where a picture is one tile of any size, the length of the prompt gives that size away.
         guessed = [index for index, item in enumerate(items) if item.name == _GUESSED and item.layout.tiles == 1]
@@ -80,7 +81,7 @@ class PartialCheck:
             layout = replace(item.layout, rows=1, columns=max(1, item.layout.tile_tokens + missing))
             items[guessed[0]] = item._replace(layout=layout)
             prompt = self._prompts.from_items(messages, items, body)
-        return self._pipeline.fingerprint(body, prompt)
+        return self._pipeline.precision_of(row, body, prompt)
 
 
 @dataclass(frozen=True)

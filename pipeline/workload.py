@@ -23,7 +23,7 @@ _BLOCK_TOKENS = 32
 _SAMPLED_STRETCHES, _STRETCH_LINES = 16, 32
 _SPECIMENS = 3  # more than one, since a file with a sound header may yet fail to decode
 
-CachedTiles = Callable[[Key], int]  # from an item's key, how many of its tiles the caches hold
+CachedTiles = Callable[[*tuple[Key, ...]], int]  # from an item's keys, how many of its tiles the caches hold
 
 
 class Specimen(NamedTuple):
@@ -117,14 +117,16 @@ class WorkCounter:
     def _is_answered(self, batch: Batch, indexed: IndexedLine, prepared: Prepared) -> bool:
         if not indexed.answered_as:
             return False
-        return self._pipeline.is_answered(batch.read(indexed), prepared, batch.earlier_row(indexed))
+        return bool(self._pipeline.answered_at(batch.read(indexed), prepared, batch.earlier_row(indexed)))
 
     def _add_request(self, work: Workload, prepared: Prepared, weight: float) -> None:
         work.requests += weight
         for task in prepared.tasks:
             for span in task.prompt.spans:
                 if self._is_new(key := self._producer.item_key(task.prompt.cache_salt, span.digest)):
-                    self._add_item(work, Specimen(span, prepared.media[span.digest]), key, weight)
+                    lent_keys = self._producer.lent_item_keys(task.prompt.cache_salt, span.digest)
+                    cached = self._cached_tiles(key, *lent_keys)
+                    self._add_item(work, Specimen(span, prepared.media[span.digest]), cached, weight)
             work.prefill_tokens += weight * self._unshared_tokens(task.prompt)
             if isinstance(task.goal, Score):  # Choices go in as chunks, and their last tokens not at all.
                 work.prefill_tokens += weight * sum(len(choice) - 1 for choice in task.goal.choices)
@@ -133,8 +135,8 @@ class WorkCounter:
             elif isinstance(task.goal, Generate) and (limit := _limit_of(task)):
                 work.free_answers[limit] = work.free_answers.get(limit, 0) + weight * task.goal.n
 
-    def _add_item(self, work: Workload, item: Specimen, key: Key, weight: float) -> None:
-        layout, cached = item.span.layout, self._cached_tiles(key)
+    def _add_item(self, work: Workload, item: Specimen, cached: int, weight: float) -> None:
+        layout = item.span.layout
         work.items += weight
         work.tiles += weight * layout.tiles
         work.tiles_cached += weight * cached

@@ -94,6 +94,7 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
         app.add_exception_handler(kind, partial(_explain, settings))
     model: Json = {"id": session.pipeline.model_name, "object": "model", "created": 0, "owned_by": "prefill-pool"}
     model |= {"media": session.pipeline.kinds, "fingerprint": inference.system_fingerprint}
+    model["equivalent_fingerprints"] = list(map(session.pipeline.system_fingerprint, session.pipeline.precisions[1:]))
     model["max_queued_requests"] = settings.max_queued_requests
 
     @app.get("/v1/models")

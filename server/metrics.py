@@ -16,6 +16,7 @@ _COUNTERS = [  # a group of the stats, its label, the label's values, and what i
     ("tiles", "source", get_args(TileSource), "Tiles of answered requests."),
     ("prompt_tokens", "source", get_args(TokenSource), "Prompt tokens of answered requests."),
     ("misses", "cause", get_args(MissKind), "Tiles that were encoded for answered requests."),
+    ("other_precisions", "kind", ("tiles", "answers"), "Hits and kept answers that another precision computed."),
     ("templates", "result", ("hits", "misses"), "Lookups of compiled chat templates."),
 ]
 

@@ -60,6 +60,7 @@ class Snapshot:
             "tiles": tiles,
             "prompt_tokens": tokens | self._group("prompt_tokens", "text_before_picture"),
             "misses": misses,
+            "other_precisions": self._group("other_precisions", "tiles", "answers"),
             "saved": {
                 "encoding_s": self._saved_s("encoding", has_hits=tiles["hit_rate"] > 0),
                 "prefill_s": self._saved_s("prefill", has_hits=tokens["hit_rate"] > 0),

@@ -12,6 +12,7 @@ import redis
 from prefill_pool.cache import store
 from prefill_pool.cache.keys import kind_and_producer
 from prefill_pool.cache.redis_tier import NAMESPACE, pipelined
+from prefill_pool.kernels.library import usable_builds
 from prefill_pool.media.pictures import Picture
 from prefill_pool.models.layout import Tiling
 from prefill_pool_vllm import embeddings
@@ -145,6 +146,13 @@ def test_int8_weights_serve_only_where_they_are_asked_for(new_rig, tiny_model, f
     plain, int8 = Engine(tiny_model, filled), Engine(tiny_model, filled, options={"weights": "int8"})
     assert [plain.has(plain.uuid(seed)) for seed in (1, 4)] == [True, False]
     assert [int8.has(int8.uuid(seed)) for seed in (1, 4)] == [False, True]
+
+
+@pytest.mark.skipif(not usable_builds(), reason="needs our kernels")
+def test_a_pool_in_int16_serves_by_default(new_rig, tiny_model, engine):
+    (rig := new_rig(precision="int16")).answer(chat(image(1)))
+    beside = Engine(tiny_model, rig.redis)
+    np.testing.assert_allclose(beside.load(beside.uuid(1)), engine.load(engine.uuid(1)), atol=0.02)
 
 
 def test_other_weights_are_refused(tmp_path, filled):

@@ -14,13 +14,14 @@ from .pool.models.weights import Weights
 
 _MODEL_TYPES = ("idefics3", "smolvlm")
 _PRECISIONS: dict[str, Precision] = {"torch.float32": "f32", "torch.bfloat16": "bf16", "torch.float16": "f16"}
+_EXACT: tuple[Precision, ...] = ("f32", "int16")  # These are close enough for a vLLM of any dtype.
 
 
 class Options(BaseModel, frozen=True, extra="forbid"):
     """vLLM's `ec_connector_extra_config`."""
 
     redis: SecretStr
-    precisions: tuple[Precision, ...] = ()  # by preference; if empty, f32 and then vLLM's own
+    precisions: tuple[Precision, ...] = ()  # by preference; if empty, f32, int16 and then vLLM's own
     weights: WeightFormat = "stored"
 
 
@@ -42,7 +43,7 @@ class Served:
 
         # vLLM draws this at random as it starts, hands it to all its processes, and shows it to no client.
         self.secret: str = transfer.engine_id
-        self.precisions = self.options.precisions or tuple(dict.fromkeys(("f32", _PRECISIONS[str(model.dtype)])))
+        self.precisions = self.options.precisions or tuple(dict.fromkeys((*_EXACT, _PRECISIONS[str(model.dtype)])))
         self._checkpoint = Checkpoint.fetch(model.model, ALL_FILES, model.revision)
         preprocessing = self._checkpoint.preprocessing("image")
         self.tiling = Tiling(preprocessing.get("do_image_splitting", True), preprocessing["size"]["longest_edge"])
