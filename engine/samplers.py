@@ -4,7 +4,10 @@ A sampler that wants more gives its sequence more tokens, or branches off others
 done once all its sequences have caught up.
 """
 
+import sys
+from collections import defaultdict
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +16,7 @@ from ..models.registry import Model
 from .attention import Floats
 from .classifier import Classifier
 from .completion import GrowingCompletion
+from .drafts import Drafter
 from .grammars import Grammars, Matcher
 from .logits import log_softmax
 from .sequence import Sequence
@@ -31,9 +35,11 @@ class Sampler(Protocol):
     def output(self) -> Output: ...
 
 
-def sampler_for(task: Task, model: Model, grammars: Grammars) -> Sampler:
+def sampler_for(task: Task, model: Model, grammars: Grammars, kv_tokens: int = sys.maxsize) -> Sampler:
     if isinstance(goal := task.goal, Generate):
-        return TokenSampler(goal, model, grammars.compile(goal.grammar.source) if goal.grammar else None)
+        if goal.grammar or (prediction := task.prompt.prediction) is None:  # A grammar feeds tokens ahead by itself.
+            return TokenSampler(goal, model, grammars.compile(goal.grammar.source) if goal.grammar else None)
+        return DraftingSampler(goal, model, prediction, kv_tokens)
     if isinstance(goal, Classify):
         return Classifier(goal, model)
     return ChoiceScorer(goal) if isinstance(goal, Score) else Pooler()
@@ -74,6 +80,49 @@ class TokenSampler:
             matcher = self._grammar.result().copy() if self._grammar else None
             self._completions[trunk.branch([], 0)] = GrowingCompletion(self._goal, index, self._model, prompt, matcher)
         return list(self._completions)
+
+
+class DraftingSampler(TokenSampler):
+    """Feeds a draft behind each answer's last token, and keeps the KV of as much of it as the answer then says."""
+
+    def __init__(self, goal: Generate, model: Model, prediction: str, kv_tokens: int) -> None:
+        super().__init__(goal, model, None)
+        self._kv_tokens = kv_tokens
+        self._drafters = defaultdict[Sequence, Drafter](
+            lambda: Drafter(prediction, model.tokenizer, model.writes_doctags)
+        )
+
+    def consume(self, sequence: Sequence, rows: Floats) -> list[Sequence]:
+        if not self._completions:
+            branches = super().consume(sequence, rows)
+            for branch in branches:
+                self._drafters[branch].record(branch.continuation, 0, 0)
+                self._draft(branch)
+            return branches
+        completion, drafter = self._completions[sequence], self._drafters[sequence]
+        known = len(completion.to_feed)
+        draft = sequence.continuation[known : known + len(rows) - 1]  # A chunk may end before the draft does.
+        for accepted in range(len(rows)):
+            completion.read(rows[accepted : accepted + 1])
+            if completion.done or completion.to_feed[-1:] != draft[accepted : accepted + 1]:
+                break
+        drafter.record(completion.to_feed[known:], accepted, len(draft) - accepted)
+        # The KV of the rejected tokens stays in the blocks, until the next step writes over it.
+        sequence.continuation = completion.to_feed.copy()
+        sequence.computed = sequence.first_output = len(sequence.prompt) + known + accepted
+        if not completion.done:
+            self._draft(sequence)
+        return []
+
+    def output(self) -> Generated:
+        drafters = (self._drafters[sequence] for sequence in self._completions)
+        pairs = zip(super().output().completions, drafters, strict=True)
+        return Generated(tuple(replace(c, accepted_drafts=d.accepted, rejected_drafts=d.rejected) for c, d in pairs))
+
+    def _draft(self, sequence: Sequence) -> None:
+        """It stays within what the answer could reach without drafts, whose last token is never fed."""
+        room = min(self._goal.max_tokens - 1 - len(sequence.continuation), self._kv_tokens - sequence.length)
+        sequence.continuation += self._drafters[sequence].draft()[: max(0, room)]
 
 
 class ChoiceScorer:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+MAX_DECODE_TOKENS = 12  # an answer's last token, and a draft of those that follow it
+
 
 class Demand(NamedTuple):
     """One sequence. Prefill, a chunk of it and a decode are all the same case."""
@@ -36,4 +38,4 @@ def plan_step(demands: Sequence[Demand], token_budget: int, block_size: int) -> 
 
 
 def _is_decode(demand: Demand) -> bool:
-    return demand.length - demand.computed == 1 and not demand.awaited
+    return demand.length - demand.computed <= MAX_DECODE_TOKENS and not demand.awaited

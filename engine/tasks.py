@@ -44,6 +44,7 @@ class Prompt:
     spans: tuple[Span, ...] = ()
     cache_salt: str = ""
     spans_before_text: int = 0  # how many come before any text of the request's own; only stats read it
+    prediction: str | None = None  # Drafts are taken from this text, which changes no answer and enters no key.
 
     @property
     def tile_tokens(self) -> int:
@@ -175,6 +176,8 @@ class Completion:
     scored: tuple[Sampled, ...]  # each token, if `logprobs` was asked for
     finish_reason: FinishReason
     repeats_from: int | None = None  # in a loop: the character of `text` where its pattern's second copy begins
+    accepted_drafts: int = 0  # in tokens
+    rejected_drafts: int = 0
 
 
 @dataclass(frozen=True)

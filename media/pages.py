@@ -18,7 +18,7 @@ from .pdf_process import Pdf
 from .reader import Lease, Unreadable
 from .tiff_pages import Tiff, is_tiff
 
-__all__ = ["DOCUMENT_ENDINGS", "PageRanges", "Shown", "is_pdf", "page_count", "shown_by"]
+__all__ = ["DOCUMENT_ENDINGS", "PageRanges", "Shown", "is_pdf", "page_count", "shown_by", "text_layer"]
 
 DOCUMENT_ENDINGS = (".pdf", ".tif", ".tiff")
 MAX_PAGES = 100_000
@@ -69,6 +69,14 @@ def shown_by(lease: Lease, name: str) -> Shown:
     return Shown(content, count, lease)
 
 
+def text_layer(lease: Lease) -> str | None:
+    """The text that a PDF holds for its page, which may differ from what the page shows. Other files have none."""
+    if is_pdf(lease.content.data):
+        with contextlib.suppress(ValueError, OSError):  # No answer depends on it.
+            return _document(lease.content).text(lease.page or 1)
+    return None
+
+
 class _Document:
     """Remembers what is wrong, too: finding that out can take as long as the time limit."""
 
@@ -91,6 +99,9 @@ class _Document:
             if isinstance(drawn := self._pages[page], str):
                 raise ValueError(drawn)
             return drawn
+
+    def text(self, page: int) -> str | None:
+        return opened.text(page) if isinstance(opened := self._open(), Pdf) else None
 
     def _open(self) -> Pdf | Tiff:
         with self._lock:

@@ -10,6 +10,8 @@ import resource
 import select
 import signal
 import sys
+from collections.abc import Callable
+from functools import partial
 from io import BufferedReader, FileIO
 from typing import Any, BinaryIO
 
@@ -36,9 +38,9 @@ def serve(requests: BufferedReader, replies: BinaryIO) -> None:
     document = None
     while True:
         verb, rest, payload = receive(requests)
-        if verb == "draw":
+        if verb in ("draw", "text"):
             page, max_cpu_s = rest.split()
-            _draw_in_fork(document, int(page), float(max_cpu_s), requests, replies)
+            _answer_in_fork(partial(_reply, document, verb, int(page)), float(max_cpu_s), requests, replies)
             continue
         if document is not None:
             document.close()
@@ -60,9 +62,21 @@ def _limit_memory(max_bytes: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (max_bytes, resource.getrlimit(resource.RLIMIT_DATA)[1]))
 
 
-def _draw_in_fork(document: Any, page: int, max_cpu_s: float, requests: BufferedReader, replies: BinaryIO) -> None:
+def _reply(document: Any, verb: str, page: int) -> tuple[str, bytes]:
     from .pdf_drawing import Refusal
 
+    if verb == "text":
+        return "text", document.text(page).encode(errors="replace")
+    try:
+        width, height, pixels = document.draw(page)
+    except Refusal as refusal:
+        return f"refused {refusal}", b""
+    return f"pixels {width} {height}", pixels
+
+
+def _answer_in_fork(
+    answer: Callable[[], tuple[str, bytes]], max_cpu_s: float, requests: BufferedReader, replies: BinaryIO
+) -> None:
     has_ended, while_alive = os.pipe()  # The first can be read once the fork is gone.
     if fork := os.fork():
         os.close(while_alive)
@@ -76,11 +90,7 @@ def _draw_in_fork(document: Any, page: int, max_cpu_s: float, requests: Buffered
         return
     try:
         signal.setitimer(signal.ITIMER_PROF, max_cpu_s)
-        try:
-            width, height, pixels = document.draw(page)
-            reply = f"pixels {width} {height}", pixels
-        except Refusal as refusal:
-            reply = f"refused {refusal}", b""
+        reply = answer()
         signal.setitimer(signal.ITIMER_PROF, 0)
         send(replies, *reply)
         os._exit(0)

@@ -15,6 +15,7 @@ _LEAST_STRIP_WIDTH_PIXELS = 1024  # or else a till receipt would be too narrow t
 _MOST_STRIP_LENGTH_PIXELS = 16384
 _MAX_SQUARE_POINTS = 178_000_000  # the largest picture that is read, at one pixel a point
 _WIDE_FONTS = b"DejaVu Sans Book", b"DejaVu Sans", b"Liberation Sans"
+_LINE_END_HYPHEN = "\ufffe"
 _FORM_OPTIONS = raw.FPDF_FORMFILLINFO(version=2)
 
 # The machine's fonts differ from node to node, so only a page that cannot do without them gets them.
@@ -70,6 +71,11 @@ class Document:
         except _MissingFont as refusal:
             packages = "fonts-noto-cjk for Chinese, Japanese and Korean, fonts-dejavu-core for most others"
             raise Refusal(f"{refusal}, or install a font that has the letters ({packages})") from None
+
+    def text(self, number: int) -> str:
+        """The page's text layer on one line, with the words joined that pdfium takes for hyphenated."""
+        text: str = self._pdfium[number - 1].get_textpage().get_text_range()
+        return " ".join(text.replace(_LINE_END_HYPHEN, "").split())
 
 
 def _open(data: bytes) -> Any:

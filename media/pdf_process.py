@@ -18,6 +18,7 @@ from . import pdf_child
 # Processor time, so that a busy machine fails no page that an idle one draws.
 MAX_CPU_S = 10.0
 MAX_MEMORY_BYTES = 2 << 30  # besides the document itself
+_MAX_TEXT_CPU_S = 1.0  # A text layer only saves time, so it may take little.
 _MAX_CHILDREN = 8
 _MAX_SLOW_PAGES_IN_A_ROW = 3  # or else a thousand such pages would hold up a job for hours
 
@@ -40,17 +41,23 @@ class Pdf:
         if self._slow_pages_in_a_row >= _MAX_SLOW_PAGES_IN_A_ROW:
             fault = f"{self._slow_pages_in_a_row} of its pages in a row took longer than the limit of {MAX_CPU_S:g} s"
             raise ValueError(f"{fault}, so this one was not tried: ask for it without them")
-        with _child_for(self._token) as child:
-            if child.holds is not self._token:
-                child.open(self._token, self._data)
-            try:
-                size, pixels = child.ask("drawing this page", f"draw {page} {MAX_CPU_S}")
-            except _TooSlow:
-                self._slow_pages_in_a_row += 1
-                raise
+        try:
+            size, pixels = self._ask("drawing this page", f"draw {page} {MAX_CPU_S}")
+        except _TooSlow:
+            self._slow_pages_in_a_row += 1
+            raise
         self._slow_pages_in_a_row = 0
         width, height = map(int, size.split())
         return Image.frombytes("RGB", (width, height), pixels, "raw", "BGR")
+
+    def text(self, page: int) -> str:
+        return self._ask("reading this page's text", f"text {page} {_MAX_TEXT_CPU_S}")[1].decode()
+
+    def _ask(self, doing: str, words: str) -> tuple[str, bytes]:
+        with _child_for(self._token) as child:
+            if child.holds is not self._token:
+                child.open(self._token, self._data)
+            return child.ask(doing, words)
 
 
 class _Child:

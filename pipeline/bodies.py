@@ -70,6 +70,15 @@ class TextPart(Record):
     text: str
 
 
+def _wrap_plain_text(value: Any) -> Any:
+    return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+class Prediction(Record):
+    type: Literal["content"]
+    content: Annotated[list[TextPart], Field(max_length=MAX_PARTS, fail_fast=True), BeforeValidator(_wrap_plain_text)]
+
+
 class Message(Record):
     harmless = frozenset({"prompt_cache_breakpoint", "parsed"})  # The second is the `openai` client's copy of a reply.
     neutral: ClassVar = {"tool_calls": ([],), "annotations": ([],)}
@@ -82,8 +91,8 @@ class Message(Record):
 
     @field_validator("content", mode="before")
     @classmethod
-    def _wrap_plain_text(cls, value: Any) -> Any:
-        return [{"type": "text", "text": value}] if isinstance(value, str) else value
+    def _wrap_content(cls, value: Any) -> Any:
+        return _wrap_plain_text(value)
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_PARTS, fail_fast=True)]
@@ -168,6 +177,7 @@ class ChatBody(CommonBody):
     top_logprobs: Whole = Field(0, ge=0, le=20)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
+    prediction: Prediction | None = None
 
     seed: Whole | None = None
     temperature: Number = Field(0.0, ge=0, le=2)
@@ -294,6 +304,11 @@ def unchecked_contents(body: Any) -> list[Any]:
     if "messages" in body:
         return [message["content"] for message in body["messages"]]
     return [[given] if isinstance(given := body["input"], dict) else given]
+
+
+def without_prediction(body: Any) -> Any:
+    """A body that is not validated yet, as it enters a fingerprint. A prediction changes no answer."""
+    return {name: value for name, value in body.items() if name != "prediction"} if isinstance(body, dict) else body
 
 
 def parse_body(url: str, body: object) -> Body:

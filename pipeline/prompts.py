@@ -2,7 +2,7 @@
 
 import re
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from ..configs.settings import Detail
 from ..engine.tasks import FollowUp, Prompt, Span
 from ..media.items import open_item
 from ..media.limits import MAX_MEDIA_BYTES
-from ..media.pages import Shown, shown_by
+from ..media.pages import Shown, shown_by, text_layer
 from ..media.reader import Lease, MediaReader, media_name
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
@@ -31,6 +31,7 @@ _GUARD = "\ud800"
 _END = "\ud801"  # Another, which shows where a message's text ends in what the template writes.
 _OWN_VARIABLES = ("messages", "add_generation_prompt", "tools")
 _MAX_CHARACTERS_A_TOKEN = 128  # text past this cannot fit the context, and is refused without being tokenised
+_MAX_PREDICTED_CHARACTERS = 1 << 18  # Each step searches them.
 _REMEMBERED_LAYOUTS = 256
 
 
@@ -66,7 +67,7 @@ class PromptBuilder:
     def __init__(self, model: Model, template: ChatTemplate, detail: Detail) -> None:
         self.family, self._tokenizer, self._template, self._detail = model.family, model.tokenizer, template, detail
         self._guards = {ord(token[0]): token[0] + _GUARD for token in self._tokenizer.special_ids}
-        self._context_tokens = model.context_tokens
+        self._context_tokens, self._reads_pages = model.context_tokens, model.writes_doctags
         placeholders = (re.escape(placeholder.text) for placeholder in self.family.placeholders.values())
         self._placeholder_pattern = re.compile(f"({'|'.join(placeholders)})")
         # By digest, since a video's layout takes a pass over its file.
@@ -87,7 +88,8 @@ class PromptBuilder:
             self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
         parts = (part for message in messages for part in message.content)
         leading = list(takewhile(lambda part: not isinstance(part, TextPart), parts))
-        return replace(self._fill(pieces, items, body), spans_before_text=len(leading)), media
+        prompt, prediction = self._fill(pieces, items, body), self._prediction(body, media.values())
+        return replace(prompt, spans_before_text=len(leading), prediction=prediction), media
 
     def from_parts(self, body: EncodeBody, reader: MediaReader) -> tuple[list[Prompt], dict[str, Shown]]:
         """For each item, a prompt of nothing but its tiles. The model's context sets them no limit."""
@@ -192,6 +194,15 @@ class PromptBuilder:
                 with self._layouts_lock:
                     self._layouts[digest] = layout
         return PlacedItem(digest, name, tiling, layout, shown.pages, shown.content.checksum), shown
+
+    def _prediction(self, body: CommonBody, media: Iterable[Shown]) -> str | None:
+        """The request's own, or else the text layers of its pages, if the model is one that spells pages out."""
+        if not isinstance(body, ChatBody) or body.choices:
+            return None
+        if body.prediction:
+            return "".join(part.text for part in body.prediction.content)[:_MAX_PREDICTED_CHARACTERS] or None
+        layers = [text for shown in media if self._reads_pages and (text := text_layer(shown.lease)) is not None]
+        return " ".join(layers)[:_MAX_PREDICTED_CHARACTERS] if layers else None
 
     def _pieces(self, messages: Sequence[Message], body: CommonBody) -> list[str]:
         """The rendered text, with an item's placeholder at each odd place."""

@@ -49,12 +49,19 @@ def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Token
         rows = zip(body.choices, totals, shares, strict=True)
         scores = [{"choice": choice, "logprob": logprob, "prob": share} for choice, logprob, share in rows]
         add_choice(body.choices[int(np.argmax(shares))], finish_reason="stop", logprobs=None, choice_logprobs=scores)
+    accounting = _accounting([task], [outcome], length, body.return_token_ids)
+    if body.prediction:
+        completions = answer.completions if isinstance(answer, Generated) else ()
+        accounting["usage"]["completion_tokens_details"] = {
+            "accepted_prediction_tokens": sum(completion.accepted_drafts for completion in completions),
+            "rejected_prediction_tokens": sum(completion.rejected_drafts for completion in completions),
+        }
     return {
         "id": f"chatcmpl-{task.id}",
         "object": "chat.completion",
         "created": int(time.time()),
         "choices": choices,
-        **_accounting([task], [outcome], length, body.return_token_ids),
+        **accounting,
     }
 
 
