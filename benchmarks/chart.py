@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 _LEFT, _WIDTH, _BAR, _GAP = 290, 380, 16, 14
-_COLOURS = ("#2563eb", "#d97706")
+_COLOURS = ("#2563eb", "#d97706", "#059669")
 
 
 def write_chart(path: Path, peers: Sequence[str], speed_ups: Mapping[str, Mapping[str, float]]) -> None:
@@ -14,7 +14,7 @@ def write_chart(path: Path, peers: Sequence[str], speed_ups: Mapping[str, Mappin
     colours, unit = dict(zip(peers, _COLOURS, strict=True)), _WIDTH // most
     shapes, y = ['<text x="12" y="22" font-weight="bold">Speed-up on the same cores, against</text>'], 44
     for place, peer in enumerate(peers):
-        shapes.append(f'<text x="{_LEFT + 70 * place}" y="22" font-weight="bold" fill="{colours[peer]}">{peer}</text>')
+        shapes.append(f'<text x="{_LEFT + 110 * place}" y="22" font-weight="bold" fill="{colours[peer]}">{peer}</text>')
     for workload, by_peer in speed_ups.items():
         shapes.append(
             f'<text x="{_LEFT - 10}" y="{y + _BAR * len(by_peer) // 2 + 4}" text-anchor="end">{workload}</text>'

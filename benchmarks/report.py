@@ -8,7 +8,7 @@ from typing import Any
 
 from benchmarks.chart import write_chart
 from benchmarks.harness import print_table
-from benchmarks.lineup import COLD, EIGHT, ONE_ANSWER, OPTIMUM, OURS, SIXTEEN_ANSWERS, VLLM
+from benchmarks.lineup import COLD, EIGHT, LLAMA, ONE_ANSWER, OPTIMUM, OURS, SIXTEEN_ANSWERS, VLLM
 
 TITLES = {
     COLD: "one question a photo, nothing cached",
@@ -16,9 +16,14 @@ TITLES = {
     ONE_ANSWER: "decoding one answer",
     SIXTEEN_ANSWERS: "decoding sixteen answers at once",
 }
-PEERS = (VLLM, OPTIMUM)
+PEERS = (VLLM, OPTIMUM, LLAMA)
+_FLOATS = ("bf16", "f32")
+# Our precisions that race, and those of the others that each must beat.
+_OPPONENTS = {"auto": _FLOATS, "int8": (*_FLOATS, "int8")}
 # Long answers part for good at the first near tie, so only their openings are compared.
 _COMPARED_CHARACTERS = 16
+# llama.cpp writes the line breaks between tiles in its own way. A tile more or less would be 66 tokens.
+_SPARE_PROMPT_TOKENS = 8
 
 
 class Standings:
@@ -46,14 +51,13 @@ class Standings:
         return [b["seconds"] / a["seconds"] for a, b in zip(self.turns[ours], self.turns[theirs], strict=False)]
 
     def duels(self) -> list[tuple[str, str, str, str]]:
-        """Our precision and contestant, the other system and its contestant. Against int8, any precision may race."""
-        precisions = list(dict.fromkeys(self._contestants[name]["precision"] for name in self.turns))
+        """Our precision and contestant, the other system and its contestant. Our own floats are references."""
         duels = []
-        for precision in precisions:
-            opponents = [(peer, precisions if precision == "int8" else [precision]) for peer in PEERS]
-            opponents += [(OURS, [other]) for other in precisions if precision == "int8" != other]
-            for system, allowed in opponents:
-                if (ours := self.fastest(OURS, precision)) and (theirs := self.fastest(system, *allowed)):
+        for precision, allowed in _OPPONENTS.items():
+            opponents = [(peer, allowed) for peer in PEERS]
+            opponents += [(OURS, (other,)) for other in ("auto", *_FLOATS) if other != precision]
+            for system, precisions in opponents:
+                if (ours := self.fastest(OURS, precision)) and (theirs := self.fastest(system, *precisions)):
                     duels.append((precision, ours, system, theirs))
         return duels
 
@@ -64,10 +68,21 @@ class Standings:
         )
         texts = [[text.strip()[:_COMPARED_CHARACTERS] for text, *_ in pair] for pair in self._beside_reference(name)]
         same = f"{sum(a == b for a, b in texts)} of {len(texts)}"
+        if extra := self.extra_prompt_tokens(name):
+            same += f" (prompts differ by up to {extra:+} tokens)"
         return [TITLES[self.workload], name, figure, "the reference" if name == self._reference else same]
 
     def unequal_tokens(self) -> list[str]:
-        return [name for name in self.turns if any(a[1:] != b[1:] for a, b in self._beside_reference(name))]
+        return [
+            name
+            for name in self.turns
+            if abs(self.extra_prompt_tokens(name)) > _SPARE_PROMPT_TOKENS
+            or any(a[2] != b[2] for a, b in self._beside_reference(name))
+        ]
+
+    def extra_prompt_tokens(self, name: str) -> int:
+        """The largest difference from the reference's prompts, which is negative if this contestant's is shorter."""
+        return max((a[1] - b[1] for a, b in self._beside_reference(name)), key=abs)
 
     def _beside_reference(self, name: str) -> list[tuple[Any, Any]]:
         rounds = zip(self.turns[name], self.turns[self._reference], strict=False)
@@ -77,7 +92,9 @@ class Standings:
 def report(results: dict[str, Any], chart: Path | None) -> None:
     workloads = [Standings(results, workload) for workload in TITLES]
     startups = ", ".join(f"{name} {entry['startup_s']:.0f} s" for name, entry in results["contestants"].items())
-    print(f"\n{results['machine']}; {results['photos']} photos\nStart-up: {startups}\n")
+    print(f"\n{results['machine']}; {results['isa']}; {results['photos']} photos\nStart-up: {startups}\n")
+    for system, caveat in {e["system"]: e["caveat"] for e in results["contestants"].values() if e["caveat"]}.items():
+        print(f"{system}: {caveat}.\n")
     rows = [standings.row(name) for standings in workloads for name in standings.turns]
     print_table(["workload", "contestant", "median", "same answers"], rows)
 
@@ -90,8 +107,11 @@ def report(results: dict[str, Any], chart: Path | None) -> None:
             if system in PEERS:
                 headlines.setdefault(f"{title}, {precision}", {})[system] = median(ratios)
     print_table(["workload", "ours", "against", "speed-up", "range", "rounds"], rows)
-    rows = [[title, *(f"{by[p]:.2f}x" if p in by else "not run" for p in PEERS)] for title, by in headlines.items()]
-    print_table(["workload", *(f"against {peer}" for peer in PEERS)], rows)
+    rows = [
+        [title, f"{min(by.values()):.2f}x", *(f"{by[peer]:.2f}x" if peer in by else "not run" for peer in PEERS)]
+        for title, by in headlines.items()
+    ]
+    print_table(["workload", *(f"against {peer}" for peer in ("the fastest peer", *PEERS))], rows)
 
     if unequal := [f"{name} in {each.workload}" for each in workloads for name in each.unequal_tokens()]:
         raise SystemExit(f"these figures compare unequal work, since token counts differ: {', '.join(unequal)}")

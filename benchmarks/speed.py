@@ -1,8 +1,9 @@
-"""Races prefill-pool against vLLM and optimum-intel: all are loaded once, and take turns on the same cores."""
+"""Races prefill-pool against vLLM, optimum-intel and llama.cpp, in turns on the same cores."""
 
 import argparse
 import contextlib
 import json
+import os
 import random
 import tempfile
 import time
@@ -16,8 +17,9 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.contestants.protocol import Request
 from benchmarks.harness import ROOT, Rival, machine, write_photo
-from benchmarks.lineup import COLD, EIGHT, ONE_ANSWER, SIXTEEN_ANSWERS, WORKLOADS, Contestant, lineup
+from benchmarks.lineup import COLD, EIGHT, ISA_LIMITS, ONE_ANSWER, SIXTEEN_ANSWERS, WORKLOADS, Contestant, lineup
 from benchmarks.report import report
+from prefill_pool.kernels.library import cpu_flags
 from tests.support.samples import REAL_MODEL
 
 # One token of such an answer says something about the photo, so that contestants' answers can be compared.
@@ -27,6 +29,7 @@ QUESTIONS = [
 ]
 ANSWERS_AT_ONCE = {ONE_ANSWER: 1, SIXTEEN_ANSWERS: 16}
 CALIBRATION_PHOTOS = 4
+TELLING_FLAGS = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_bf16")
 
 Turn = dict[str, Any]
 
@@ -93,13 +96,20 @@ def schedule(
     ]
 
 
+def instruction_set(isa: str | None) -> str:
+    if isa:
+        return f"held to {ISA_LIMITS[isa]['ONEDNN_MAX_CPU_ISA']}"
+    return ", ".join(flag for flag in TELLING_FLAGS if flag in cpu_flags())
+
+
 def race(args: argparse.Namespace, photos: Iterator[Path], stack: contextlib.ExitStack) -> dict[str, Any]:
     known = next(photos)
-    contestants = lineup(list(islice(photos, CALIBRATION_PHOTOS)))
+    contestants = lineup(list(islice(photos, CALIBRATION_PHOTOS)), args.isa)
     entered = entries(contestants, args)
     plans = {workload: plan(workload, photos, known, args) for workload in args.workloads}
     model = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
-    results = {"machine": machine(), "photos": "real" if args.photos else "drawn", "contestants": {}, "turns": []}
+    results = {"machine": machine(), "isa": instruction_set(args.isa), "photos": "real" if args.photos else "drawn"}
+    results |= {"contestants": {}, "turns": []}
 
     rivals: dict[str, Rival] = {}
     for workload, number, name in (turns := schedule(contestants, entered, args)):
@@ -123,13 +133,15 @@ def main() -> None:
     parser.add_argument("--photos", type=Path, metavar="FOLDER", help="real photos; without it, they are drawn")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--contestants", nargs="+", metavar="NAME", help="these enter every chosen workload")
+    parser.add_argument("--isa", choices=ISA_LIMITS, help="stand in for a CPU without bf16; the peers' floats are f32")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--slow-rounds", type=int, default=2, help="for f32, on a CPU that has bf16")
+    parser.add_argument("--slow-rounds", type=int, default=2, help="for our f32 and bf16, and for llama.cpp")
     parser.add_argument("--photos-a-round", type=int, default=2)
     parser.add_argument("--tokens", type=int, default=48, help="timed in each answer of the decoding workloads")
     parser.add_argument("--json", type=Path, default=ROOT / "build" / "speed.json", help="written after each turn")
     parser.add_argument("--chart", type=Path, help="write an SVG here")
     args = parser.parse_args()
+    os.environ.update(ISA_LIMITS.get(args.isa, {}))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         photos = photos_in(args.photos) if args.photos else (write_photo(folder, seed) for seed in count())

@@ -1,6 +1,7 @@
 """vLLM as a contestant. Its arguments are the model's folder, and those of `LLM` as JSON.
 
 With `"int8": FOLDER` among them, it runs an int8 checkpoint, which it writes there on first use.
+With `"isa"`, it picks its kernels as on a CPU with only that instruction set.
 """
 
 import json
@@ -47,7 +48,17 @@ def write_int8_checkpoint(model: Path, folder: Path) -> None:
     draft.rename(folder)
 
 
+def hide_newer_instructions(isa: str) -> None:
+    """vLLM has no switch for its own kernels. It chooses among them by asking PyTorch what the CPU has."""
+    import torch
+
+    for feature in ["amx_tile", "avx512_bf16", *["avx512"] * (isa == "avx2")]:
+        setattr(torch.cpu, f"_is_{feature}_supported", lambda: False)
+
+
 def load(model: Path, settings: dict[str, Any]) -> Answerer:
+    if isa := settings.pop("isa"):
+        hide_newer_instructions(isa)
     from PIL import Image
     from transformers import AutoProcessor
     from vllm import LLM, SamplingParams
