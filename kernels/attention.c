@@ -10,8 +10,8 @@
 #include "threads.h"
 
 // Why no sum can overflow: a value is at most LARGEST_VALUE, and a row's weights add up to at most TOTAL_WEIGHT before
-// they are rounded. Rounding at most doubles a weight, and adds at most 1/2 to it. So a row of n tokens has a total of
-// at most TOTAL_WEIGHT + n / 2, and for n up to 2^19 every sum is under 2,047 * 1,048,576, which is under 2^31.
+// they are rounded. Rounding adds at most 1/2 to each, so with up to 2^19 tokens they stay under 2^20 together.
+// Every sum is then under 2,047 * 2^20, which is under 2^31. For queries and keys, see quantise.c.
 static const float LARGEST_VALUE = 2047, TOTAL_WEIGHT = 780000;
 static const float SMALLEST_STEP = 1e-18f;
 
@@ -40,12 +40,14 @@ typedef struct {
 typedef float Scores[TILE_ROWS][PANEL];  // for one block
 
 size_t kv_block_bytes(int head_size, int bits) {
-    return panel_bytes(head_size, bits) + sizeof(Values) + divided_up(head_size, PANEL) * PANEL * PANEL * sizeof(int16_t);
+    size_t channel_bytes = divided_up(head_size, PANEL) * PANEL * PANEL * sizeof(int16_t);
+    return panel_bytes(head_size, bits) + sizeof(Values) + channel_bytes;
 }
 
 size_t attention_scratch_bytes(int head_size, int longest) {
-    size_t tile_chunks = chunks_of(head_size, 16) + divided_up(longest, PANEL) + 2;  // A run reads past its last row.
-    return 2 * padded(head_size) * sizeof(float) + divided_up(longest, PANEL) * sizeof(Scores) + tile_chunks * TILE_ROWS * LINE_BYTES;
+    size_t blocks = divided_up(longest, PANEL);
+    size_t tile_chunks = chunks_of(head_size, 16) + blocks + 2;  // A run reads past its last row.
+    return 2 * padded(head_size) * sizeof(float) + blocks * sizeof(Scores) + tile_chunks * TILE_ROWS * LINE_BYTES;
 }
 
 INLINE char *block_of(const Job *job, int block, int kv_head) {
@@ -55,6 +57,15 @@ INLINE char *block_of(const Job *job, int block, int kv_head) {
 INLINE const float *head_of(const Job *job, int token, int head) {
     const Attention *shape = job->attention;
     return job->qkv + ((size_t)token * (shape->heads + 2 * shape->kv_heads) + head) * shape->head_size;
+}
+
+INLINE float *output_of(const Job *job, int token, int head) {
+    return job->y + ((size_t)token * job->attention->heads + head) * job->attention->head_size;
+}
+
+// One head's tokens lie pages apart, which the CPU does not foresee. A fetch past the last token does no harm.
+INLINE void fetch_head(const Job *job, const float *head) {
+    for (int i = 0; i < job->attention->head_size; i += CHUNK) __builtin_prefetch(head + i, 0, 2);
 }
 
 // Leaves a query or key in `row`, after its norm and its rotary position. `row` has room for two.
@@ -84,12 +95,14 @@ static void store_tokens(const void *context, int index, char *scratch) {
     const Job *job = context;
     const Attention *shape = job->attention;
     const Sequences *sequences = &job->step->sequences;
-    int kv_head = index / job->tasks_a_head, first = index % job->tasks_a_head * TOKENS_A_TASK, tokens = job->step->tokens;
+    int kv_head = index / job->tasks_a_head, first = index % job->tasks_a_head * TOKENS_A_TASK;
     // Two tokens share each word of values, so a task never begins with the second of a pair.
-    int end = smaller(tokens, first + TOKENS_A_TASK);
+    int tokens = job->step->tokens, end = smaller(tokens, first + TOKENS_A_TASK);
     first += first && sequences->positions[first] % 2, end += end < tokens && sequences->positions[end] % 2;
     float *row = (float *)scratch;
     for (int token = first; token < end; token++) {
+        fetch_head(job, head_of(job, token + 4, shape->heads + kv_head));
+        fetch_head(job, head_of(job, token + 4, shape->heads + shape->kv_heads + kv_head));
         int position = sequences->positions[token];
         char *block = block_of(job, sequences->blocks[sequences->tables[token] + position / PANEL], kv_head);
         load_head(job, token, shape->heads + kv_head, shape->key_gain, row);
@@ -124,17 +137,26 @@ INLINE void score_run(const Job *job, const int bits, Run run, int kv_head, cons
     int chunks = chunks_of(job->attention->head_size, bits);
     for (int block = run.first_block; block < run.end_block; block++) {
         const Panel *keys = (const Panel *)block_of(job, run.blocks[block], kv_head);
+        Columns columns = {.words = keys->words, .offsets = keys->offsets};
+        // A step of few tokens waits for memory, where blocks lie scattered. So the next one comes with its values.
+        if (job->tiles_a_task == 1 && block + 1 < run.end_block) {
+            columns.upcoming = block_of(job, run.blocks[block + 1], kv_head);
+            columns.upcoming_lines = divided_up(job->head_bytes, chunks * LINE_BYTES);
+        }
         Sums sums;
-        multiply(run.rows, bits, queries + run.first_row * CHUNK, (Columns){.words = keys->words, .offsets = keys->offsets}, chunks, sums);
+        multiply(run.rows, bits, queries + run.first_row * CHUNK, columns, chunks, sums);
         for (int row = 0; row < run.rows; row++)
-            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
-                AT(scores[block][run.first_row + row] + v * LANES) = to_floats(sums[row][v]) * AT(keys->steps + v * LANES);
+            UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
+                Floats score = to_floats(sums[row][v]) * AT(keys->steps + v * LANES);
+                AT(scores[block][run.first_row + row] + v * LANES) = score;
+            }
     }
 }
 
 // The softmax of one row, times the steps of its values, as a row of a tile. Returns what 1 stands for there.
 // `unit` turns scores into powers of two. The row is filled with zeros up to `end_block`.
-static float weigh(const Job *job, int token, int kv_head, float unit, Scores *scores, int row, Word *weights, int end_block) {
+static float weigh(const Job *job, int token, int kv_head, float unit, Scores *scores, int row, Word *weights,
+                   int end_block) {
     const Sequences *sequences = &job->step->sequences;
     const int32_t *blocks = sequences->blocks + sequences->tables[token];
     int length = sequences->lengths[token], last = (length - 1) / PANEL;
@@ -144,11 +166,13 @@ static float weigh(const Job *job, int token, int kv_head, float unit, Scores *s
     // The last block may hold later tokens, or what another sequence left there. They must count for exactly nothing.
     float last_steps[PANEL];
     memcpy(last_steps, steps + blocks[last] * block_bytes, sizeof last_steps);
-    for (int slot = length - last * PANEL; slot < PANEL; slot++) scores[last][row][slot] = -INFINITY, last_steps[slot] = 0;
+    for (int slot = length - last * PANEL; slot < PANEL; slot++)
+        scores[last][row][slot] = -INFINITY, last_steps[slot] = 0;
 
     Floats peaks[2] = {splat(-INFINITY), splat(-INFINITY)};
     for (int block = 0; block <= last; block++)
-        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) peaks[v % 2] = at_least(peaks[v % 2], AT(scores[block][row] + v * LANES));
+        UNROLLED for (int v = 0; v < PANEL_VECTORS; v++)
+            peaks[v % 2] = at_least(peaks[v % 2], AT(scores[block][row] + v * LANES));
     float peak = largest(at_least(peaks[0], peaks[1]));
 
     Floats masses[2] = {}, totals[2] = {}, heaviest[2] = {};
@@ -161,7 +185,8 @@ static float weigh(const Job *job, int token, int kv_head, float unit, Scores *s
             masses[v % 2] += mass, totals[v % 2] += weight, heaviest[v % 2] = at_least(heaviest[v % 2], weight);
         }
     }
-    float by_peak = largest(at_least(heaviest[0], heaviest[1])) / 32767, by_total = total(totals[0] + totals[1]) / TOTAL_WEIGHT;
+    float by_peak = largest(at_least(heaviest[0], heaviest[1])) / 32767;
+    float by_total = total(totals[0] + totals[1]) / TOTAL_WEIGHT;
     float step = by_peak > by_total ? by_peak : by_total, scale = 1 / step;
 
     for (int block = 0; block < end_block; block++)
@@ -195,6 +220,8 @@ static void attend_tile(const Job *job, int kv_head, int first_row, int rows, ch
     Word *weights = queries + (chunks_of(size, 16) + 1) * TILE_ROWS * CHUNK;
     for (int row = 0; row < rows; row++) {
         tokens[row] = (first_row + row) / group, heads[row] = kv_head * group + (first_row + row) % group;
+        fetch_head(job, head_of(job, tokens[row] + divided_up(TILE_ROWS, group), heads[row]));
+        fetch_head(job, output_of(job, tokens[row], heads[row]));
         load_head(job, tokens[row], heads[row], shape->query_gain, floats);
         units[row] = quantise_row(floats, size, shape->bits, queries + row * CHUNK) * (1.442695f / sqrtf(size));
     }
@@ -213,7 +240,7 @@ static void attend_tile(const Job *job, int kv_head, int first_row, int rows, ch
         for (int i = 0; i < run_count; i++)
             if (runs[i].first_block < runs[i].end_block) mix_run(job, runs[i], kv_head, panel, weights, mixed);
         for (int row = 0; row < rows; row++) {
-            float *y = job->y + ((size_t)tokens[row] * shape->heads + heads[row]) * size + panel * PANEL;
+            float *y = output_of(job, tokens[row], heads[row]) + panel * PANEL;
             const Word *sums = (const Word *)mixed[row];
             for (int i = 0; i < smaller(PANEL, size - panel * PANEL); i++) y[i] = sums[i] * units[row];
         }
@@ -230,7 +257,8 @@ static void attend_tiles(const void *context, int index, char *scratch) {
 }
 
 void attend(const Step *step, const Attention *attention, const float *qkv, float *y) {
-    int size = attention->head_size, tiles = divided_up(step->tokens * (attention->heads / attention->kv_heads), TILE_ROWS);
+    int size = attention->head_size;
+    int tiles = divided_up(step->tokens * (attention->heads / attention->kv_heads), TILE_ROWS);
     Job job = {step, attention, qkv, y, panel_bytes(size, attention->bits), kv_block_bytes(size, attention->bits),
                divided_up(step->tokens, TOKENS_A_TASK), tiles > TILES_A_TASK * step->threads ? TILES_A_TASK : 1};
     run_tasks(step, store_tokens, &job, attention->kv_heads * job.tasks_a_head);

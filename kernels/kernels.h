@@ -72,6 +72,8 @@ EXPORT void attend(const Step *step, const Attention *attention, const float *qk
 // lists some tokens in rising order, the last layer finishes only those, and leaves them at the start of `x`.
 EXPORT void run_layers(const Step *step, const Layer *layers, int count, float *x, float *narrow, float *wide,
                        const int32_t *kept, int kept_count);
+// Returns how many 16-bit products it has made, as fast as this CPU can.
+EXPORT int64_t multiply_idly(int rounds);
 
 // The two parts of `scratch_bytes`.
 size_t linear_scratch_bytes(int inputs);

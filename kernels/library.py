@@ -75,7 +75,7 @@ def usable_builds(folder: Path = Path(__file__).parent) -> dict[str, Path]:
 def load(path: Path) -> ctypes.CDLL:
     """Its functions let go of the interpreter's lock while they run."""
     library, step, address = ctypes.CDLL(str(path)), POINTER(Step), c_void_p
-    for name in ("panel_bytes", "kv_block_bytes", "scratch_bytes"):
+    for name in ("panel_bytes", "kv_block_bytes", "scratch_bytes", "multiply_idly"):
         getattr(library, name).restype = c_size_t
     library.pack_weights.argtypes = step, address, c_int32, c_int32, c_int32, address
     library.linear.argtypes = step, POINTER(Linear), address, address, c_int32

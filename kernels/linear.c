@@ -21,7 +21,9 @@ typedef struct {
     char *panels;
 } Packing;
 
-size_t panel_bytes(int inputs, int bits) { return sizeof(Panel) + chunks_of(inputs, bits) * CHUNK * PANEL * sizeof(Word); }
+size_t panel_bytes(int inputs, int bits) {
+    return sizeof(Panel) + chunks_of(inputs, bits) * CHUNK * PANEL * sizeof(Word);
+}
 
 static void pack_panel(const void *job, int index, char *scratch) {
     const Packing *packing = job;
@@ -37,7 +39,10 @@ void pack_weights(const Step *step, const float *matrix, int columns, int inputs
 }
 
 // x / (1 + 2^power). Both activations have this form, and the bounds keep every step within normal floats.
-INLINE Floats damped(Floats x, Floats power) { return x / (1 + power_of_two(at_most(splat(60), at_least(splat(-60), power)))); }
+INLINE Floats damped(Floats x, Floats power) {
+    return x / (1 + power_of_two(at_most(splat(60), at_least(splat(-60), power))));
+}
+
 INLINE Floats silu(Floats x) { return damped(x, x * -1.442695f); }
 INLINE Floats gelu(Floats x) { return damped(x, x * (-2.3022082f - 0.1029432f * x * x)); }  // the kind with tanh
 
@@ -52,8 +57,8 @@ INLINE void store(float *y, Floats x, int width, int adds) {
 }
 
 // Turns a tile's sums into its outputs in `y`, of which only the first `width` exist.
-INLINE void finish(const Product *product, const enum Activation activation, Sums sums, int rows, const float *row_steps,
-                   const Panel *panel, const float *bias, float *y, int width) {
+INLINE void finish(const Product *product, const enum Activation activation, Sums sums, int rows,
+                   const float *row_steps, const Panel *panel, const float *bias, float *y, int width) {
     const int vectors = activation == GATED_SILU ? PANEL_VECTORS / 2 : PANEL_VECTORS;
     for (int row = 0; row < rows; row++, y += product->layer->outputs) {
         Floats x[PANEL_VECTORS];
@@ -67,8 +72,8 @@ INLINE void finish(const Product *product, const enum Activation activation, Sum
     }
 }
 
-static __attribute__((noinline)) void multiply_tile(int rows, int bits, const Word *tile, const Panel *panel, int chunks,
-                                                    const char *upcoming, int lines, Sums sums) {
+static __attribute__((noinline)) void multiply_tile(int rows, int bits, const Word *tile, const Panel *panel,
+                                                    int chunks, const char *upcoming, int lines, Sums sums) {
     Columns columns = {panel->words, panel->offsets, .upcoming = upcoming, .upcoming_lines = lines};
     if (bits == 8) multiply(rows, 8, tile, columns, chunks, sums);
     else multiply(rows, 16, tile, columns, chunks, sums);
@@ -103,12 +108,15 @@ static void multiply_band(const void *job, int index, char *scratch) {
             float *y = product->y + (size_t)(first + row) * layer->outputs + p * width;
             for (int i = 0; i < count; i++)
                 for (int at = 0; at < width; at += CHUNK) __builtin_prefetch(y + (size_t)i * layer->outputs + at, 1, 2);
-            Sums sums;
-            multiply_tile(count, layer->bits, words + row / TILE_ROWS * tile_words, panel, chunks, upcoming, lines, sums);
+            const Word *tile = words + row / TILE_ROWS * tile_words;
             const float *steps = row_steps + row, *bias = layer->bias + p * PANEL;
-            if (layer->activation == GELU) finish(product, GELU, sums, count, steps, panel, bias, y, left);
-            else if (layer->activation == GATED_SILU) finish(product, GATED_SILU, sums, count, steps, panel, bias, y, left);
-            else finish(product, NO_ACTIVATION, sums, count, steps, panel, bias, y, left);
+            Sums sums;
+            multiply_tile(count, layer->bits, tile, panel, chunks, upcoming, lines, sums);
+            switch (layer->activation) {  // so that each gets a loop of its own
+                case GELU: finish(product, GELU, sums, count, steps, panel, bias, y, left); break;
+                case GATED_SILU: finish(product, GATED_SILU, sums, count, steps, panel, bias, y, left); break;
+                default: finish(product, NO_ACTIVATION, sums, count, steps, panel, bias, y, left);
+            }
         }
     }
 }

@@ -52,7 +52,7 @@ INLINE void multiply_rows(const int rows, const int bits, const Word *tile, Colu
             const Word *left = tile + chunk * TILE_ROWS * CHUNK;
             for (int line = 0; line < columns.upcoming_lines && !first; line++, columns.upcoming += LINE_BYTES)
                 __builtin_prefetch(columns.upcoming, 0, 2);
-            _Pragma("GCC unroll 2") for (int word = 0; word < CHUNK; word++, right += PANEL_VECTORS) {
+            _Pragma("GCC unroll 1") for (int word = 0; word < CHUNK; word++, right += PANEL_VECTORS) {
                 Ints pair[2] = {right[0], right[1]};
                 UNROLLED for (int row = 0; row < rows; row++) {
                     Ints repeated = (Ints)INTRINSIC(set1_epi32)(left[row * CHUNK + word]);

@@ -96,7 +96,8 @@ void quantise_column(float *row, int count, int bits, Panel *panel, int column) 
     Ints sums = {};
     for (int v = 0; v < chunks_of(count, bits) * CHUNK / LANES; v++) {
         Ints words = words_of(row, v, bits, scale);
-        UNROLLED for (int lane = 0; lane < LANES; lane++) panel->words[(v * LANES + lane) * PANEL + column] = words[lane];
+        UNROLLED for (int lane = 0; lane < LANES; lane++)
+            panel->words[(v * LANES + lane) * PANEL + column] = words[lane];
         if (bits == 8) sums = dot(sums, (Ints){} + 0x01010101, words, 8);
     }
     panel->steps[column] = step;

@@ -40,9 +40,8 @@ INLINE Ints dot(Ints sum, Ints a, Ints b, int bits) {
     if (bits == 8) __asm__(VNNI("vpdpbusd") : "+v"(sum) : "v"(a), "v"(b));
     else __asm__(VNNI("vpdpwssd") : "+v"(sum) : "v"(a), "v"(b));
 #else
-    Ints products;
     if (bits == 8) __builtin_trap();  // AVX2's instruction for bytes saturates, so Python never asks for it.
-    __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+x"(sum), "=&x"(products) : "x"(a), "x"(b));
+    __asm__("vpmaddwd %2, %1, %%ymm15; vpaddd %%ymm15, %0, %0" : "+x"(sum) : "x"(a), "x"(b) : "xmm15");
 #endif
     return sum;
 }
