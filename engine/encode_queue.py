@@ -77,8 +77,8 @@ class EncodeQueue:
         tiles, goal = job.tiles, job.task.goal
         assert isinstance(goal, Encode)
         if goal.returns_embedding:
-            embeddings = [slot.embedding for slot in tiles.slots]  # A lender's tile can have another dtype.
-            output = Encoded(np.concatenate(embeddings, dtype=self._supply.dtype, casting="unsafe"))
+            # A lender's tile can have another dtype.
+            output = Encoded(np.concatenate([np.asarray(slot.embedding, self._supply.dtype) for slot in tiles.slots]))
         else:
             self._supply.keep(tiles)
             output = Encoded(None)
