@@ -3,7 +3,7 @@
 import ctypes.util
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from benchmarks.harness import ROOT, Rival
@@ -21,6 +21,7 @@ ISA_LIMITS = {
         "MKL_ENABLE_INSTRUCTIONS": "AVX512_E1",
     },
 }
+_MLAS_NOT_HELD = "not held in full, since OpenVINO's f32 layers are MLAS's, which uses AVX-512 wherever it finds it"
 
 _PROGRAMS = {
     OURS: (None, "ours"),
@@ -48,9 +49,13 @@ class Contestant:
 
 def lineup(calibration: Sequence[Path], isa: str | None) -> dict[str, Contestant]:
     """`calibration` holds the photos that optimum-intel's int8 model is calibrated on, when it is first made."""
-    # OpenVINO lists bf16 even while it is held to an instruction set without it.
+    # While it is held to an instruction set without bf16, OpenVINO still lists that type, and takes it by default.
     float_type = "bf16" if "bf16" in native_precisions()["CPU"] and not isa else "f32"
-    return _ours(float_type) | _vllm(float_type, isa) | _optimum(float_type, calibration) | _llama(isa)
+    contestants = _ours(float_type) | _vllm(float_type, isa) | _optimum(float_type, calibration) | _llama(isa)
+    if isa == "avx2":
+        for name in ("ours-f32", "ours-f32-in-process", "optimum-f32"):
+            contestants[name] = replace(contestants[name], caveat=_MLAS_NOT_HELD)
+    return contestants
 
 
 def _ours(float_type: str) -> dict[str, Contestant]:

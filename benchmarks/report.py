@@ -93,8 +93,9 @@ def report(results: dict[str, Any], chart: Path | None) -> None:
     workloads = [Standings(results, workload) for workload in TITLES]
     startups = ", ".join(f"{name} {entry['startup_s']:.0f} s" for name, entry in results["contestants"].items())
     print(f"\n{results['machine']}; {results['isa']}; {results['photos']} photos\nStart-up: {startups}\n")
-    for system, caveat in {e["system"]: e["caveat"] for e in results["contestants"].values() if e["caveat"]}.items():
-        print(f"{system}: {caveat}.\n")
+    for name, entry in results["contestants"].items():
+        if entry["caveat"]:
+            print(f"{name}: {entry['caveat']}.\n")
     rows = [standings.row(name) for standings in workloads for name in standings.turns]
     print_table(["workload", "contestant", "median", "same answers"], rows)
 
