@@ -6,6 +6,7 @@ from pathlib import Path
 
 from setuptools import Extension, setup
 
+HAS_KERNELS = sys.platform == "linux" and platform.machine() == "x86_64"
 # The kernels must keep NaN and the order of their sums, so there is no -ffast-math.
 COMMON = [
     "-O3",
@@ -36,5 +37,4 @@ def extension(name: str) -> Extension:
 
 
 if __name__ == "__main__":
-    has_kernels = sys.platform == "linux" and platform.machine() == "x86_64"
-    setup(ext_modules=[*map(extension, BUILDS)] * has_kernels, options={"bdist_wheel": {"py_limited_api": "cp311"}})
+    setup(ext_modules=[*map(extension, BUILDS)] * HAS_KERNELS, options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,18 +1,23 @@
 """Installs the project as a user would, and tries it outside the checkout: `make test-wheel`.
 
-Without an argument it builds a wheel. With one, such as git+file:///some/clone, it installs that.
+It tries a wheel, and an sdist without a compiler. Each argument, such as git+file:///some/clone, is also
+installed with a compiler and without one.
 """
 
 import contextlib
+import json
+import os
 import shutil
 import subprocess
 import sys
 import tempfile
 import venv
+import zipfile
 from pathlib import Path
 
 from playwright.sync_api import expect
 
+from setup import BUILDS, HAS_KERNELS
 from tests.support.browser import open_page
 from tests.support.samples import (
     assert_same,
@@ -31,19 +36,51 @@ TYPED_PROGRAM = """
 from prefill_pool.api import Pool
 reveal_type(next(Pool().ask("photos", "What?")).probability)
 """
+NO_COMPILER = {"CC": "/bin/false"}
+NOTICE = "uses OpenVINO's"
 
 
-def succeed(*command):
-    subprocess.run(command, check=True, timeout=600)
+def succeed(*command, **variables):
+    subprocess.run(command, check=True, timeout=600, env=os.environ | variables)
 
 
-def build_wheel(scratch):
-    """From a copy, since an earlier build's leftovers would hide a missing file."""
-    left_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__")
+def build(scratch):
+    """Makes an sdist from a copy, since an earlier build's leftovers would hide a missing file, and a wheel from it."""
+    left_out = shutil.ignore_patterns(".*", "build", "*.egg-info", "__pycache__", "*.so")
     source = shutil.copytree(Path(__file__).parents[1], scratch / "source", ignore=left_out)
-    succeed(sys.executable, "-m", "pip", "wheel", "--quiet", "--no-deps", source)
+    succeed(sys.executable, "-m", "uv", "build", "--quiet", "--python", sys.executable, "--out-dir", scratch, source)
     shutil.rmtree(source)
-    return next(scratch.glob("*.whl"))
+    return next(scratch.glob("*.tar.gz")), next(scratch.glob("*.whl"))
+
+
+def check_wheel(wheel):
+    with zipfile.ZipFile(wheel) as archive:
+        builds = {Path(name).name: archive.read(name) for name in archive.namelist() if name.endswith(".so")}
+    assert builds.keys() == {f"_{name}.abi3.so" for name in BUILDS if HAS_KERNELS}
+    assert len(set(builds.values())) == len(builds), "the builds share their object files' names, and got mixed up"
+    tag = "cp311-abi3-linux_x86_64" if HAS_KERNELS else "py3-none-any"
+    assert wheel.name.endswith(f"-{tag}.whl"), wheel.name
+
+
+def reinstall(programs, package, **variables):
+    """pip would otherwise reuse the wheel that it built with another compiler."""
+    pip = [sys.executable, "-m", "pip", "--python", programs / "python"]
+    flags = ["--quiet", "--no-deps", "--no-compile", "--no-cache-dir", "--force-reinstall"]
+    succeed(*pip, "install", *flags, package, **variables)
+
+
+def try_kernels(command, scratch, compiled):
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    ask = [command, "ask", "photos", "Which?", "--choices", "cat,dog", "--model", "model", "--in-process"]
+    files = ["-o", folder / "answers.csv", "--stats", folder / "stats.json", "--cache-dir", folder / "cache"]
+    # On a CPU with AMX, `auto` would rightly prefer bf16 to the kernels.
+    variables = os.environ | {"ONEDNN_MAX_CPU_ISA": "AVX512_CORE_BF16"}
+    run = subprocess.run([*ask, *files], capture_output=True, text=True, timeout=600, env=variables)
+    assert run.returncode == 0, run.stderr
+    assert [row["file"] for row in read_table(folder / "answers.csv")] == ["a.png", "b.png"]
+    [worker] = json.loads((folder / "stats.json").read_text())["workers"]
+    assert (worker["precision"] == "int16") == compiled, worker
+    assert " ".join(run.stderr.split()).count(NOTICE) == (0 if compiled else 1), run.stderr
 
 
 def try_commands(command, scratch):
@@ -70,12 +107,21 @@ def main():
     with tempfile.TemporaryDirectory() as name, contextlib.chdir(scratch := Path(name)):
         venv.create(scratch / "venv", symlinks=True)
         programs = scratch / "venv" / "bin"
-        package = sys.argv[1] if sys.argv[1:] else build_wheel(scratch)
-        succeed(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", programs / "python", package)
-        try_commands(programs / "prefill-pool", scratch)
-        mypy = [sys.executable, "-m", "mypy", "--python-executable", programs / "python", "-c", TYPED_PROGRAM]
+        python, command = programs / "python", programs / "prefill-pool"
+        sdist, wheel = build(scratch)
+        check_wheel(wheel)
+        succeed(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", python, wheel, **NO_COMPILER)
+        try_commands(command, scratch)
+        try_kernels(command, scratch, compiled=HAS_KERNELS)
+        mypy = [sys.executable, "-m", "mypy", "--python-executable", python, "-c", TYPED_PROGRAM]
         assert "float | None" in subprocess.check_output(mypy, text=True)
-    print("run, ask, serve on Ray, submit, both pages and the types work when installed")
+        for package in [sdist, *sys.argv[1:]]:
+            reinstall(programs, package, **NO_COMPILER)
+            try_kernels(command, scratch, compiled=False)
+        for package in sys.argv[1:]:
+            reinstall(programs, package)
+            try_kernels(command, scratch, compiled=HAS_KERNELS)
+    print("run, ask with and without the kernels, serve on Ray, submit, both pages and the types work when installed")
 
 
 if __name__ == "__main__":
