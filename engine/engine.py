@@ -101,7 +101,8 @@ class Engine:
             self._encodes.add(task, read_media)
             return
         rotary = self._model.family.decoder.config.rope_scaling
-        request = Request(task, read_media, sampler_for(task, self._model, self._grammars), rotary)
+        sampler = sampler_for(task, self._model, self._grammars, self.kv.capacity_tokens)
+        request = Request(task, read_media, sampler, rotary)
         if fault := self._too_long(request):
             self._events.append(Finished(task.id, fault))
         else:

@@ -62,11 +62,11 @@ class LanguageModel:
         return head
 
     def _start_backend(self, device: Device, settings: Settings, quick: bool) -> None:
-        backends = {"paged": KernelBackend} if needs_kernels(device.precision) else _BACKENDS
-        for attention in backends if settings.attention == "auto" else [settings.attention]:
+        backends = {name: kind for name, kind in _BACKENDS.items() if settings.attention in ("auto", name)}
+        for attention, backend in ({"paged": KernelBackend} if needs_kernels(device.precision) else backends).items():
             try:
                 self.attention = attention
-                self.backend = backends[attention](self._decoder, device, settings.kv_cache_bytes)
+                self.backend = backend(self._decoder, device, settings.kv_cache_bytes)
                 self._check_kv(_QUICK_CHECK_TOKENS if quick else self.backend.block_size + 2)
                 return
             except (RuntimeError, AttributeError, TypeError, FloatingPointError) as error:  # a private operation's

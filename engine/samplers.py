@@ -4,7 +4,6 @@ A sampler that wants more gives its sequence more tokens, or branches off others
 done once all its sequences have caught up.
 """
 
-import sys
 from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import replace
@@ -35,7 +34,7 @@ class Sampler(Protocol):
     def output(self) -> Output: ...
 
 
-def sampler_for(task: Task, model: Model, grammars: Grammars, kv_tokens: int = sys.maxsize) -> Sampler:
+def sampler_for(task: Task, model: Model, grammars: Grammars, kv_tokens: int) -> Sampler:
     if isinstance(goal := task.goal, Generate):
         if goal.grammar or (prediction := task.prompt.prediction) is None:  # A grammar feeds tokens ahead by itself.
             return TokenSampler(goal, model, grammars.compile(goal.grammar.source) if goal.grammar else None)
@@ -139,7 +138,8 @@ class ChoiceScorer:
         logprobs = log_softmax(rows)
         if (index := self._choice_of.get(sequence)) is not None:
             end = sequence.computed - len(sequence.prompt) + 1
-            self._totals[index] += logprobs[np.arange(len(rows)), self._choices[index][end - len(rows) : end]].sum()
+            tokens = self._choices[index][end - len(rows) : end]
+            self._totals[index] += logprobs[np.arange(len(rows)), tokens].sum(dtype=float)
             return []
         self._totals += logprobs[-1, [tokens[0] for tokens in self._choices]]
         for index, (*fed, _) in enumerate(self._choices):

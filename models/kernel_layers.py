@@ -1,6 +1,5 @@
 """A checkpoint's transformer layers, packed for our own kernels."""
 
-from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -33,13 +32,35 @@ def packed_norm(layer: Layers, name: str, norm: Norm) -> calls.Norm:
 def packed_layer(layer: Layers, names: LayerNames, norm: Norm, attention: library.Attention) -> library.Layer:
     """Its linear layers have as many bits as the attention's queries and keys."""
 
-    def packed(parts: Sequence[str], norm_name: str = "", activation: calls.Activation = None) -> library.Linear:
-        assert layer.kernels
-        matrix = np.concatenate([layer.tensor(f"{part}.weight") for part in parts])
-        bias = np.concatenate([layer.bias(part) for part in parts])
-        before = packed_norm(layer, norm_name, norm) if norm_name else None
-        return layer.kernels.pack(matrix, bias, attention.bits, before, activation)
+    def matrix(*parts: str) -> calls.Floats:
+        return np.concatenate([layer.tensor(f"{part}.weight") for part in parts], dtype=np.float32, casting="unsafe")
 
-    up = packed(names.up, names.mlp_norm, "gated_silu" if len(names.up) > 1 else "gelu")
-    qkv = packed(names.qkv, names.attention_norm)
-    return library.Layer(qkv, attention, packed([names.out]), up, packed([names.down]))
+    def bias(*parts: str) -> calls.Floats:
+        return np.concatenate([layer.bias(part) for part in parts])
+
+    assert layer.kernels
+    pack, bits, is_gated = layer.kernels.pack, attention.bits, len(names.up) > 1
+    up, up_bias, down = matrix(*names.up), bias(*names.up), matrix(names.down)
+    if is_gated:
+        _shrink_huge_channels(up, up_bias, down)
+    return library.Layer(
+        pack(matrix(*names.qkv), bias(*names.qkv), bits, packed_norm(layer, names.attention_norm, norm)),
+        attention,
+        pack(matrix(names.out), bias(names.out), bits),
+        pack(up, up_bias, bits, packed_norm(layer, names.mlp_norm, norm), "gated_silu" if is_gated else "gelu"),
+        pack(down, bias(names.down), bits),
+    )
+
+
+def _shrink_huge_channels(up: calls.Floats, up_bias: calls.Floats, down: calls.Floats) -> None:
+    """In place, and without changing what the MLP computes.
+
+    A channel of a gated MLP can reach 28,000 where the others are under 1, and the rounding of the weights that read it
+    then drowns them all. Such a channel has long rows in `up`. So it is made smaller there, and its weights in `down`
+    larger by as much, which leaves them more significant bits.
+    """
+    lengths = np.sqrt(np.einsum("oi,oi->o", up, up)).reshape(2, -1).prod(0)
+    factors = np.sqrt(np.maximum(1, lengths / (np.median(lengths) + 1e-30)))
+    up[len(factors) :] /= factors[:, None]
+    up_bias[len(factors) :] /= factors
+    down *= factors

@@ -21,7 +21,7 @@ from ..media.pages import Shown
 from ..media.reader import Lease, MediaReader
 from ..models.registry import Model
 from .batch_input import Line
-from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body
+from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body, without_prediction
 from .encodings import Encoding, checked_response_bytes, encode_response, encodings_of
 from .goals import asked_for, goal_of
 from .prompts import PromptBuilder
@@ -90,7 +90,7 @@ class Pipeline:
 
     def line_fingerprint(self, line: Line, precision: str | None = None) -> str:
         """Of all that decides a line's answer, with its media's names in place of their bytes."""
-        asked = canonical([line.url, line.body])
+        asked = canonical([line.url, without_prediction(line.body)])
         return digest("line", asked, *self._system(precision), *corrections_by_name(asked))
 
     def _system(self, precision: str | None) -> tuple[str, ...]:

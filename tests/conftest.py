@@ -22,6 +22,8 @@ for name in [name for name in os.environ if name.startswith("PREFILL_POOL_") or 
 
 @cache
 def machine_has(need):
+    if need == "kernels":
+        return "int16" in native_precisions()["CPU"]
     if need == "namespaces":
         tools = all(map(shutil.which, ["ip", "unshare", "strace"]))
         return tools and subprocess.run(["unshare", "--net", "true"], capture_output=True).returncode == 0
@@ -45,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "redis_server" in item.fixturenames:
             item.add_marker("redis_server")
-        for need in ("redis_server", "valkey_server", "kvrocks", "weed", "namespaces", "chromium", "gcc"):
+        for need in ("redis_server", "valkey_server", "kvrocks", "weed", "namespaces", "chromium", "gcc", "kernels"):
             if item.get_closest_marker(need) and not machine_has(need):
                 if config.getoption("--leave-none-out"):
                     raise pytest.UsageError(f"{item.nodeid} needs {need}, which this machine lacks")

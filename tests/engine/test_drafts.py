@@ -7,9 +7,10 @@ import pytest
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.engine.drafts import Drafter
 from prefill_pool.models.registry import Model
+from prefill_pool.pipeline.batch_input import Line
 from tests.support.documents import pdf, text
 from tests.support.rig import Rig
-from tests.support.samples import assert_same, chat, image, numbers, words
+from tests.support.samples import assert_same, chat, image, numbers, url_of, words
 
 BLOCK_BYTES = 2 * 2 * 32 * 32 * 4  # of the tiny model in f32
 LETTERS = dict.fromkeys(range(ord("a"), ord("z") + 1), 100)
@@ -96,10 +97,19 @@ def test_drafts_survive_short_chunks_and_preemption(new_rig, shared_rig, setting
     assert all(drafted(response)[0] for response in responses) and rig.engine.kv.blocks.available == 5
 
 
+def test_a_draft_never_outgrows_a_pool_that_holds_the_answer(new_rig, shared_rig):
+    rig, whole = new_rig(kv_cache_bytes=3 * BLOCK_BYTES), shared_rig.answer(spelling(max_tokens=200))
+    said, room = words(whole)[0][0], 3 * 32 - whole["usage"]["prompt_tokens"]
+    body = predicting(spelling(max_tokens=200, stop=said[room - 6 : room]), said)
+    assert words(rig.answer(body)) == [(said[: room - 6], "stop")]
+
+
 def test_a_prediction_may_come_in_parts_and_enters_no_fingerprint(shared_rig):
     parts = [{"type": "text", "text": "ab"}, {"type": "text", "text": "c"}]
     plain, predicted = shared_rig.prepare(spelling()), shared_rig.prepare(predicting(spelling(), parts))
     assert predicted.tasks[0].prompt.prediction == "abc" and predicted.fingerprint == plain.fingerprint
+    lines = (Line("a", url_of(body), body) for body in (spelling(), predicting(spelling(), parts)))
+    assert len({*map(shared_rig.pipeline.line_fingerprint, lines)}) == 1
     with pytest.raises(RequestError, match="prediction"):
         shared_rig.prepare(spelling(prediction={"type": "content", "content": 5}))
 

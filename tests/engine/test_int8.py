@@ -7,9 +7,9 @@ import pytest
 from prefill_pool.api import Pool, Progress
 from prefill_pool.api.int8_notices import mentioning_int8
 from prefill_pool.configs.settings import Precisions, Settings
-from prefill_pool.engine import devices
 from prefill_pool.engine.devices import Device, native_precisions
 from prefill_pool.engine.encoder import Encoder
+from prefill_pool.kernels import library
 from prefill_pool.models.registry import load_model
 from prefill_pool.workers.protocol import PoolConfig
 from tests.support.random_qwen import write_qwen2_5_vl, write_qwen3_vl
@@ -19,7 +19,7 @@ from tests.support.tiny_model import write_tiny_model
 pytestmark = pytest.mark.usefixtures("unsaturated_int8")
 
 # Every CPU can run the first, if slowly.
-INT8 = ["int8-f32", *(["int8-bf16"] if "int8-bf16" in native_precisions()["CPU"] else [])]
+INT8 = ["int8-f32", *(each for each in ("int8-bf16", "int8-int16") if each in native_precisions()["CPU"])]
 BODIES = [choose(image(seed), "Which of these is it, would you say?", choices=["A", "B", "C"]) for seed in range(3)]
 
 
@@ -58,12 +58,11 @@ def test_int8_shares_no_entry_with_floats_and_no_scale_with_its_neighbours(preci
         assert encoded(hit) == 0
 
 
-@pytest.mark.parametrize("flags, is_used", [("fpu avx2", False), ("fpu avx2 avx_vnni", True)])
-def test_int8_is_used_where_it_gains_and_otherwise_the_user_is_told(
-    flags, is_used, tiny_model, tmp_path, monkeypatch, caplog
-):
-    (tmp_path / "cpuinfo").write_text(f"flags : {flags}\n")
-    monkeypatch.setattr(devices, "_CPU_INFO", tmp_path / "cpuinfo")
+@pytest.mark.parametrize("hidden", [set(), {"avx512_vnni", "avx_vnni", "amx_bf16"}])
+def test_int8_is_used_where_it_gains_and_otherwise_the_user_is_told(hidden, tiny_model, monkeypatch, caplog):
+    flags = library.cpu_flags() - hidden
+    is_used = bool(flags & {"avx512_vnni", "avx_vnni"})
+    monkeypatch.setattr(library, "_all_cpu_flags", lambda: flags)
     with Pool(model=str(tiny_model), precision="int8", in_process=True) as pool:
         assert encoded(pool.answer(BODIES[0]))
         [worker] = pool.stats()["workers"]

@@ -16,7 +16,7 @@ GRANITE = [name for name in SUITES if name.startswith("granite")]
 ALL = SEEDED + [
     pytest.param(name, marks=pytest.mark.thorough if name in GRANITE else pytest.mark.real_model) for name in PUBLISHED
 ]
-TOLERANCE = 0.01
+TOLERANCES = {"f32": 0.01, "int16": 0.05}
 
 
 class StaticShapes(Device):
@@ -36,15 +36,15 @@ class Comparison:
         assert [row["case"] for row in self._expected] == list(bodies)
 
     def new_rig(self, redis=None, **settings):
-        return Rig(redis=redis, **self.settings, **settings)
+        return Rig(redis=redis, **self.settings | settings)
 
     def check(self, rig):
-        return self.check_responses(rig.together(*self.bodies))
+        return self.check_responses(rig.together(*self.bodies), TOLERANCES[rig.settings.precision])
 
-    def check_responses(self, responses):
+    def check_responses(self, responses, tolerance=TOLERANCES["f32"]):
         for response, row in zip(responses, self._expected, strict=True):
             assert response["prompt_token_ids"] == row["prompt_token_ids"], row["case"]
-            allowed = TOLERANCE / 20 if "data" in response else TOLERANCE
+            allowed = tolerance / 20 if "data" in response else tolerance
             np.testing.assert_allclose(numbers(response), row["numbers"], atol=allowed, rtol=0, err_msg=row["case"])
             if "text" in row:
                 assert words(response) == [(row["text"], row["finish_reason"])], row["case"]
@@ -61,6 +61,12 @@ def compare(tmp_path_factory):
 @pytest.mark.parametrize("name", SEEDED)
 def test_whole_or_in_chunks(compare, name, chunk_tokens, attention):
     compare(name).check(compare(name).new_rig(chunk_tokens=chunk_tokens, attention=attention))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("name", ALL)
+def test_on_our_own_kernels(compare, name):
+    compare(name).check(compare(name).new_rig(precision="int16"))
 
 
 @pytest.mark.real_model

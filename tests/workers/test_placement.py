@@ -87,3 +87,12 @@ def test_int8_is_for_encoders_and_only_where_every_node_gains():
     assert placed([vnni, OLD], 2, precision="int8") == placed([amx, vnni]) == ["CPU f32"] * 2
     assert placed([amx], precision="int8", encoder_device="GPU") == ["CPU bf16 + GPU f16"]
     assert "lacks int8-f32" in device_fault(OLD, Settings(precision="int8"), Precisions("f32", "int8-f32"))
+
+
+def test_our_kernels_are_used_where_every_node_has_them_and_no_setting_asks_for_openvinos():
+    amx = Node("c", "amx-node", (0,), {"CPU": ("bf16", "int16", "f32", "int8-bf16", "int8-int16", "int8-f32")})
+    vnni = Node("d", "vnni-node", (0,), {"CPU": ("int16", "f32", "int8-int16", "int8-f32")})
+    assert placed([amx]) == ["CPU bf16"] and placed([amx, vnni]) == ["CPU int16"] * 2
+    assert placed([amx], precision="int8") == ["CPU bf16 + CPU int8-bf16"]
+    assert placed([amx, vnni], precision="int8") == ["CPU int16 + CPU int8-int16"] * 2
+    assert placed([vnni, OLD], 1) == placed([vnni], weights="int8") == placed([vnni], attention="plain") == ["CPU f32"]
