@@ -90,7 +90,9 @@ static void multiply_band(const void *job, int index, char *scratch) {
     float *floats = (float *)scratch, row_steps[MAX_BAND_ROWS];
     Word *words = (Word *)(floats + padded(layer->inputs));
     for (int row = 0; row < rows; row++) {
-        load_row(floats, product->x + (size_t)(first + row) * layer->inputs, layer->inputs);
+        const float *x = product->x + (size_t)(first + row) * layer->inputs;
+        for (int i = 0; i < layer->inputs; i += CHUNK) __builtin_prefetch(x + 2 * layer->inputs + i, 0, 2);
+        load_row(floats, x, layer->inputs);
         if (layer->norm) normalise(floats, layer->inputs, layer->norm, layer->epsilon, layer->gain);
         Word *tile_row = words + row / TILE_ROWS * tile_words + row % TILE_ROWS * CHUNK;
         row_steps[row] = quantise_row(floats, layer->inputs, layer->bits, tile_row);
