@@ -1,8 +1,10 @@
 """A tile and a prefill in each precision, and each kernel's share of the CPU's peak. All take turns on one core.
 
-ONEDNN_MAX_CPU_ISA=AVX2 or AVX512_CORE_VNNI holds both OpenVINO and our kernels to an older instruction set.
+ONEDNN_MAX_CPU_ISA=AVX2 or AVX512_CORE_VNNI holds our kernels to an older instruction set, and OpenVINO's but for its
+layers in f32.
 """
 
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -71,6 +73,8 @@ def in_turns(work: dict[object, Work]) -> dict[object, np.ndarray]:
 def compare_precisions() -> None:
     model, tile, work = load_model(REAL_MODEL), np.array(drawing(0, (512, 512))), {}
     for precision in native_precisions()["CPU"]:
+        if precision.endswith("bf16") and "ONEDNN_MAX_CPU_ISA" in os.environ:  # OpenVINO lists it even then.
+            continue
         work["a tile", precision] = partial(Encoder(model, Device("CPU", precision, 1)).encode, tile)
         if not is_int8(precision):
             work["prefill", precision] = partial(prefill, LanguageModel(model, Device("CPU", precision, 1), Settings()))
