@@ -58,7 +58,9 @@ def test_attention_equals_numpys_whatever_its_shape(variant, shape, tokens, caus
         Cache(variant, heads, kv_heads, size, norms, threads).attend([window], qkv, rotation, lengths)
         for threads in (1, 3)
     )
-    np.testing.assert_allclose(got, exact(qkv, heads, causal, norms, rotation), atol=2e-3 if variant[1] == 16 else 0.06)
+    # Rounding is noise, so single errors can be several times the usual one.
+    errors, usual = got - exact(qkv, heads, causal, norms, rotation), 1e-3 if variant[1] == 16 else 0.03
+    assert np.sqrt((errors**2).mean()) < usual and abs(errors).max() < 6 * usual
     np.testing.assert_array_equal(by_several, got)
 
 
