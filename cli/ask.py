@@ -131,11 +131,11 @@ class Sheet:
         items = iter(self._survey.sources)
 
         def on_progress(progress: Progress) -> None:
-            self._job.on_progress(progress)
             if isinstance(printer := self._output, Printer):
                 each = len(self._survey.questions)
                 while rows := batch.written_rows(printer.printed * each + 1, each):
                     printer.print(self._survey.finding(next(items, None), rows))
+            self._job.on_progress(progress)
 
         return on_progress
 
