@@ -1,39 +1,46 @@
-"""A pool of workers, for Python programs."""
+"""A pool of workers or a server, for Python programs."""
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel
 
-from ..asking.agreement import check_agree
-from ..asking.questions import Answer, Question, questions_from
-from ..asking.stream import Media, agreeing_answers, stream_answers
-from ..configs.errors import RequestError, SetupError
-from ..configs.settings import load_settings
+from ..configs.errors import SetupError
+from ..configs.settings import Detail
+from ..data.answers import Answer
+from ..data.questions import GivenQuestion, gather_questions, questions_in
+from ..data.sources.find import SourceOptions
+from ..data.sources.objects import Media, is_folder
+from ..jobs.agreement.rounds import check_agree
+from ..jobs.ask import Ask
+from ..jobs.backends import backend_for
+from ..jobs.batch import Name, answer_batch
+from ..jobs.convert import Conversion, convert
+from ..jobs.stream import ask_objects
 from ..media.pages import PageRanges
-from ..media.reader import ALLOW_ALL, MediaReader
-from ..pipeline.batch import Batch
-from ..pipeline.batch_buckets import local_files
 from ..pipeline.bodies import CHAT_URL
-from ..pipeline.runner import OnProgress, Result
-from .session import Session
+from ..pipeline.progress import OnProgress, Result
+from ..storage.bucket_output import path_or_url
+from .connections import OwnWorkers, ServerConnection
+from .notebook import in_notebook
 
-PathLike = str | os.PathLike[str]
-
-_ITEMS_A_WORKER = 16  # that `ask` holds at once
+Schema = dict[str, Any] | type[BaseModel]
+Pages = str | Iterable[int]
 
 
 class Pool:
-    """Warm workers, until `close` or the end of a `with` block. Takes any setting as a keyword."""
+    """Warm workers, until `close` or the end of a `with` block. It takes any setting as a keyword.
 
-    def __init__(self, config: PathLike | None = None, **settings: Any) -> None:
-        loaded = load_settings(Path(config) if config else None, **settings)
+    With `server`, the workers are those of the server at that URL, and of the settings only `model` and `detail` apply.
+    """
+
+    def __init__(self, config: Name | None = None, *, server: str | None = None, **settings: Any) -> None:
+        flags = settings | {"config": Path(config) if config else None}
         with contextlib.ExitStack() as stack:
-            self._session = Session.start(loaded, stack)
-            self._pipeline, self._client = self._session.pipeline, self._session.client
+            self._workers = ServerConnection(server, flags, stack) if server else OwnWorkers(flags, stack)
             self._resources = stack.pop_all()
 
     def __enter__(self) -> Self:
@@ -42,12 +49,67 @@ class Pool:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def table(
+        self,
+        source: Any,
+        questions: GivenQuestion | Iterable[GivenQuestion],
+        *,
+        output: Name | None = None,
+        choices: Sequence[str] | None = None,
+        max_tokens: int | None = None,
+        schema: Schema | None = None,
+        system: str | None = None,
+        media_column: str | None = None,
+        encoding: str | None = None,
+        pages: Pages | None = None,
+        wide: bool = False,
+        scores: bool = False,
+        agree: float | None = None,
+        limit: int | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Any:
+        """Does what the command `ask` does, and returns its table as a `pyarrow.Table`.
+
+        `source` is what the command takes, or a pandas, Polars or Arrow table, or a list of those. A question is a
+        text, a dict with the keys of a `[[question]]`, or the path of a TOML file. With an `output`, the table is
+        written there too, and the same call goes on from the answers that are saved beside it.
+        """
+        from ..data.sinks.parquet import arrow_table  # pyarrow is slow to load
+
+        given = [questions] if isinstance(questions, str | Mapping | os.PathLike) else questions
+        given = [Path(it) if isinstance(it, str) and it.endswith(".toml") else it for it in given]
+        asked = gather_questions(given, system, choices=choices, max_tokens=max_tokens, schema=schema)
+        target, options = path_or_url(output) if output else None, SourceOptions(media_column, pages, encoding)
+        job, tables = Ask(_as_list(source), asked, target, options, wide, scores, agree, keeps_bytes=True), []
+        job.run(
+            self._workers.open_backend,
+            limit,
+            on_progress or in_notebook(),
+            lambda layout, rows: tables.append(arrow_table(layout.columns, layout.cells(rows))),
+        )
+        return tables[0]
+
+    def convert(
+        self,
+        source: Name | Sequence[Name],
+        output: Name,
+        *,
+        to: str = "md",
+        pages: Pages | None = None,
+        max_tokens: int | None = None,
+        encoding: str | None = None,
+        detail: Detail = "high",
+        on_progress: OnProgress | None = None,
+    ) -> Conversion:
+        """Does what the command `convert` does. The pool's model should be one that writes DocTags."""
+        options, show = SourceOptions(None, pages, encoding), on_progress or in_notebook("pages")
+        return convert(_as_list(source), output, self._workers.open_backend, options, to, max_tokens, detail, show)
+
     def run(
-        self, input: PathLike, output: PathLike, *, limit: int | None = None, on_progress: OnProgress | None = None
+        self, input: Name, output: Name, *, limit: int | None = None, on_progress: OnProgress | None = None
     ) -> Result:
         """Answers a batch file, keeping whatever `output` already holds for it. Either may be in a bucket."""
-        with local_files(input, output) as files, Batch(*files) as batch:
-            return self._run(batch, limit, on_progress)
+        return answer_batch(input, output, self._workers.open_backend, limit, on_progress or in_notebook())
 
     def ask(
         self,
@@ -57,9 +119,9 @@ class Pool:
         choices: Sequence[str] | None = None,
         max_tokens: int | None = None,
         system: str | None = None,
-        schema: dict[str, Any] | type[BaseModel] | None = None,
+        schema: Schema | None = None,
         agree: float | None = None,
-        pages: str | Iterable[int] | None = None,
+        pages: Pages | None = None,
     ) -> Iterator[Answer]:
         """One answer for each item and question, in that order.
 
@@ -69,68 +131,51 @@ class Pool:
         With `pages`, such as "all", "1-3,7" or [1, 2], each of those pages of a PDF or TIFF is an item.
         In a folder, all pages are unless `pages` chooses some.
         """
-        questions = questions_from([question, *more_questions], choices, max_tokens, system, schema)
-        model = schema if isinstance(schema, type) else None
-        if pages is None and isinstance(media, str | os.PathLike) and os.path.isdir(media):  # noqa: PTH112
-            pages = "all"
+        form = {"choices": choices, "max_tokens": max_tokens, "schema": schema}
+        questions = questions_in([{"text": text, **form} for text in (question, *more_questions)], system)
+        pages = "all" if pages is None and is_folder(media) else pages
+        if agree is not None:
+            check_agree(agree)
+            if isinstance(media, Iterator):
+                raise SetupError("agree needs all items at once, and an iterator may never end: give list(media)")
         ranges = None if pages is None else PageRanges.of(pages)
-        if agree is None:
-            return self._ask(media, questions, model, ranges)
-        check_agree(agree)
-        if isinstance(media, Iterator):
-            raise SetupError("agree needs all items at once, and an iterator may never end: give list(media)")
-        return agreeing_answers(self._pipeline, media, questions, self._window(), model, agree, ranges)
+        return ask_objects(media, questions, self._workers.open_backend(), ranges, agree)
 
     def answer(self, body: dict[str, Any], url: str = CHAT_URL) -> dict[str, Any]:
         """Answers one request body, or raises `RequestError`. Calls from several threads run side by side."""
-        try:
-            return self._pipeline.submit(self._pipeline.prepare(url, body, MediaReader(ALLOW_ALL, Path.cwd()))).result()
-        except RequestError:
-            self._pipeline.count_failure()
-            raise
+        return self._workers.answer(url, body)
 
     def stats(self) -> dict[str, Any]:
-        """Of the whole pool since it started."""
-        return self._client.snapshot().document()
+        """The stats of the whole pool since it started."""
+        return self._workers.stats()
 
     def restart_workers(self) -> None:
         """Replaces every worker with a fresh one. Redis stays as it is."""
-        self._client.restart_workers()
+        self._workers.restart()
 
     def scale(self, workers: int) -> None:
-        """Adds or drains workers, during a run too, and returns once that is done."""
+        """Adds or drains workers, during a run too. It returns once that is done, or on a server once it has begun."""
         if workers < 1:
             raise SetupError(f"workers is {workers}, but must be at least 1")
-        self._client.scale(workers, wait=True)
+        self._workers.scale(workers)
 
     def close(self) -> None:
         self._resources.close()
 
-    def _ask(
-        self,
-        media: Media,
-        questions: Sequence[Question],
-        model: type[BaseModel] | None = None,
-        pages: PageRanges | None = None,
-    ) -> Iterator[Answer]:
-        return stream_answers(self._pipeline, media, questions, self._window(), model, pages)
-
-    def _window(self) -> int:
-        return _ITEMS_A_WORKER * max(1, len(self._client.snapshot().workers))
-
-    def _run(self, batch: Batch, limit: int | None, on_progress: OnProgress | None) -> Result:
-        return self._session.run(batch, MediaReader(ALLOW_ALL, batch.input_path.absolute().parent), limit, on_progress)
-
 
 def run(
-    input: PathLike,
-    output: PathLike,
+    input: Name,
+    output: Name,
     *,
     limit: int | None = None,
     on_progress: OnProgress | None = None,
-    config: PathLike | None = None,
+    config: Name | None = None,
     **settings: Any,
 ) -> Result:
     """`Pool.run` on a pool of its own, which starts only once both files have proved usable."""
-    with local_files(input, output) as files, Batch(*files) as batch, Pool(config, **settings) as pool:
-        return pool._run(batch, limit, on_progress)
+    with backend_for(settings | {"config": Path(config) if config else None}) as open_backend:
+        return answer_batch(input, output, open_backend, limit, on_progress or in_notebook())
+
+
+def _as_list(source: Any) -> list[Any]:
+    return list(source) if isinstance(source, list | tuple) else [source]

@@ -1,18 +1,16 @@
 """A stage of a Ray Data pipeline. It sees only Arrow tables, and so needs no Ray of its own."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
-
-from ..asking.items import Item
-from ..asking.placeholders import Template
-from ..asking.questions import Answer, Question, questions_in
-from ..asking.records import Records
-from ..asking.sources import Sources
-from ..asking.survey import Finding
-from ..configs.errors import SetupError, describe
+from ..configs.errors import SetupError
+from ..data.answers import AnsweredRow
+from ..data.placeholders import Template
+from ..data.questions import questions_in
+from ..data.sinks.table_layout import TableLayout
+from ..data.sources.objects import row_of
+from ..jobs.stream import stream_answers
 from .pool import Pool
 
 
@@ -36,17 +34,16 @@ class AskStage:
         if not questions or not all(isinstance(question, Mapping) for question in questions):
             raise SetupError('questions must be a list such as [{"name": "caption", "text": "What is this?"}]')
         self._media_column, self._questions = media_column, questions_in(questions, system)
-        self._schemas = [question.get("schema") for question in questions]
-        self._records = Records(Sources(), self._questions, wide=True, scores=scores)
+        self._layout = TableLayout(None, self._questions, wide=True, scores=scores)
         self._pool = Pool(pool=pool, **settings)
 
     def __call__(self, batch: Any) -> Any:
-        from ..asking.parquet import typed_arrays  # pyarrow is slow to load
+        from ..data.sinks.parquet import arrow_table  # pyarrow is slow to load
 
         self._check(batch)
-        columns, rows = self._records.columns, list(self._records.rows(self._findings(batch)))
         # The types come from the questions, so that batches agree even where a column holds only nulls.
-        for name, column in zip(columns, typed_arrays(columns, rows), strict=True):
+        answers = arrow_table(self._layout.columns, self._layout.cells(self._answered(batch)))
+        for name, column in zip(answers.column_names, answers.columns, strict=True):
             while name in batch.column_names:  # An earlier stage has left its own `error`.
                 name = f"ask_{name}"
             batch = batch.append_column(name, column)
@@ -57,33 +54,22 @@ class AskStage:
             raise SetupError(f'AskStage got a {type(batch).__name__}: give map_batches batch_format="pyarrow"')
         if self._media_column not in batch.column_names:
             raise SetupError(f"there is no column {self._media_column!r}, only {', '.join(batch.column_names)}")
-        if taken := [name for name in self._records.columns if name in batch.column_names and name != "error"]:
+        if taken := [name for name in self._layout.columns if name in batch.column_names and name != "error"]:
             raise SetupError(f"the data has a column {taken[0]!r} already: give the question another name")
 
-    def _findings(self, batch: Any) -> list[Finding]:
-        """Each row has questions of its own, so rows are asked side by side."""
+    def _answered(self, batch: Any) -> Iterator[AnsweredRow]:
         templates = [Template(question, {"the data": batch.column_names}) for question in self._questions]
-        cells = {column: batch[column].to_pylist() for template in templates for column in template.columns}
-        rows = ({column: values[place] for column, values in cells.items()} for place in range(len(batch)))
-        questions = ([template.about(row) for template in templates] for row in rows)
-        with ThreadPoolExecutor(self._pool._window()) as threads:
-            return list(threads.map(self._finding, _media(batch[self._media_column]), questions))
-
-    def _finding(self, medium: Any, questions: list[Question]) -> Finding:
-        answers = list(map(_validated, list(self._pool._ask([medium], questions)), self._schemas))
-        return Finding(Item(answers[0].file, key="", url=""), dict(enumerate(answers)))
-
-
-def _validated(answer: Answer, schema: object) -> Answer:
-    """A pydantic model's own validators can ask for more than its schema does."""
-    try:
-        if isinstance(schema, type) and issubclass(schema, BaseModel) and answer.answer and not answer.cut:
-            schema.model_validate_json(answer.answer)
-    except ValidationError as error:
-        return Answer(
-            answer.file, answer.question, error=f"{answer.answer} is no valid {error.title}: {describe(error)}"
+        columns = {column: batch[column].to_pylist() for template in templates for column in template.columns}
+        backend = self._pool._workers.open_backend()
+        rows = (
+            row_of(medium, f"item {place}", backend.model.kinds)._replace(
+                cells={column: values[place] for column, values in columns.items()}
+            )
+            for place, medium in enumerate(_media(batch[self._media_column]))
         )
-    return answer
+        answers = stream_answers(rows, templates, backend)
+        while of_row := list(islice(answers, len(templates))):
+            yield AnsweredRow(of_row[0][0], {place: answer for place, (_, answer) in enumerate(of_row)})
 
 
 def _media(column: Any) -> Iterator[Any]:

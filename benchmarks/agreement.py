@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks.harness import print_table
 from benchmarks.labelled import GROUPS, group, shuffled
 from prefill_pool.api import Pool
-from prefill_pool.asking.cascade import Replies
-from prefill_pool.asking.questions import Answer, Question
-from prefill_pool.asking.risk import margin_of
+from prefill_pool.data.questions import Answer, Question
+from prefill_pool.jobs.agreement.cascade import Replies
+from prefill_pool.jobs.agreement.risk import margin_of
 from tests.support.samples import REAL_MODEL
 from tests.support.surveys import replay, some
 

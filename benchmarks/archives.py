@@ -15,8 +15,8 @@ from pathlib import Path
 from PIL import Image
 
 from benchmarks.manifest import measure
-from prefill_pool.asking.sources import Sources
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from prefill_pool.data.sources.find import Sources
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.processes import COMMAND
 from tests.support.samples import file_bytes
 from tests.support.tiny_model import write_tiny_model

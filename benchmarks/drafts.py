@@ -13,7 +13,7 @@ from typing import Any
 
 from benchmarks.convert import page_numbers
 from benchmarks.harness import machine, print_table
-from prefill_pool.converting.reading import PageQuestion
+from prefill_pool.data.doctags.page import PageQuestion
 from tests.parity.cases import DOCUMENT_MODEL
 from tests.support.rig import Rig
 from tests.support.samples import image, messages, words

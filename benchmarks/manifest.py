@@ -10,11 +10,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from prefill_pool.asking.questions import Answer, Question
-from prefill_pool.asking.records import Records
-from prefill_pool.asking.sources import Sources
-from prefill_pool.asking.survey import Finding
-from prefill_pool.asking.table import Table
+from prefill_pool.data.questions import Answer, Question
+from prefill_pool.data.sinks.layout import Records
+from prefill_pool.data.sinks.table_file import Table
+from prefill_pool.data.sources.find import Sources
+from prefill_pool.jobs.survey import Finding
 from tests.support.processes import COMMAND
 from tests.support.samples import write_pictures
 from tests.support.tiny_model import write_tiny_model

@@ -1,7 +1,5 @@
 """The `cache` commands."""
 
-import contextlib
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,13 +7,12 @@ import typer
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from .display import console, out, print_reuse, progress_bar, user_errors
+from .display import console, out, print_reuse, progress_bar, user_errors, write_stats
 from .options import SERVER_OPTION, ApiKey, Encoding, MediaColumn, Pages, Stats, check_stats_path, with_pool_flags
 
 if TYPE_CHECKING:
-    from ..asking.sources import Sources
     from ..configs.settings import Settings
-    from ..pipeline.runner import Result
+    from ..pipeline.progress import Result
 
 app = typer.Typer(no_args_is_help=True, help="Warm, look into, export or clear a cache: by default, the one of `ask`.")
 
@@ -65,16 +62,13 @@ def warm(
 ) -> None:
     """Encode what the cache lacks, so that later questions need not."""
     with user_errors():
-        from .encoders import PoolEncoder, ServerEncoder
-        from .warming import warm
+        from ..data.sources.find import SourceOptions
+        from ..jobs.backends import backend_for
+        from ..jobs.warm import warm
 
         check_stats_path(stats, *sources)
-        with progress_bar("starting", "items") as show, contextlib.ExitStack() as stack:
-            found = _find(sources, media_column, encoding, pages, whole_names=False)
-            if server:
-                result, verdicts = warm(found, ServerEncoder(server, api_key, flags), show)
-            else:
-                result, verdicts = warm(found, PoolEncoder(_settings(flags), stack, found.is_small_job), show)
+        with progress_bar("starting", "items") as show, backend_for(flags, server, api_key) as open_backend:
+            result, verdicts = warm(sources, SourceOptions(media_column, pages, encoding), open_backend, show)
         _conclude(result, "read", "", stats)
         for verdict in verdicts:
             console.print(verdict.text)
@@ -97,38 +91,27 @@ def export(
 ) -> None:
     """Write files' embeddings for transformers. What the cache lacks is encoded."""
     with user_errors():
-        from .encoders import PoolEncoder
-        from .exporting import Target, export
+        from ..data.sources.find import SourceOptions
+        from ..jobs.backends import backend_for
+        from ..jobs.export import ExportTarget, export
 
         check_stats_path(stats, *paths, output)
-        target = Target.checked(output, shard_size)
-        with progress_bar("starting", "items") as show, contextlib.ExitStack() as stack:
-            found = _find(paths, media_column, encoding, pages, whole_names=True)
-            result = export(found, PoolEncoder(_settings(flags), stack, found.is_small_job), target, show)
+        target = ExportTarget.checked(output, shard_size)
+        with progress_bar("starting", "items") as show, backend_for(flags) as open_backend:
+            result = export(paths, SourceOptions(media_column, pages, encoding), target, open_backend, show)
         _conclude(result, "exported", f": {output}", stats)
         raise typer.Exit(int(result.progress.failed > 0))
-
-
-def _find(
-    names: list[str], media_column: str | None, encoding: str | None, pages: str | None, whole_names: bool
-) -> "Sources":
-    from ..asking.sources import Sources
-    from ..media.pages import PageRanges
-
-    return Sources.find(names, media_column, None if pages is None else PageRanges.parse(pages), whole_names, encoding)
 
 
 def _conclude(result: "Result", verb: str, place: str, stats: Path | None) -> None:
     progress = result.progress
     console.print(f"{progress.answered} {verb}, {progress.failed} failed in {progress.seconds:.1f} s{place}")
     print_reuse(progress, result.stats)
-    if stats:
-        stats.write_text(json.dumps(result.stats, indent=2) + "\n")
+    write_stats(stats, result.stats)
 
 
 def _settings(flags: dict[str, Any]) -> "Settings":
-    from ..asking.disk_cache import with_user_cache
     from ..configs.settings import load_settings
+    from ..jobs.encode import with_named_caches
 
-    settings = load_settings(**flags)
-    return settings if settings.redis else with_user_cache(settings)
+    return with_named_caches(load_settings(**flags))

@@ -1,11 +1,10 @@
 """The command that turns documents into Markdown, docling's JSON or DocTags."""
 
-import json
 from typing import Annotated, Any
 
 import typer
 
-from .display import console, print_reuse, progress_bar, user_errors
+from .display import console, print_reuse, progress_bar, user_errors, write_stats
 from .options import SERVER_OPTION, ApiKey, Encoding, Pages, Stats, check_stats_path, with_pool_flags
 
 
@@ -24,24 +23,33 @@ def convert(
 ) -> None:
     """Turn each PDF, TIFF or picture into one text file."""
     with user_errors():
-        from .conversion import Conversion
-        from .remote import Remote
+        from ..configs.settings import load_settings
+        from ..data.doctags.page import DEFAULT_MODEL
+        from ..data.sources.find import SourceOptions
+        from ..jobs.backends import backend_for
+        from ..jobs.convert import convert
 
         check_stats_path(stats, *sources, output)
-        with progress_bar("uploading" if server else "reading pages") as show:
-            job = Conversion(sources, output, to, pages, max_tokens, show, encoding)
-            result, binder = job.on_server(Remote(server, api_key), settings) if server else job.here(settings)
+        loaded, options = load_settings(**settings), SourceOptions(None, pages, encoding)
+        model = loaded.model if "model" in loaded.model_fields_set else DEFAULT_MODEL
+        flags = settings | {"model": model} | ({"config": None} if server else {})
+        detail = loaded.detail if settings["detail"] else "high"  # A setting for photos would make pages illegible.
+        with (
+            progress_bar("uploading" if server else "reading pages") as show,
+            backend_for(flags, server, api_key) as open_backend,
+        ):
+            result = convert(sources, output, open_backend, options, to, max_tokens, detail, show)
         progress = result.progress
         kept = f", {progress.kept} kept from before" if progress.kept else ""
         console.print(f"{_count(progress.answered, 'page')} read{kept} in {progress.seconds:.1f} s")
-        for page in binder.mended:
+        for page in result.mended_pages:
             console.print(f"{page} was read to its end in a retry")
         print_reuse(progress, result.stats)
-        console.print(f"{_count(binder.files, 'file')} in {output}")
-        if is_incomplete := bool(binder.faulty_pages or binder.unwritten):
-            console.print(f"Incomplete pages: {binder.faulty_pages}. Documents not written: {binder.unwritten}.")
-        if stats:
-            stats.write_text(json.dumps(result.stats, indent=2) + "\n")
+        console.print(f"{_count(len(result.files), 'file')} in {output}")
+        if is_incomplete := bool(result.incomplete_pages or result.unwritten):
+            pages_lost, documents_lost = len(result.incomplete_pages), len(result.unwritten)
+            console.print(f"Incomplete pages: {pages_lost}. Documents not written: {documents_lost}.")
+        write_stats(stats, result.stats)
         raise typer.Exit(int(is_incomplete))
 
 

@@ -1,13 +1,13 @@
 """What a person sees in the terminal."""
 
 import contextlib
+import json
 import logging
 import os
 import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +60,8 @@ def user_errors() -> Iterator[None]:
 @contextlib.contextmanager
 def progress_bar(first_step: str, unit: str = "answers") -> Iterator[Callable[["Progress"], None]]:
     """A live bar on a terminal, and a line now and then in a log."""
+    from ..pipeline.progress import status_line
+
     columns = bars.BarColumn(bar_width=24), bars.TextColumn("{task.description}")
     logged_s = time.monotonic()
     with bars.Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
@@ -67,10 +69,8 @@ def progress_bar(first_step: str, unit: str = "answers") -> Iterator[Callable[["
 
         def show(progress: "Progress") -> None:
             nonlocal logged_s
-            done = progress.total - progress.left
-            text = f"{done}/{progress.total}  {progress.answered / progress.seconds:.2f} {unit}/s"
-            text += f"  {progress.hit_rate:.0%} tile hits  {duration(progress.seconds_left)} left"
-            bar.update(task, completed=done, total=progress.total, description=text)
+            text = status_line(progress, unit)
+            bar.update(task, completed=progress.total - progress.left, total=progress.total, description=text)
             if not console.is_terminal and time.monotonic() - logged_s > _LOG_INTERVAL_S:
                 logged_s = time.monotonic()
                 console.print(text)
@@ -101,7 +101,7 @@ def print_summary(progress: "Progress", stats: dict[str, Any], output: Path | st
         console.print(f"{count} cut at the token limit ({token_limit}), or in a loop. The first: {progress.first_cut}")
     print_reuse(progress, stats)
     if progress.left:
-        console.print(f"Stopped at the limit, with {progress.left} not looked at.")
+        console.print(f"Stopped at the limit, with {progress.left} left.")
 
 
 def print_reuse(progress: "Progress", stats: dict[str, Any]) -> None:
@@ -112,12 +112,11 @@ def print_reuse(progress: "Progress", stats: dict[str, Any]) -> None:
 
 
 def _explanation(stats: dict[str, Any], max_advice: int | None = None) -> Iterator[str]:
-    """An older server's stats have none of this."""
-    misses = {kind.replace("_", " "): count for kind, count in stats.get("misses", {}).items() if count}
+    misses = {kind.replace("_", " "): count for kind, count in stats["misses"].items() if count}
     if misses.keys() - {"new"}:
         yield "Misses: " + ", ".join(f"{count} {kind}" for kind, count in misses.items())
-    yield from stats.get("advice", [])[:max_advice]
-    saved = {name.removesuffix("_s"): seconds for name, seconds in stats.get("saved", {}).items() if seconds}
+    yield from stats["advice"][:max_advice]
+    saved = {name.removesuffix("_s"): seconds for name, seconds in stats["saved"].items() if seconds}
     if parts := [f"{_compute_time(seconds)} of {work}" for work, seconds in saved.items()]:
         yield f"The caches saved {' and '.join(parts)}."
 
@@ -146,5 +145,6 @@ def print_stats(stats: dict[str, Any]) -> None:
         out.print(line)
 
 
-def duration(seconds: float | None) -> str:
-    return "-:--:--" if seconds is None else str(timedelta(seconds=round(seconds)))
+def write_stats(path: Path | None, stats: dict[str, Any]) -> None:
+    if path:
+        path.write_text(json.dumps(stats, indent=2) + "\n")

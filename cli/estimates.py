@@ -1,41 +1,41 @@
 """`--dry-run`, and what `--limit` says of the rest."""
 
-import json
 import math
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from ..configs.errors import SetupError
-from .display import console, duration, out, progress_bar
+from .display import console, out, progress_bar, write_stats
 
 if TYPE_CHECKING:
-    from ..api.dry_run import Estimate
+    from ..jobs.ask import Ask
+    from ..jobs.dry_run import Estimate
 
 _WORTH_A_RANGE = 1.2
 
-
-class Estimator(Protocol):
-    def __call__(self, *, limit: int | None = None, sample: bool = False) -> "Estimate": ...
+Estimator = Callable[[int | None, bool], "Estimate"]  # It takes a limit, and whether a sample will do.
 
 
-def estimate_batch(
-    input: str, output: str, flags: dict[str, Any], limit: int | None = None, sample: bool = False
-) -> "Estimate":
-    from ..api.dry_run import DryRun
+def estimate_batch(input: str, output: str, flags: dict[str, Any], limit: int | None, sample: bool) -> "Estimate":
     from ..configs.settings import load_settings
-    from ..media.reader import ALLOW_ALL, MediaReader
-    from ..pipeline.batch_buckets import local_files
+    from ..jobs import dry_run
 
-    with local_files(input, output, is_dry_run=True) as (requests, rows):
-        reader = MediaReader(ALLOW_ALL, requests.absolute().parent)
-        return DryRun(load_settings(**flags)).estimate(requests, rows, reader, limit, sample)
+    return dry_run.estimate_batch(input, output, load_settings(**flags), limit, sample)
+
+
+def estimate_ask(job: "Ask", flags: dict[str, Any], limit: int | None, sample: bool) -> "Estimate":
+    from ..configs.settings import load_settings
+    from ..jobs import dry_run
+
+    return dry_run.estimate_ask(job, load_settings(**flags), limit, sample)
 
 
 def report_dry_run(estimator: Estimator, limit: int | None, stats: Path | None) -> None:
     from pydantic import ByteSize
 
     with progress_bar("counting the work"):
-        estimate = estimator(limit=limit)
+        estimate = estimator(limit, False)
     work = estimate.work
     kept = f", and {work.kept:.0f} kept from before" if work.kept else ""
     space = ByteSize(estimate.cache_bytes).human_readable(decimal=True, separator=" ")
@@ -50,15 +50,14 @@ def report_dry_run(estimator: Estimator, limit: int | None, stats: Path | None) 
         lines["failing"] = f"{work.failing:.0f}. The first: {work.first_error}"
     for name, text in lines.items():
         out.print(f"{name:<9} {text}", soft_wrap=True)
-    if stats:
-        stats.write_text(json.dumps(estimate.document(), indent=2) + "\n")
+    write_stats(stats, estimate.document())
 
 
 def project_rest(estimator: Estimator) -> None:
     """After a run that stopped at its limit, and whose pool has closed: the rest starts from what the caches keep."""
     try:
         with progress_bar("estimating the rest"):
-            estimate = estimator(sample=True)
+            estimate = estimator(None, True)
     except (SetupError, OSError) as error:  # The answers are saved, so this must not fail the run.
         console.print(f"There is no estimate for the rest: {error}")
         return
@@ -69,6 +68,8 @@ def project_rest(estimator: Estimator) -> None:
 
 
 def _time(estimate: "Estimate") -> str:
+    from ..pipeline.progress import duration
+
     text = f"about {duration(math.ceil(estimate.seconds))} on this machine"
     if estimate.longest_s > _WORTH_A_RANGE * estimate.seconds + 1:  # They are shown in whole seconds.
         text += f", or {duration(math.ceil(estimate.longest_s))} if every answer runs to its token limit"

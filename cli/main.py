@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ..configs.errors import SetupError
-from ..media.addresses import is_bucket
+from ..storage.addresses import is_bucket
 from . import cache
 from .convert import convert
-from .display import console, duration, print_stats, print_summary, printing, progress_bar, user_errors
-from .estimates import Estimator, estimate_batch, project_rest, report_dry_run
+from .display import console, print_stats, print_summary, printing, progress_bar, user_errors, write_stats
+from .estimates import Estimator, estimate_ask, estimate_batch, project_rest, report_dry_run
 from .options import (
     SERVER_OPTION,
     ApiKey,
@@ -85,40 +85,36 @@ def ask(
 ) -> None:
     """Turn pictures and some questions into a table or a gallery."""
     with user_errors():
-        from ..asking.agreement import check_agree
-        from ..asking.sources import Sources, split_arguments
-        from ..media.pages import PageRanges
-        from ..pipeline.bucket_output import path_or_url
-        from .ask import Ask, gather_questions
+        from ..data.questions import gather_questions, split_choices
+        from ..data.sinks.printer import print_rows
+        from ..data.sources.find import SourceOptions, split_arguments
+        from ..jobs.agreement.rounds import check_agree
+        from ..jobs.ask import Ask
+        from ..jobs.backends import backend_for
+        from ..storage.bucket_output import path_or_url
 
         names, texts = split_arguments(source, texts or [])
         check_stats_path(stats, *names, *filter(None, [output, questions]))
-        asked = gather_questions(texts, choices, max_tokens, questions, system)
-        ranges = None if pages is None else PageRanges.parse(pages)
-        find_sources = partial(Sources.find, names, media_column, ranges, encoding=encoding)
+        form = {"choices": None if choices is None else split_choices(choices), "max_tokens": max_tokens}
+        asked = gather_questions([*texts, *filter(None, [questions])], system, **form)
         if agree is not None:
             check_agree(agree, settings["detail"])
         table = None if output is None or output == "-" else path_or_url(output)
-        target = table or sys.stdout  # A progress bar redirects it.
+        job = Ask(names, asked, table, SourceOptions(media_column, pages, encoding), wide, scores, agree)
+        estimator = partial(estimate_ask, job, settings)
         if dry_run:
             if server:
                 raise SetupError("--dry-run does not go with --server: it measures this machine, and reads its caches")
-            job = Ask(find_sources(), asked, target, limit, lambda _: None, wide, scores, agree=agree)
             if agree:
                 console.print("This is the job at full detail. What --agree saves of it depends on the answers.")
-            return report_dry_run(partial(job.estimate, settings), limit, stats)
-        with progress_bar("uploading" if server else "starting workers") if table else printing() as show:
-            sources = find_sources()
-            job = Ask(sources, asked, target, limit, show, wide, scores, as_json=output is not None, agree=agree)
-            if server:
-                from .ask_server import ask_server
-                from .remote import Remote
-
-                result = ask_server(job, Remote(server, api_key), settings)
-            else:
-                result = job.here(settings)
-        estimator = None if server or agree else partial(job.estimate, settings)
-        _conclude(result, table, stats, "--max-tokens or max_tokens", estimator)
+            return report_dry_run(estimator, limit, stats)
+        printer = None if table else partial(print_rows, sys.stdout, output is not None)  # A bar would redirect it.
+        with (
+            progress_bar("uploading" if server else "starting workers") if table else printing() as show,
+            backend_for(settings, server, api_key) as open_backend,
+        ):
+            result = job.run(open_backend, limit, show, printer)
+        _conclude(result, table, stats, "--max-tokens or max_tokens", None if server or agree else estimator)
 
 
 app.command()(convert)
@@ -131,14 +127,15 @@ def run(
 ) -> None:
     """Answer a batch file."""
     with user_errors():
-        from .. import api
+        from ..jobs.backends import backend_for
+        from ..jobs.batch import answer_batch
 
         check_stats_path(stats, input, output)
         estimator = partial(estimate_batch, input, output, settings)
         if dry_run:
             return report_dry_run(estimator, limit, stats)
-        with progress_bar("starting workers") as show:
-            result = api.run(input, output, limit=limit, on_progress=show, **settings)
+        with progress_bar("starting workers") as show, backend_for(settings) as open_backend:
+            result = answer_batch(input, output, open_backend, limit, show)
         is_pipe = not (is_bucket(input) or Path(input).is_file())  # It is spent.
         _conclude(result, output, stats, "max_tokens", None if is_pipe else estimator)
 
@@ -164,12 +161,11 @@ def serve(
 def submit(input: Input, output: Output, server: Server, api_key: ApiKey = None) -> None:
     """Run a batch file, with its local media, as a job on a server."""
     with user_errors():
-        from ..pipeline.batch_buckets import local_files
-        from .remote import Remote
-        from .submit import submit
+        from ..jobs.backends import backend_for
+        from ..jobs.batch import answer_batch
 
-        with progress_bar("uploading") as show, local_files(input, output) as files:
-            result = submit(*files, Remote(server, api_key), show)
+        with progress_bar("uploading") as show, backend_for({}, server, api_key) as open_backend:
+            result = answer_batch(input, output, open_backend, None, show)
         _conclude(result, output, None, "max_tokens")
 
 
@@ -177,7 +173,7 @@ def submit(input: Input, output: Output, server: Server, api_key: ApiKey = None)
 def scale(workers: Annotated[int, typer.Argument(metavar="N", min=1)], server: Server, api_key: ApiKey = None) -> None:
     """Set how many workers a server's pool has. Those that go finish their requests first."""
     with user_errors():
-        from .remote import Remote
+        from ..pipeline.backends.remote import Remote
 
         Remote(server, api_key).call("POST", "/scale", json={"workers": workers})
         console.print(f"Scaling to {workers}; `prefill-pool stats` shows how far it has come.")
@@ -189,7 +185,7 @@ def stats(
 ) -> None:
     """Show a server's hit rates and workers."""
     with user_errors():
-        from .remote import Remote
+        from ..pipeline.backends.remote import Remote
 
         document = Remote(server, api_key).call("GET", "/stats")
         if as_json:
@@ -216,14 +212,15 @@ def _conclude(
     token_limit: str,
     estimator: Estimator | None = None,
 ) -> None:
+    from ..pipeline.progress import duration
+
     print_summary(result.progress, result.stats, output, token_limit)
     if "agreement" in result.stats:
-        from ..asking.agreement import summary
+        from ..jobs.agreement.report import summary
 
         for sentence in summary(result.stats["agreement"]):
             console.print(sentence)
-    if stats:
-        stats.write_text(json.dumps(result.stats, indent=2) + "\n")
+    write_stats(stats, result.stats)
     if result.progress.left and estimator:
         project_rest(estimator)
     elif result.progress.left and result.progress.seconds_left is not None:

@@ -18,7 +18,7 @@ from ..cache.store import EmbeddingStore, Hit, Tier
 from ..configs.borrowing import borrowable_encoders
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
-from ..media.content import digest_of
+from ..media.digests import digest_of
 from ..media.items import open_item
 from ..models.layout import Tiling
 from ..models.registry import Model

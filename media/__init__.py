@@ -1,1 +1,1 @@
-"""From a URL to bytes, and from bytes to pixels."""
+"""From bytes to pixels: pictures, pages and video."""

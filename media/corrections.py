@@ -20,6 +20,9 @@ from .jpeg_ends import JPEG_START, without_zero_fill
 from .pictures import Picture
 from .profiles import conversion_of
 
+# A new correction raises this, so that a journal reads even unchanged files once more, to see whom it concerns.
+CORRECTIONS_VERSION = "1"
+
 _TELLING_ENDING = re.compile(
     r'\.(tiff?|avifs?|dng|nef|nrw|cr2|arw|sr2|pef|srw|erf|3fr|fff|iiq|mef|mos|dcr|kdc) *([?#"]|\Z)', re.IGNORECASE
 )

@@ -12,10 +12,10 @@ from cachetools import LRUCache
 from PIL import Image, ImageChops
 
 from ..configs.errors import RequestError
-from .content import Content, content_of
+from ..storage.content import Content, content_of
+from ..storage.reader import Lease, Unreadable
 from .page_ranges import PageRanges
 from .pdf_process import Pdf
-from .reader import Lease, Unreadable
 from .tiff_pages import Tiff, is_tiff
 
 __all__ = ["DOCUMENT_ENDINGS", "PageRanges", "Shown", "is_pdf", "page_count", "shown_by", "text_layer"]

@@ -9,28 +9,27 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Self
 
 from ..cache.keys import canonical, digest
 from ..configs.borrowing import borrowable
 from ..configs.errors import RequestError, SetupError
-from ..configs.settings import Precisions, Settings
+from ..configs.settings import Detail, Precisions, Settings
 from ..engine.tasks import Executor, Goal, OnText, Outcome, Prompt, Task
 from ..media.corrections import corrections_by_name
 from ..media.pages import Shown
-from ..media.reader import Lease, MediaReader
 from ..models.registry import Model
-from .batch_input import Line
+from ..storage.reader import Lease, MediaReader
 from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body, without_prediction
-from .encodings import Encoding, checked_response_bytes, encode_response, encodings_of
+from .encodings import checked_response_bytes, encode_response
 from .goals import asked_for, goal_of
 from .prompts import PromptBuilder
 from .released_answers import with_literal_choices, with_released_limit
+from .requests import Request
 from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
 from .templates import ChatTemplate
 
 OnCounts = Callable[[Counter[str]], object]  # is told what one request adds to the stats
-Answer = TypeVar("Answer")
 
 _SYSTEM_FINGERPRINT_FORMAT = "0.1.0"  # Not the package's version: a change retires every answer saved from a server.
 
@@ -72,7 +71,7 @@ class Pipeline:
         self.precision = _precision_text(precisions, is_mixed=settings.mixed_precision or bool(pairs))
         others = (_precision_text(pair, is_mixed) for is_mixed in (False, True) for pair in pairs)
         self.precisions = tuple(dict.fromkeys([self.precision, *others]))  # at which a saved answer stands
-        self.prompts, self._detail = PromptBuilder(model, template, settings.detail), settings.detail
+        self.prompts, self.detail = PromptBuilder(model, template, settings.detail), settings.detail
         self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder.endswith("f32") else 2)
         self.model_name, self.kinds = settings.served_model_name or settings.model, tuple(model.family.placeholders)
         self._model_aliases = {None, self.model_name, settings.model, model.id.source, Path(model.id.source).name}
@@ -83,18 +82,26 @@ class Pipeline:
         other._executor = executor
         return other
 
-    def system_fingerprint(self, precision: str | None = None) -> str:
-        """Of all that decides an answer, the request aside. It lets a client tell whether a saved answer stands."""
-        defaults = [canonical(self._model.sampling_defaults)] if self._model.sampling_defaults else []
-        return digest("system", _SYSTEM_FINGERPRINT_FORMAT, *self._system(precision), *defaults)
+    def description(self) -> Json:
+        """What /v1/models says, by which a client can tell whether a saved answer stands."""
+        own, *equivalents = map(self.system_fingerprint, self.precisions)
+        # A request's own fingerprints cover its detail, so pools that differ only in their default share answers.
+        models = [self.system_fingerprint(precision, "high") for precision in self.precisions]
+        fingerprints = {"fingerprint": own, "equivalent_fingerprints": equivalents, "model_fingerprints": models}
+        return {"media": self.kinds, "detail": self.detail, **fingerprints}
 
-    def line_fingerprint(self, line: Line, precision: str | None = None) -> str:
-        """Of all that decides a line's answer, with its media's names in place of their bytes."""
-        asked = canonical([line.url, without_prediction(line.body)])
+    def system_fingerprint(self, precision: str | None = None, detail: Detail | None = None) -> str:
+        """Covers all that decides an answer, the request aside."""
+        defaults = [canonical(self._model.sampling_defaults)] if self._model.sampling_defaults else []
+        return digest("system", _SYSTEM_FINGERPRINT_FORMAT, *self._system(precision, detail), *defaults)
+
+    def released_line_fingerprint(self, route: str, body: object, precision: str) -> str:
+        """The `line_fingerprint` of release c9bb5a2, which covered the model too."""
+        asked = canonical([route, without_prediction(body)])
         return digest("line", asked, *self._system(precision), *corrections_by_name(asked))
 
-    def _system(self, precision: str | None) -> tuple[str, ...]:
-        return *self._model_digests, precision or self.precision, self._template.text, self._detail
+    def _system(self, precision: str | None, detail: Detail | None = None) -> tuple[str, ...]:
+        return *self._model_digests, precision or self.precision, self._template.text, detail or self.detail
 
     @cached_property
     def _model_digests(self) -> tuple[str, ...]:
@@ -124,48 +131,42 @@ class Pipeline:
         fingerprint_at, leases = self._fingerprints(body, tasks), tuple(it.lease for it in shown.values())
         return Prepared(body, tasks, media, fingerprint_at(self.precision), fingerprint_at, leases)
 
-    def precision_of(self, row: Json, body: Body, prompt: Prompt) -> str | None:
-        """Which of `precisions` gives `body` the row's fingerprint, if this is its prompt."""
-        return self.matching(row["fingerprint"], self._fingerprints(body, [Task("", prompt, self._goal(body, prompt))]))
+    def precision_of(self, reply: Json, body: Body, prompt: Prompt) -> str | None:
+        """Which of `precisions` gives `body` the reply's fingerprint, if this is its prompt."""
+        tasks = [Task("", prompt, self._goal(body, prompt))]
+        return self.matching(reply["fingerprint"], self._fingerprints(body, tasks))
 
     def matching(self, saved: str | None, fingerprint_at: Callable[[str], str]) -> str | None:
         """Which of `precisions` gives a saved fingerprint."""
         return next((precision for precision in self.precisions if fingerprint_at(precision) == saved), None)
 
-    def released_form(self, body: object, row: Json) -> Json | None:
-        """The request as an earlier release would have run it, if `row` may be that answer and is still right."""
-        response, context = row["response"]["body"], self._model.context_tokens
+    def released_form(self, body: object, reply: Json) -> Json | None:
+        """The request as an earlier release would have run it, if `reply` may be that answer and is still right."""
+        response, context = reply["response"]["body"], self._model.context_tokens
         return with_literal_choices(body, response) or with_released_limit(body, response, context)
 
-    def answered_at(self, line: Line, prepared: Prepared, row: Json) -> str | None:
-        """The one of `precisions` at which a saved row answers the line, or None if the row does not stand."""
-        if row["fingerprint"] == prepared.fingerprint:
-            return self.precision
-        if precision := self.matching(row["fingerprint"], prepared.fingerprint_at):
+    def answered_at(self, request: Request, prepared: Prepared, reply: Json) -> str | None:
+        """The one of `precisions` at which a saved reply answers this prompt, or None if it does not."""
+        if precision := self.matching(reply["fingerprint"], prepared.fingerprint_at):
             return precision
-        form = self.released_form(line.body, row) if isinstance(prepared.body, ChatBody) else None
-        return self.precision_of(row, parse_body(line.url, form), prepared.tasks[0].prompt) if form else None
+        may_be_released = isinstance(prepared.body, ChatBody) and reply["fingerprint"]
+        form = self.released_form(request.body, reply) if may_be_released else None
+        return self.precision_of(reply, parse_body(request.route, form), prepared.tasks[0].prompt) if form else None
 
     def submit(
-        self, prepared: Prepared, on_text: OnText | None = None, on_counts: OnCounts | None = None
+        self,
+        prepared: Prepared,
+        on_text: OnText | None = None,
+        on_counts: OnCounts | None = None,
+        as_arrays: bool = False,
     ) -> Future[Json]:
-        """Fails with a `RequestError`, which the caller passes to `count_failure`. Cancelling it stops the work."""
-        self.checked_response_bytes(prepared)
-        return self._run(prepared, partial(self._respond, prepared.body, prepared.tasks), on_text, on_counts)
+        """Fails with a `RequestError`, which the caller counts. Cancelling it stops the work.
 
-    def encode(self, prepared: Prepared, on_counts: OnCounts | None = None) -> Future[list[Encoding]]:
-        """`submit` for a request to `/v1/encode`, but it gives an `Encoding` for each input: arrays, not base64.
-
-            part = {"type": "image_url", "image_url": {"url": "cat.jpg"}}
-            [encoding] = pipeline.encode(pipeline.prepare(ENCODE_URL, {"input": [part]}, reader)).result()
-
-        One bad item fails its whole request, so give each file its own. The limit on a response's size then does not
-        apply either. It blocks while the pool has many embeddings to return. Results last as long as their futures.
+        With `as_arrays`, a response of /v1/encode holds arrays in place of base64, and its size has no limit.
         """
-        body = prepared.body
-        assert isinstance(body, EncodeBody)
-        answer = partial(encodings_of, body, prepared.tasks, family=self._model.family)
-        return self._run(prepared, answer, None, on_counts)
+        if not as_arrays:
+            self.checked_response_bytes(prepared)
+        return self._run(prepared, partial(self._respond, prepared.body, prepared.tasks, as_arrays), on_text, on_counts)
 
     def checked_response_bytes(self, prepared: Prepared) -> int:
         """Of the tensors in a response of `/v1/encode`, and 0 for other routes. It refuses one past the limit."""
@@ -178,21 +179,22 @@ class Pipeline:
         return self._token_bytes * sum(task.prompt.tile_tokens for task in prepared.tasks)
 
     def count_failure(self) -> None:
-        self._count(Counter({"requests.failed": 1}))
+        self.count(Counter({"requests.failed": 1}))
 
-    def count_borrowed(self, answers: int) -> None:
-        self._count(Counter({"other_precisions.answers": answers}))
+    def count(self, counts: Counter[str]) -> None:
+        counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
+        self._executor.count(counts)
 
     def _run(
         self,
         prepared: Prepared,
-        answer: Callable[[list[Outcome]], Answer],
+        answer: Callable[[list[Outcome]], Json],
         on_text: OnText | None,
         on_counts: OnCounts | None,
-    ) -> Future[Answer]:
+    ) -> Future[Json]:
         leases = list(prepared.leases)  # the callbacks must not keep the media alive once the request has ended
         parts = [self._executor.submit(task, prepared.media_of(task), on_text) for task in prepared.tasks]
-        response: Future[Answer] = Future()
+        response: Future[Json] = Future()
         pending, lock = set(parts), threading.Lock()
 
         def gather(part: Future[Outcome]) -> None:
@@ -203,14 +205,14 @@ class Pipeline:
                 with contextlib.suppress(InvalidStateError):  # cancelled just now
                     try:
                         result = answer(outcomes := [part.result() for part in ended])
-                        self._count(counts := outcome_counts(outcomes))
+                        self.count(counts := outcome_counts(outcomes))
                         if on_counts:
                             on_counts(counts)
                         response.set_result(result)
                     except Exception as error:
                         response.set_exception(error)
 
-        def let_go(_: Future[Answer]) -> None:
+        def let_go(_: Future[Json]) -> None:
             """The futures refer to each other, which would keep their tensors until the garbage collector comes."""
             leases.clear()
             for part in parts:
@@ -222,15 +224,11 @@ class Pipeline:
             part.add_done_callback(gather)
         return response
 
-    def _count(self, counts: Counter[str]) -> None:
-        counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
-        self._executor.count(counts)
-
-    def _respond(self, body: Body, tasks: Sequence[Task], outcomes: Sequence[Outcome]) -> Json:
+    def _respond(self, body: Body, tasks: Sequence[Task], as_arrays: bool, outcomes: Sequence[Outcome]) -> Json:
         if isinstance(body, ChatBody):
             response = chat_response(body, tasks[0], outcomes[0], self._model.tokenizer)
         elif isinstance(body, EncodeBody):
-            response = encode_response(body, tasks, outcomes, self._model.family)
+            response = encode_response(body, tasks, outcomes, self._model.family, as_arrays)
         else:
             response = embeddings_response(body, tasks, outcomes)
         return response | {"model": self.model_name}

@@ -12,13 +12,14 @@ from cachetools import LRUCache
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
 from ..engine.tasks import FollowUp, Prompt, Span
+from ..media.digests import shared_digest
 from ..media.items import open_item
-from ..media.limits import MAX_MEDIA_BYTES
 from ..media.pages import Shown, shown_by, text_layer
-from ..media.reader import Lease, MediaReader, media_name
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
+from ..storage.limits import MAX_MEDIA_BYTES
+from ..storage.reader import Lease, MediaReader, media_name
 from .bodies import ChatBody, CommonBody, EncodeBody, MediaPart, Message, TextPart, VideoPart
 from .choices import FOLLOW_UP
 from .encodings import checked_response_bytes
@@ -186,7 +187,7 @@ class PromptBuilder:
         name = media_name(part.source.url)
         shown = shown_by(reader.lease(part.source.url), name)
         with shown.content.lock:
-            digest = shown.content.digest(tiling.options)
+            digest = shared_digest(shown.content, tiling.options)
             with self._layouts_lock:  # even a lookup reorders the cache
                 layout = self._layouts.get(digest)
             if layout is None:

@@ -1,15 +1,51 @@
 """Which answers that an earlier release saved are still right for requests that it ran in another way.
 
-Up to c9bb5a2, an answer without a limit was cut at 256 tokens, and `ask` compared its choices as they were spelled.
+Up to c9bb5a2, an answer without a limit was cut at 256 tokens, `ask` compared its choices as they were spelled, and
+what it had from a server was saved under fingerprints of its own.
 """
 
 import math
 from typing import Any
 
+from ..cache.keys import canonical, digest
+from ..configs.settings import Detail
+from ..media.corrections import corrections_by_name
+from .backends.protocol import ServedModel
+from .requests import Request, with_media
 from .responses import Json
 
 _RELEASED_MAX_TOKENS = 256
 _MOST_UNEXPLAINED = 0.1  # The classifier looks no further than a reply's opening if less than this is left.
+
+
+def released_bodies(body: Any, default: Detail) -> list[Any]:
+    """`ask` left the detail open where it now names the default one."""
+    return [body, with_media(body, lambda source: {"detail": "auto"} if source.get("detail") == default else {})]
+
+
+def server_answer_by_content(reply: Json, content_body: Any, model: ServedModel) -> str | None:
+    """The model fingerprint of a reply that `ask --server` saved for these very bytes."""
+    return _server_answer(reply, "fingerprint", content_body, model) if content_body else None
+
+
+def server_answer_by_name(reply: Json, request: Request, model: ServedModel) -> str | None:
+    """The model fingerprint of a reply that `ask --server` saved for a file of this name."""
+    if not (name := request.media_name):
+        return None
+    body = with_media(request.body, lambda _: {"url": name})
+    return _server_answer(reply, "line_fingerprint", body, model, *corrections_by_name(name))
+
+
+def _server_answer(reply: Json, field: str, body: Any, model: ServedModel, *corrections: str) -> str | None:
+    response = reply["response"]["body"]
+    if "model_fingerprint" in reply or "choices" not in response or was_cut_early(body, response):
+        return None
+    for sent in released_bodies(body, model.detail):
+        for form in map(canonical, filter(None, [sent, with_literal_choices(sent, response)])):
+            for system, given_by in zip(model.system_fingerprints, model.fingerprints, strict=True):
+                if reply.get(field) == digest("chat on a server", system, form, *corrections):
+                    return given_by
+    return None
 
 
 def with_literal_choices(body: Any, response: Json) -> Json | None:

@@ -1,6 +1,7 @@
-"""Whether an earlier answer can be its line's, where some of the line's media cannot be read to make sure."""
+"""Whether a saved answer can be its request's, where some of the request's media cannot be read to make sure."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from itertools import islice, product
@@ -9,54 +10,66 @@ from PIL import Image
 
 from ..configs.errors import RequestError
 from ..media.corrections import corrections_by_name
-from ..media.reader import MediaReader, Unreadable
 from ..models.family import Family
 from ..models.layout import Layout, Tiling
+from ..storage.reader import MediaReader, Unreadable
 from .answering import Pipeline
-from .batch_input import Line
 from .bodies import Body, EncodeBody, parse_body
 from .prompts import PlacedItem, media_parts
+from .released_answers import released_bodies
+from .requests import Request
 from .responses import Json
 
 _BLANK_EDGE = 64  # in pixels, and so also the number of aspect ratios that are tried
 _MAX_GUESSES = 256
 _GUESSED = ""  # as the name of an item
-
-
-def unverified_notice(count: int, first_cause: str) -> str:
-    return f"{count} earlier answers are kept unverified, and the next resume checks them. The first: {first_cause}"
+_MISMATCHES = (
+    RequestError,
+    LookupError,
+    TypeError,
+    ValueError,
+)  # The request has another fault, or the reply is not its.
 
 
 class PartialCheck:
-    """Safe across threads."""
-
-    def __init__(self, pipeline: Pipeline, reader: MediaReader) -> None:
-        self._pipeline, self._prompts, self._reader = pipeline, pipeline.prompts, reader
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._prompts = pipeline, pipeline.prompts
         self._picture_layouts = lru_cache(partial(_picture_layouts, pipeline.prompts.family))
 
-    def answered_at(self, line: Line, row: Json) -> str | None:
-        """The row's precision, if all that can be checked is as it was when the row was written."""
-        try:
-            if not (precision := self._precision_by_name(line, row)):
-                line = Line(line.custom_id, line.url, self._pipeline.released_form(line.body, row) or line.body)
-                if not (precision := self._precision_by_name(line, row)) and "line_fingerprint" in row:
-                    return None
-            body, response = parse_body(line.url, line.body), row["response"]["body"]
-            guesses = list(self._possible_items(body, response["prefill_pool"]["items"]))
-            found = (self._precision_with(list(items), body, row) for items in islice(product(*guesses), _MAX_GUESSES))
-            return precision or next(filter(None, found), None)
-        except (RequestError, LookupError, TypeError, ValueError):  # The line has another fault, or the row is not its.
-            return None
+    def fits_readable_media(self, request: Request, reply: Json) -> bool:
+        with suppress(*_MISMATCHES):
+            list(self._possible_items(parse_body(request.route, request.body), request.reader, reply))
+            return True
+        return False
 
-    def _precision_by_name(self, line: Line, row: Json) -> str | None:
-        return self._pipeline.matching(row.get("line_fingerprint"), partial(self._pipeline.line_fingerprint, line))
+    def named_at(self, request: Request, reply: Json) -> str | None:
+        """The precision at which release c9bb5a2 gave this request the reply's line fingerprint."""
+        pipeline, saved = self._pipeline, reply.get("line_fingerprint")
+        for body in released_bodies(request.body, pipeline.detail):
+            for form in filter(None, [body, pipeline.released_form(body, reply)]):
+                if precision := pipeline.matching(
+                    saved, partial(pipeline.released_line_fingerprint, request.route, form)
+                ):
+                    return precision
+        return None
 
-    def _possible_items(self, body: Body, recorded: list[Json]) -> Iterator[list[PlacedItem]]:
+    def released_at(self, request: Request, reply: Json) -> str | None:
+        """The precision of an earlier release's reply, if all that can be checked is as it was then."""
+        with suppress(*_MISMATCHES):
+            if "line_fingerprint" in reply:
+                precision = self.named_at(request, reply)
+                return precision if precision and self.fits_readable_media(request, reply) else None
+            body = parse_body(request.route, self._pipeline.released_form(request.body, reply) or request.body)
+            guesses = islice(product(*self._possible_items(body, request.reader, reply)), _MAX_GUESSES)
+            return next(filter(None, (self._precision_with(list(items), body, reply) for items in guesses)), None)
+        return None
+
+    def _possible_items(self, body: Body, reader: MediaReader, reply: Json) -> Iterator[list[PlacedItem]]:
         """For each media part: what it is if it can be read, and else what it may have been."""
         parts = body.input if isinstance(body, EncodeBody) else media_parts(body.messages or [])
-        for part, item in zip(parts, recorded, strict=True):
+        for part, item in zip(parts, reply["response"]["body"]["prefill_pool"]["items"], strict=True):
             try:  # A part that stands alone has just failed, and a second download could take minutes.
-                found = self._prompts.read_item(part, body, self._reader)[0] if len(parts) > 1 else None
+                found = self._prompts.read_item(part, body, reader)[0] if len(parts) > 1 else None
             except Unreadable:
                 found = None
             if found and found.digest != item["hash"]:
@@ -68,11 +81,11 @@ class PartialCheck:
             fitting = (layout for layout in layouts if layout.tiles == item["tiles"])
             yield [found] if found else [PlacedItem(item["hash"], _GUESSED, tiling, layout) for layout in fitting]
 
-    def _precision_with(self, items: list[PlacedItem], body: Body, row: Json) -> str | None:
-        """For rows without a line fingerprint. They hold each item's digest, so only its layout has to be guessed."""
+    def _precision_with(self, items: list[PlacedItem], body: Body, reply: Json) -> str | None:
+        """A reply without a line fingerprint holds each item's digest, so only its layout has to be guessed."""
         if isinstance(body, EncodeBody):
-            raise ValueError("every row of that route has a line fingerprint")
-        messages, prompt_tokens = body.messages or [], row["response"]["body"]["usage"]["prompt_tokens"]
+            raise ValueError("every reply of that route has a line fingerprint")
+        messages, prompt_tokens = body.messages or [], reply["response"]["body"]["usage"]["prompt_tokens"]
         prompt = self._prompts.from_items(messages, items, body)
         # Where a picture is one tile of any size, the length of the prompt gives that size away.
         guessed = [index for index, item in enumerate(items) if item.name == _GUESSED and item.layout.tiles == 1]
@@ -81,7 +94,7 @@ class PartialCheck:
             layout = replace(item.layout, rows=1, columns=max(1, item.layout.tile_tokens + missing))
             items[guessed[0]] = item._replace(layout=layout)
             prompt = self._prompts.from_items(messages, items, body)
-        return self._pipeline.precision_of(row, body, prompt)
+        return self._pipeline.precision_of(reply, body, prompt)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """The server: a named pool or an engine in this process, and the routes around it."""
 
 import contextlib
-import fcntl
 import logging
 import tempfile
 from functools import partial
@@ -15,12 +14,13 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from ..api.session import Session
 from ..cache.redis_link import is_loopback
 from ..configs.errors import RequestError, SetupError, describe
 from ..configs.files import private_folder
 from ..configs.settings import Settings
+from ..pipeline.backends.session import Session
 from ..pipeline.responses import Json
+from ..storage.locks import locked
 from .batches import Batches
 from .dispatcher import Dispatcher, Jobs
 from .files import FileStore
@@ -78,24 +78,21 @@ def _lock_state(settings: Settings, stack: contextlib.ExitStack) -> None:
     try:
         for name in ("", "files", "batches"):  # The state folder itself may be someone else's, such as a volume.
             private_folder(settings.state_dir / name)
-        fcntl.flock(stack.enter_context((settings.state_dir / "lock").open("w")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        (lock := settings.state_dir / "lock").touch()
+        stack.enter_context(locked(lock, f"cannot use the state folder {settings.state_dir}: another server uses it"))
     except OSError as error:
-        cause = "another server uses it" if isinstance(error, BlockingIOError) else error.strerror
-        raise SetupError(f"cannot use the state folder {settings.state_dir}: {cause}") from None
+        raise SetupError(f"cannot use the state folder {settings.state_dir}: {error.strerror}") from None
 
 
 def _build_app(settings: Settings, session: Session, files: FileStore, batches: Batches, history: History) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
-    inference = Inference(session.pipeline, settings)
-    app.include_router(inference.router)
+    app.include_router(Inference(session.pipeline, settings).router)
     app.include_router(storage_router(files, batches))
     app.include_router(page_router(history, files, batches))
     for kind in (RequestError, SetupError, RequestValidationError, HTTPException, OSError, ClientDisconnect):
         app.add_exception_handler(kind, partial(_explain, settings))
     model: Json = {"id": session.pipeline.model_name, "object": "model", "created": 0, "owned_by": "prefill-pool"}
-    model |= {"media": session.pipeline.kinds, "fingerprint": inference.system_fingerprint}
-    model["equivalent_fingerprints"] = list(map(session.pipeline.system_fingerprint, session.pipeline.precisions[1:]))
-    model["max_queued_requests"] = settings.max_queued_requests
+    model |= session.pipeline.description() | {"max_queued_requests": settings.max_queued_requests}
 
     @app.get("/v1/models")
     def list_models() -> Json:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Self
 
 from ..configs.settings import Settings
-from ..media.reader import UPLOAD_ID
-from ..pipeline.batch import Batch
-from ..pipeline.batch_input import file_fault, parse_line, raw_lines
+from ..pipeline.batch_lines import file_fault, parse_line, raw_lines
+from ..pipeline.journal import Journal
+from ..storage.reader import UPLOAD_ID
 from .failures import standing_failures
 
 _UPLOAD_URL = re.compile(f'"({UPLOAD_ID.pattern})["#]'.encode())
@@ -76,10 +76,10 @@ class BatchFolder:
 
     def sort_rows(self) -> None:
         """For a batch whose job did not get that far."""
-        if self.rows_bytes and not self.input_fault():
-            with Batch(self.input, self.rows) as batch:
-                batch.keep_failures()
-                batch.finish()
+        if self.rows_bytes:
+            with Journal(self.rows, is_output=True) as journal:
+                journal.settle_as_written()
+                journal.finish()
 
     def read_rows(self, failed: bool) -> Iterator[bytes]:
         if not self.rows.exists():

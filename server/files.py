@@ -9,8 +9,8 @@ from blake3 import blake3
 from cachetools import FIFOCache
 
 from ..configs.errors import RequestError
-from ..media.reader import UPLOAD_ID
 from ..pipeline.responses import Json, new_id
+from ..storage.reader import UPLOAD_ID
 from .lists import Position, creation_time, position
 from .state import drafting, load, save, sweep_drafts, synced
 

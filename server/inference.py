@@ -20,7 +20,7 @@ from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
 from ..engine.tasks import Generate, OnText
 from ..pipeline.answering import OnCounts, Pipeline, Prepared
-from ..pipeline.batch_input import parse_object
+from ..pipeline.batch_lines import parse_object
 from ..pipeline.bodies import BODIES, CHAT_URL
 from ..pipeline.responses import Json, error_response
 from .job import server_reader

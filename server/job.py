@@ -6,13 +6,15 @@ import sys
 import time
 from pathlib import Path
 
-from ..api.session import Session
 from ..configs.errors import SetupError
 from ..configs.settings import Settings, load_settings
-from ..media.reader import MediaPolicy, MediaReader
-from ..pipeline.batch import Batch
+from ..jobs.batch import answer_batch
+from ..pipeline.backends.pool import PoolBackend
+from ..pipeline.backends.session import Session
+from ..pipeline.batch_lines import raw_lines
+from ..pipeline.progress import Progress
 from ..pipeline.responses import Json
-from ..pipeline.runner import Progress
+from ..storage.reader import MediaPolicy, MediaReader
 from .batch_folder import BatchFolder
 from .state import disk_error, save
 
@@ -44,10 +46,11 @@ def run_batch(session: Session, batch_id: str) -> None:
 
     try:
         folder.keep_uploads(settings.state_dir / "files")  # Some may have come since the batch was accepted.
-        with Batch(folder.input, folder.rows) as batch:
-            report(Progress(batch.total))
-            result = session.run(batch, server_reader(settings, folder.uploads), None, report)
-        save(folder.report, _report(result.progress) | {"stats": result.stats})
+        with folder.input.open("rb") as lines:
+            report(Progress(sum(1 for _ in raw_lines(lines))))
+        backend, reader = PoolBackend(session), server_reader(settings, folder.uploads)
+        result = answer_batch(folder.input, folder.rows, lambda is_small=None, tune=None: backend, None, report, reader)
+        save(folder.report, _report(result.progress) | {"stats": result.stats, "counts": backend.counts()})
     except OSError as error:
         raise SetupError(disk_error(error, f"the state folder {settings.state_dir}").message) from None
 

@@ -6,9 +6,9 @@ from collections import Counter
 from collections.abc import Mapping
 from concurrent.futures import Future, InvalidStateError
 
-from ..api.session import Session
 from ..configs.errors import SetupError
 from ..engine.tasks import OnText, Outcome, Task
+from ..pipeline.backends.session import Session
 from ..workers.stats import Snapshot
 
 

@@ -3,7 +3,7 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
 
-from ..api.session import Session
+from ..pipeline.backends.session import Session
 from ..pipeline.responses import Json
 from .dispatcher import JobState
 from .job import JobStopped, run_batch

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["configs", "cache", "kernels", "models", "media", "engine", "pipeline", "asking", "converting"]
-PACKAGES += ["workers", "api", "server", "cli"]
+PACKAGES = ["configs", "cache", "kernels", "models", "storage", "media", "engine", "workers", "pipeline", "data"]
+PACKAGES += ["jobs", "api", "server", "cli"]
 SOURCES = [path.relative_to(ROOT) for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
 
 

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from rich.filesize import decimal
 
@@ -17,8 +16,6 @@ _OPENINGS = {  # Each cause has one sentence at most, which is known by these wo
     "text_before_picture": "Pictures were prefilled again because different text came before them",
 }
 _ROOM = {"maxmemory": "Redis's maxmemory"}
-
-Json = dict[str, Any]
 
 
 def advice(counts: Counter[str]) -> list[str]:
@@ -38,18 +35,9 @@ def advice(counts: Counter[str]) -> list[str]:
     return [_OPENINGS[cause] + endings[cause] for cause, _ in weights.most_common() if cause in endings]
 
 
-def advice_of_rounds(documents: Sequence[Json]) -> list[str]:
-    """For runs that are one job, which tries several details on purpose and so needs no advice against that."""
-    totals, said = Counter[str](), list[tuple[int, str, str]]()
-    for stats in documents:
-        weights = _weights(stats.get("misses", {}), stats["prompt_tokens"].get("text_before_picture", 0))
-        for sentence in stats.get("advice", []):
-            for cause, opening in _OPENINGS.items():
-                if sentence.startswith(opening) and not sentence.startswith(f"{opening} detail "):
-                    totals[cause] += weights[cause]
-                    said.append((weights[cause], cause, sentence))
-    weightiest = {cause: sentence for _, cause, sentence in sorted(said)}
-    return [weightiest[cause] for cause, _ in totals.most_common()]
+def without_detail_advice(sentences: Sequence[str]) -> list[str]:
+    """For a job that tries several details on purpose."""
+    return [sentence for sentence in sentences if not sentence.startswith(f"{_OPENINGS['other_settings']} detail ")]
 
 
 def _weights(tiles: Mapping[str, int], text_before_picture: int) -> Counter[str]:

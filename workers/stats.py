@@ -9,6 +9,7 @@ from typing import Any, get_args
 from ..engine.tasks import MissKind, TileSource, TokenSource
 from .advice import advice
 
+_TROUBLES = "redis.errors", "redis.kv_blocks_dropped", "disk.errors"  # of the whole pool, whoever met them
 _BOUNDS_S = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 1000)
 
 
@@ -39,12 +40,21 @@ class Snapshot:
     queue_time: Histogram
     time_to_first_token: Histogram
 
+    @classmethod
+    def of_document(cls, stats: dict[str, Any]) -> "Snapshot":
+        """As much of a server's as `since` takes from it."""
+        redis = stats["redis"]
+        info = {"used_memory": redis["bytes"], "maxmemory": redis["max_bytes"], "evicted_keys": redis["evictions"]}
+        counts = Counter({name: stats[name.split(".")[0]][name.split(".")[1]] for name in _TROUBLES})
+        up, seconds, workers = info if redis["up"] else None, stats["seconds"], stats["workers"]
+        startup_s, serving_s = seconds["startup"], seconds["serving"]
+        return cls(counts, 0, 0, up, startup_s, serving_s, workers, stats["notices"], Histogram(), Histogram())
+
     def since(self, start: "Snapshot", own_counts: Counter[str], serving_s: float) -> "Snapshot":
         """One run's share, from the counts of its own requests and a snapshot at its start."""
         encoded_before = {worker["id"]: worker["tiles_encoded"] for worker in start.workers}
         workers = [w | {"tiles_encoded": w["tiles_encoded"] - encoded_before.get(w["id"], 0)} for w in self.workers]
-        troubles = "redis.errors", "redis.kv_blocks_dropped", "disk.errors"
-        errors = Counter({name: self.counts[name] - start.counts[name] for name in troubles})
+        errors = Counter({name: self.counts[name] - start.counts[name] for name in _TROUBLES})
         return replace(self, counts=own_counts + errors, running=0, queued=0, serving_s=serving_s, workers=workers)
 
     def document(self) -> dict[str, Any]:
@@ -52,7 +62,6 @@ class Snapshot:
         tiles = self._sources("tiles", get_args(TileSource), miss="encoded")
         tokens = self._sources("prompt_tokens", get_args(TokenSource), miss="computed")
         misses = self._group("misses", *get_args(MissKind))
-        misses["unknown"] += self.counts["tiles.encoded"] - sum(misses.values())  # An older server tells no causes.
         return {
             "requests": self._group("requests", "completed", "failed")
             | {"running": self.running, "queued": self.queued},

@@ -118,7 +118,7 @@ def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_onc
     tiny_model, tmp_path, redis_server, monkeypatch
 ):
     monkeypatch.setattr(
-        "prefill_pool.api.session._LINES_A_WORKER", 64
+        "prefill_pool.pipeline.backends.session._LINES_A_WORKER", 64
     )  # so that a pass over the photos exceeds the window
     photos, tile_bytes = 600, 16 * 64 * 4
     cache_bytes = photos * 5 * tile_bytes // 10

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefill_pool.asking.sources import Sources
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.data.sources.find import Sources
 from tests.support.archive_bytes import tar_bytes
 from tests.support.mock_s3 import MockS3
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from prefill_pool.asking.audit import Audit
-from prefill_pool.asking.cascade import FAILED, FULL, can_gain, draws_for
+from prefill_pool.jobs.agreement.audit import Audit
+from prefill_pool.jobs.agreement.cascade import FAILED, FULL, can_gain, draws_for
 from tests.support.surveys import invented, replay
 
 WORLDS = [  # items, noise, the share that is sure and wrong, questions

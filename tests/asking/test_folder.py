@@ -1,4 +1,4 @@
-from prefill_pool.asking.folder import find_media
+from prefill_pool.data.sources.folder import find_media
 
 
 def test_cameras_own_endings_are_taken_and_synologys_thumbnails_are_not(tmp_path):

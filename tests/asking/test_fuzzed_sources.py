@@ -13,12 +13,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefill_pool.asking.questions import Answer, Question
-from prefill_pool.asking.records import Records
-from prefill_pool.asking.sources import Sources, split_arguments
-from prefill_pool.asking.survey import Finding, Survey
-from prefill_pool.asking.table import Table
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.data.questions import Answer, Question
+from prefill_pool.data.sinks.layout import Records
+from prefill_pool.data.sinks.table_file import Table
+from prefill_pool.data.sources.find import Sources, split_arguments
+from prefill_pool.jobs.survey import Finding, Survey
 from tests.support.samples import drawing, write_pictures
 
 ROWS = [

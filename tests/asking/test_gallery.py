@@ -8,14 +8,14 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from prefill_pool.asking.items import Item
-from prefill_pool.asking.links import link_to
-from prefill_pool.asking.questions import Answer, Question, Reading
-from prefill_pool.asking.records import Records
-from prefill_pool.asking.sources import Sources
-from prefill_pool.asking.survey import Finding
-from prefill_pool.asking.table import Table
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from prefill_pool.data.questions import Answer, Question, Reading
+from prefill_pool.data.rows import Item
+from prefill_pool.data.sinks.layout import Records
+from prefill_pool.data.sinks.links import link_to
+from prefill_pool.data.sinks.table_file import Table
+from prefill_pool.data.sources.find import Sources
+from prefill_pool.jobs.survey import Finding
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.browser import open_page
 from tests.support.clips import clip_bytes, footage
 from tests.support.documents import numbered_pdf

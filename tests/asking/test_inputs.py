@@ -4,15 +4,15 @@ import os
 
 import pytest
 
-from prefill_pool.asking.advice import advise
-from prefill_pool.asking.disk_cache import with_user_cache
-from prefill_pool.asking.folder import find_media, of_kinds
-from prefill_pool.asking.questions import Question, split_choices
-from prefill_pool.asking.sources import Sources
-from prefill_pool.asking.survey import Survey
 from prefill_pool.cli.ask import gather_questions
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Settings
+from prefill_pool.data.questions import Question, split_choices
+from prefill_pool.data.sources.find import Sources
+from prefill_pool.data.sources.folder import find_media, of_kinds
+from prefill_pool.jobs.advice import advise
+from prefill_pool.jobs.disk_cache import with_user_cache
+from prefill_pool.jobs.survey import Survey
 from tests.support.samples import chat, drawing, image, write_pictures
 
 TOML = '[[question]]\ntext = "Café?"\nchoices = ["yes", 2]\n\n[[question]]\ntext = "Why?"\nmax_tokens = 9\n'

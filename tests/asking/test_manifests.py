@@ -7,11 +7,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefill_pool.asking.questions import Question
-from prefill_pool.asking.sources import Sources, split_arguments
-from prefill_pool.asking.survey import Survey
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from prefill_pool.data.questions import Question
+from prefill_pool.data.sources.find import Sources, split_arguments
+from prefill_pool.jobs.survey import Survey
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.samples import read_rows, write_pictures
 from tests.support.workbooks import xlsx_bytes
 

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefill_pool.asking.cells import TEXT
-from prefill_pool.asking.parquet import write_parquet
-from prefill_pool.asking.sources import Sources
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.data.cells import TEXT
+from prefill_pool.data.sources.find import Sources
+from prefill_pool.data.sources.parquet import write_parquet
 
 PHOTOS = ["a.png", "b.png", "c.png"]
 

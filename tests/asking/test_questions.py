@@ -7,9 +7,9 @@ import pickle
 
 import pytest
 
-from prefill_pool.asking.questions import Answer, Question, questions_from, read_questions
 from prefill_pool.cache.keys import canonical
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.data.questions import Answer, Question, questions_from, read_questions
 
 SCHEMA = {"type": "object", "properties": {"z": {"type": "integer", "maximum": 9}, "a": {"type": "boolean"}}}
 TOML = """system = "Be brief."

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
-from prefill_pool.asking import documents
-from prefill_pool.asking.sources import Sources, split_arguments
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.data.sources import documents
+from prefill_pool.data.sources.find import Sources, split_arguments
 from prefill_pool.media.pages import PageRanges
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.archive_bytes import tar_bytes, zip_bytes
 from tests.support.packed import document, write_archive
 from tests.support.samples import drawing, file_bytes

@@ -5,13 +5,13 @@ from blake3 import blake3
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefill_pool.asking.items import Item
-from prefill_pool.asking.questions import Answer
-from prefill_pool.asking.records import Records
-from prefill_pool.asking.sources import Sources
-from prefill_pool.asking.survey import Finding
-from prefill_pool.asking.table import Table
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.data.questions import Answer
+from prefill_pool.data.rows import Item
+from prefill_pool.data.sinks.layout import Records
+from prefill_pool.data.sinks.table_file import Table
+from prefill_pool.data.sources.find import Sources
+from prefill_pool.jobs.survey import Finding
 from tests.support.samples import read_rows, read_table
 
 RECORDS = Records(Sources(), [], wide=False, scores=False)

@@ -11,11 +11,11 @@ import diskcache
 import numpy as np
 import pytest
 
-from prefill_pool.asking.disk_cache import with_user_cache
 from prefill_pool.cache import disk
 from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cache.entry import Entry, pack
 from prefill_pool.configs.settings import Settings
+from prefill_pool.jobs.disk_cache import with_user_cache
 from tests.support.disk import SmallDisk
 from tests.support.processes import COMMAND
 from tests.support.samples import write_pictures

@@ -10,10 +10,10 @@ import pytest
 from typer.testing import CliRunner
 
 from prefill_pool.api import Pool, SetupError
-from prefill_pool.asking.questions import Question
-from prefill_pool.asking.sources import Sources
 from prefill_pool.cli.ask import Ask
 from prefill_pool.cli.main import app
+from prefill_pool.data.questions import Question
+from prefill_pool.data.sources.find import Sources
 from tests.support.clips import clip_bytes, footage
 from tests.support.samples import drawing, read_rows, read_table, write_pictures
 from tests.support.server import ThreadServer

@@ -10,10 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefill_pool.asking.questions import Answer, Question
-from prefill_pool.asking.sources import Sources
 from prefill_pool.cli.ask import Ask
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.data.questions import Answer, Question
+from prefill_pool.data.sources.find import Sources
 from tests.support.processes import cli
 from tests.support.samples import image, read_rows, read_table, write_pictures
 from tests.support.site import serving

@@ -10,9 +10,9 @@ import pytest
 from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
-from prefill_pool.asking import documents
 from prefill_pool.cli.main import app
-from prefill_pool.media.reader import Unreadable
+from prefill_pool.data.sources import documents
+from prefill_pool.storage.reader import Unreadable
 from tests.support.documents import tiff
 from tests.support.packed import write_archive
 from tests.support.samples import drawing, file_bytes, read_rows

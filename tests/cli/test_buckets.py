@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefill_pool import api
-from prefill_pool.asking.questions import Question
-from prefill_pool.asking.sources import Sources, split_arguments
 from prefill_pool.cli.ask import Ask
 from prefill_pool.cli.estimates import estimate_batch
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.media import buckets, stores
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from prefill_pool.data.questions import Question
+from prefill_pool.data.sources.find import Sources, split_arguments
+from prefill_pool.storage import buckets, stores
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.packed import document, write_archive
 from tests.support.processes import COMMAND, cli, free_port, wait_for
 from tests.support.s3 import SECRET, S3Server, isolated

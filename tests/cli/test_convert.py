@@ -10,10 +10,10 @@ from typer.testing import CliRunner
 
 from prefill_pool.cli import conversion
 from prefill_pool.cli.main import app
-from prefill_pool.converting import formats
-from prefill_pool.converting.folder import Folder
-from prefill_pool.converting.journal import Journal
-from prefill_pool.media import buckets
+from prefill_pool.data.doctags import formats
+from prefill_pool.data.sinks.document_folder import Folder
+from prefill_pool.jobs.journal import Journal
+from prefill_pool.storage import buckets
 from tests.support.s3 import S3Server, isolated
 from tests.support.samples import drawing, file_bytes, read_rows, write_pictures
 

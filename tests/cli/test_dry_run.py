@@ -4,14 +4,13 @@ import re
 import pytest
 from typer.testing import CliRunner
 
-from prefill_pool.api import dry_run
 from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cli.main import app
 from prefill_pool.configs.settings import load_settings
 from prefill_pool.engine.costs import DecoderCosts, EncoderCosts
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader
-from prefill_pool.pipeline import workload
+from prefill_pool.jobs import dry_run, workload
 from prefill_pool.pipeline.pace import Pace
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.samples import chat, encoded, image, read_bodies, write_batch, write_pictures
 
 

@@ -10,10 +10,11 @@ import pytest
 from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
-from prefill_pool.asking import encodings, tensor_file
-from prefill_pool.asking.shards import INDEX_NAME, Shards
 from prefill_pool.cli import warming
 from prefill_pool.cli.main import app
+from prefill_pool.data.sinks import tensor_file
+from prefill_pool.data.sinks.shards import INDEX_NAME, Shards
+from prefill_pool.jobs import encodings
 from tests.support.random_qwen import write_qwen3_vl
 from tests.support.samples import drawing, write_pictures
 from tests.support.server import ThreadServer

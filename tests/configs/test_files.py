@@ -7,11 +7,11 @@ import stat
 import numpy as np
 import pytest
 
-from prefill_pool.asking.shards import Shards
-from prefill_pool.asking.tensor_file import TensorFile
 from prefill_pool.configs.files import private_folder, replacing
+from prefill_pool.data.sinks.shards import Shards
+from prefill_pool.data.sinks.tensor_file import TensorFile
 from prefill_pool.pipeline.batch import Batch
-from prefill_pool.pipeline.batch_output import answered_row
+from prefill_pool.pipeline.replies import answered_row
 from tests.asking.test_tables import write as write_table
 from tests.support.samples import chat, write_batch
 

@@ -1,8 +1,8 @@
 import pytest
 
-from prefill_pool.asking.questions import read_questions
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import load_settings
+from prefill_pool.data.questions import read_questions
 
 DOTTED = ".".join(["a"] * 20_000)
 

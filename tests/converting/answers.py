@@ -1,7 +1,7 @@
 """Pages from answers that a test writes."""
 
-from prefill_pool.asking.items import Item
-from prefill_pool.converting.reading import Page
+from prefill_pool.data.doctags.page import Page
+from prefill_pool.data.rows import Item
 
 AT = "<loc_10><loc_20><loc_400><loc_90>"
 

@@ -9,9 +9,9 @@ from docling_core.types.doc.document import DoclingDocument
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from prefill_pool.asking.items import Item
-from prefill_pool.converting.formats import FORMATS
-from prefill_pool.converting.names import FileNames
+from prefill_pool.data.doctags.formats import FORMATS
+from prefill_pool.data.rows import Item
+from prefill_pool.data.sinks.document_names import FileNames
 from prefill_pool.media.page_ranges import PageRanges
 from tests.converting.answers import AT, page
 

@@ -10,8 +10,8 @@ import pytest
 from docling_core.types.doc.document import DoclingDocument
 from markdown_it import MarkdownIt
 
-from prefill_pool.converting import document
-from prefill_pool.converting.formats import FORMATS
+from prefill_pool.data.doctags import document
+from prefill_pool.data.doctags.formats import FORMATS
 from tests.converting.answers import AT, page
 
 # Each takes a number, so that no word of a page can stand in for another.

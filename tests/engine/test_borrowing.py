@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 from prometheus_client import generate_latest
 
-from prefill_pool.api import kernel_notices
-from prefill_pool.api.session import Session
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Settings
 from prefill_pool.engine.devices import Device
 from prefill_pool.kernels.library import usable_builds
-from prefill_pool.pipeline.batch_input import Line
+from prefill_pool.pipeline.backends import kernel_notices
+from prefill_pool.pipeline.backends.session import Session
+from prefill_pool.pipeline.batch_lines import Line
 from prefill_pool.server.metrics import Metrics
 from tests.support.samples import assert_same, cached_tokens, chat, encode, encoded, image, tensor_of, url_of
 

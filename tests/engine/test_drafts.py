@@ -7,7 +7,7 @@ import pytest
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.engine.drafts import Drafter
 from prefill_pool.models.registry import Model
-from prefill_pool.pipeline.batch_input import Line
+from prefill_pool.pipeline.batch_lines import Line
 from tests.support.documents import pdf, text
 from tests.support.rig import Rig
 from tests.support.samples import assert_same, chat, image, numbers, url_of, words

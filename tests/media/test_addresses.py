@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from prefill_pool.cli import submit
-from prefill_pool.cli.remote import NotFound
 from prefill_pool.cli.uploads import Upload
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.media import downloads, origins
-from prefill_pool.media.content import content_of
-from prefill_pool.media.reader import ALLOW_ALL, MediaPolicy, MediaReader, media_name
+from prefill_pool.pipeline.backends.remote import NotFound
 from prefill_pool.pipeline.batch import Batch
 from prefill_pool.pipeline.planner import kinship
+from prefill_pool.storage import downloads, origins
+from prefill_pool.storage.content import content_of
+from prefill_pool.storage.reader import ALLOW_ALL, MediaPolicy, MediaReader, media_name
 from tests.support.archive_bytes import tar_bytes, zip_bytes
 from tests.support.site import serving
 

@@ -14,12 +14,12 @@ import inflate64
 import pytest
 from cachetools import LRUCache
 
-from prefill_pool.asking.folder import find_media
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.media import archive_index, archives, limits, member_links, zips
-from prefill_pool.media.archives import member_names
-from prefill_pool.media.buckets import StorageError
-from prefill_pool.media.reader import ALLOW_ALL, MediaPolicy, MediaReader
+from prefill_pool.data.sources.folder import find_media
+from prefill_pool.storage import archive_index, archives, limits, member_links, zips
+from prefill_pool.storage.archives import member_names
+from prefill_pool.storage.buckets import StorageError
+from prefill_pool.storage.reader import ALLOW_ALL, MediaPolicy, MediaReader
 from tests.support.archive_bytes import tar_bytes, zip_bytes
 
 NAMES = ["b.jpg", "a/b c.jpg", "größe/写真.png", "long/" * 30 + "x.jpg", "100%41.jpg", "a#page=2", "../up", "end "]

@@ -9,13 +9,13 @@ import pytest
 
 from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.configs.settings import load_settings
-from prefill_pool.media import buckets, limits, stores
-from prefill_pool.media.archives import member_names
-from prefill_pool.media.buckets import StorageError
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader, Unreadable, is_local, media_name
 from prefill_pool.pipeline.batch_buckets import local_files
-from prefill_pool.pipeline.bucket_output import BucketOutput
 from prefill_pool.server.job import server_reader
+from prefill_pool.storage import buckets, limits, stores
+from prefill_pool.storage.archives import member_names
+from prefill_pool.storage.bucket_output import BucketOutput
+from prefill_pool.storage.buckets import StorageError
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader, Unreadable, is_local, media_name
 from tests.support.archive_bytes import tar_bytes, zip_bytes
 from tests.support.mock_s3 import TOKEN, MockS3
 from tests.support.s3 import KEY, SECRET
@@ -352,7 +352,7 @@ def test_the_client_is_loaded_only_for_a_bucket(store, tmp_path):
     store.objects["x.zip"] = data
     script = """
 import pathlib, sys
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 for url in ("x.zip", "s3://bucket/x.zip"):
     MediaReader(ALLOW_ALL, pathlib.Path(sys.argv[1])).read(url + "#member=a#page=1")
     print("obstore" in sys.modules)

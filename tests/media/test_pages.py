@@ -21,10 +21,10 @@ from PIL import Image, TiffImagePlugin
 
 from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.media import pages, pdf_process
-from prefill_pool.media.content import Content, content_of
 from prefill_pool.media.pages import PageRanges, page_count, shown_by
 from prefill_pool.media.pictures import Picture
-from prefill_pool.media.reader import Lease
+from prefill_pool.storage.content import Content, content_of
+from prefill_pool.storage.reader import Lease
 from tests.support.documents import ENDLESS, numbered_pdf, pdf, stream, text, tiff
 from tests.support.samples import drawing, file_bytes
 

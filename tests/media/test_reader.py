@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.media import downloads, limits
-from prefill_pool.media.reader import ALLOW_ALL, MediaPolicy, MediaReader
+from prefill_pool.storage import downloads, limits
+from prefill_pool.storage.reader import ALLOW_ALL, MediaPolicy, MediaReader
 
 DATA = bytes(range(256)) + b"\xff"
 ENCODED = {  # by path: the Content-Encoding, and the body

@@ -5,9 +5,9 @@ import threading
 
 import pytest
 
-from prefill_pool.media import buckets
-from prefill_pool.media.archives import member_names
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader
+from prefill_pool.storage import buckets
+from prefill_pool.storage.archives import member_names
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.s3 import S3Server, isolated
 
 KEYS = ["a b.jpg", "100%.jpg", "%41.jpg", "x#page=2", "what?.jpg", "a+b&c=d.jpg", "größe/写真.jpg", "{[~*|]}.jpg"]

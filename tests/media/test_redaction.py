@@ -1,7 +1,7 @@
 import pytest
 
-from prefill_pool.media.reader import media_name
-from prefill_pool.media.redaction import redact_within, redacted
+from prefill_pool.storage.reader import media_name
+from prefill_pool.storage.redaction import redact_within, redacted
 
 LOGINS = ["me:S", "S", "me:S/x", "me:/S", "me:12/S", "me:S?x", "me:S#x", "me:S@x/S", "me@corp.com:S/x", "me:S/x@y/S"]
 ENDINGS = ["?k=S", "?S", "#access_token=S", "#S", ";jsessionid=S", ";k=S?k=S#k=S", "&token=S", "?pin=1234", "?a=1;k=S"]

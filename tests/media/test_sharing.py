@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 from prefill_pool.api import Pool, RequestError
-from prefill_pool.media import content, origins
-from prefill_pool.media.reader import ALLOW_ALL, MediaPolicy, MediaReader
+from prefill_pool.storage import content, origins
+from prefill_pool.storage.reader import ALLOW_ALL, MediaPolicy, MediaReader
 from tests.support.samples import assert_same, chat, drawing, file_bytes, image, write_batch
 
 PICTURE_BYTES = 4_000_000

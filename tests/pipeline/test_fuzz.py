@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.media.pictures import FORMATS, Picture
 from prefill_pool.pipeline.batch import Batch
-from prefill_pool.pipeline.batch_input import parse_line, raw_lines
-from prefill_pool.pipeline.batch_output import answered_row
+from prefill_pool.pipeline.batch_lines import parse_line, raw_lines
 from prefill_pool.pipeline.planner import kinship
+from prefill_pool.pipeline.replies import answered_row
 from tests.support.samples import batch_line, chat, choose, drawing, file_bytes, image, read_rows, write_batch
 
 LINES = [

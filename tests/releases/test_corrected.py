@@ -10,11 +10,11 @@ from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 
 from prefill_pool.api import Pool
-from prefill_pool.api.session import Session
 from prefill_pool.cache.keys import digest
-from prefill_pool.media.content import Content, digest_of
 from prefill_pool.media.pictures import Picture
+from prefill_pool.pipeline.backends.session import Session
 from prefill_pool.server.job import BatchFolder, run_batch
+from prefill_pool.storage.content import Content, digest_of
 from tests.pipeline.test_unverified import as_released
 from tests.releases.test_stored import command
 from tests.server.test_ask import Watched, ask, interrupt
@@ -48,7 +48,7 @@ def released_pixels(data):
 @contextlib.contextmanager
 def as_the_release():
     with (
-        mock.patch("prefill_pool.media.content.correction_of", lambda _: ""),
+        mock.patch("prefill_pool.storage.content.correction_of", lambda _: ""),
         mock.patch.object(Content, "digest", lambda self, options: digest_of(self.data, options)),  # without its memo
         mock.patch("prefill_pool.cli.unanswered.correction_of", lambda _: ""),
         mock.patch("prefill_pool.cli.unanswered.corrections_by_name", lambda _: []),
@@ -208,7 +208,7 @@ def test_ask_on_a_server_keeps_only_a_corrected_row_unverified(server, tmp_path,
 
 
 def test_ask_does_not_follow_a_batch_from_before_the_correction(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("prefill_pool.asking.sources.Sources.is_small_job", lambda *_: False)
+    monkeypatch.setattr("prefill_pool.data.sources.find.Sources.is_small_job", lambda *_: False)
     photos = write_files(tmp_path / "photos")
     with as_the_release(), pytest.raises(KeyboardInterrupt):
         ask(Watched(server), photos, on_progress=interrupt)

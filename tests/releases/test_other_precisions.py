@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from prefill_pool.api import dry_run
 from prefill_pool.cache.disk import DiskTier
 from prefill_pool.configs.settings import needs_kernels
 from prefill_pool.engine.costs import DecoderCosts
 from prefill_pool.engine.devices import native_precisions
+from prefill_pool.jobs import dry_run
 from prefill_pool.workers import local
 from tests.releases.test_stored import command, open_pool, sample_has, whole_rows
 from tests.support.samples import chat, encoded, image, read_rows, write_pictures

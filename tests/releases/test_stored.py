@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from prefill_pool.api import Pool
 from prefill_pool.cli.main import app
-from prefill_pool.pipeline.bucket_output import BucketOutput
+from prefill_pool.storage.bucket_output import BucketOutput
 from tests.releases.inputs import AGREEING, CONVERTING, OTHER_MODELS, TO_BUCKET, WIDE
 from tests.releases.redis_dump import restore_redis
 from tests.support.mock_s3 import MockS3

@@ -9,15 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefill_pool.asking.questions import Answer, Question
-from prefill_pool.asking.sources import Sources
 from prefill_pool.cli.ask import Ask
 from prefill_pool.cli.ask_server import ask_server
-from prefill_pool.cli.remote import Remote
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Precisions, Settings
+from prefill_pool.data.questions import Answer, Question
+from prefill_pool.data.sources.find import Sources
 from prefill_pool.models.registry import load_model
 from prefill_pool.pipeline.answering import Pipeline
+from prefill_pool.pipeline.backends.remote import Remote
 from prefill_pool.pipeline.templates import ChatTemplate
 from tests.support.processes import cli
 from tests.support.samples import drawing, read_table, write_pictures

@@ -3,8 +3,8 @@
 import pytest
 from typer.testing import CliRunner
 
-from prefill_pool.asking import sources
 from prefill_pool.cli.main import app
+from prefill_pool.data.sources import find as sources
 from tests.support.samples import chat, drawing
 
 

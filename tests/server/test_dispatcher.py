@@ -11,7 +11,7 @@ import pytest
 
 from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.configs.settings import Settings
-from prefill_pool.pipeline.batch_output import answered_row, failed_row
+from prefill_pool.pipeline.replies import answered_row, failed_row
 from prefill_pool.server import dispatcher
 from prefill_pool.server.batches import Batches
 from prefill_pool.server.failures import failure_reasons

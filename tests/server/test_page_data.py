@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.configs.settings import load_settings
-from prefill_pool.pipeline.batch_output import answered_row, failed_row
+from prefill_pool.pipeline.replies import answered_row, failed_row
 from prefill_pool.server import failures
 from prefill_pool.server.batches import Batches
 from prefill_pool.server.files import FileStore

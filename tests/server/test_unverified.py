@@ -1,6 +1,6 @@
 """`ask --server` and a server's batch, resumed while media cannot be read."""
 
-from prefill_pool.api.session import Session
+from prefill_pool.pipeline.backends.session import Session
 from prefill_pool.server.job import BatchFolder, run_batch
 from prefill_pool.server.state import load
 from tests.server.test_ask import Watched, ask

@@ -9,9 +9,9 @@ import fakeredis
 from prefill_pool.cache.redis_tier import RedisTier, pipelined
 from prefill_pool.configs.settings import Settings
 from prefill_pool.engine.devices import Device, Devices
-from prefill_pool.media.reader import ALLOW_ALL, MediaReader
 from prefill_pool.models.registry import load_model
 from prefill_pool.pipeline.answering import Pipeline, load_template
+from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from prefill_pool.workers.cluster.placement import Placement
 from prefill_pool.workers.in_process import InProcessPool
 from prefill_pool.workers.protocol import PoolConfig

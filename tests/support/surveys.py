@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from prefill_pool.asking.cascade import DETAILS, FULL, Cascade, Outcome, Replies
+from prefill_pool.jobs.agreement.cascade import DETAILS, FULL, Cascade, Outcome, Replies
 
 
 class Replay(NamedTuple):

@@ -1,1 +1,0 @@
-"""Questions about files, as requests; and their answers, as tables."""

@@ -1,0 +1,1 @@
+"""Rows and questions, the sources that give rows, and the sinks that write answers."""

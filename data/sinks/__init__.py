@@ -1,0 +1,1 @@
+"""Whatever writes answers. `table_file.py` has the registry of tables."""

@@ -1,0 +1,1 @@
+"""Whatever gives rows. `find.py` has the registry."""

@@ -1,0 +1,174 @@
+"""A table in which one column holds or names each row's media."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+
+from ...cache.keys import digest
+from ...configs.errors import SetupError
+from ...models.layout import Kind
+from ...storage import buckets
+from ...storage.addresses import beside, is_bucket
+from ...storage.bucket_output import path_or_url
+from ...storage.content import content_of
+from ...storage.reader import is_local, media_name
+from ..cells import FORMULA, Cells, as_text, find_column, listed
+from ..media_note import MediaNote
+from ..rows import Row
+from .endings import MEDIA_ENDINGS, SOURCE_ENDINGS, kind_by_name
+from .protocol import Listing, TableFile, TablePlace
+from .references import Reference, ending_of, existing_path
+from .table_formats import READERS
+
+_SAMPLED_ROWS = 100
+_ONE_A_ROW = "a row takes one picture: give each its own row"
+_ID_BYTES = 32  # Bytes no longer than this are an id or a hash.
+_PLAIN_PATH = re.compile(r"[\w-]+([./][\w-]+)*", re.ASCII)  # It is its own URL, which saves a million rows 20 s.
+_MATROSKA = b"\x1a\x45\xdf\xa3"
+_STILL_BRANDS = (b"avi", b"hei", b"hev", b"mif", b"msf")  # AVIF and HEIF come in MP4's container
+
+
+class Manifest:
+    """It holds no rows: each pass reads the table again."""
+
+    def __init__(self, place: TablePlace, media_column: str | None, listing: Listing) -> None:
+        name = self.name = place.name
+        self._encoding = listing.encoding
+        own_base = f"{name.rpartition('/')[0]}/" if is_bucket(name) else Path(name).absolute().parent
+        # An output of `ask` names its media as its own sources did, wherever it lies itself.
+        self._note = None if place.base else MediaNote.of(path_or_url(name))
+        self.bases: list[Path | str] = self._note.bases if self._note else [place.base or own_base]
+        self._folder = next((base for base in self.bases if isinstance(base, Path)), Path(name).absolute().parent)
+        self._plain_start = f"{self._folder.as_uri().removesuffix('/')}/" if self.bases == [self._folder] else None
+        scratch = Path(tempfile.mkdtemp(dir=listing.scratch))
+        self.parts = {part: _fetched(part, scratch / f"part-{number}") for number, part in enumerate(place.parts)}
+        file = TableFile(name, self.parts, media_column, self._names_any_item, listing.encoding, scratch)
+        self._file = READERS[file.path.suffix.lower()](file)
+        self.columns, self.count = self._file.columns, self._file.count
+        if media_column is None and self._note and self._note.column in self.columns:
+            media_column = self._note.column
+        if not self.count:
+            raise SetupError(f"{name} has no rows")
+        # Pictures come first, so that a column of data sheets beside one of photos leaves no doubt.
+        fitting = self._fitting(self._is_media) or self._fitting(self._names_any_item)
+        if lists := self._lists(media_column, fitting):
+            raise SetupError(f"{name}: the cells of {listed(lists)} hold lists, but {_ONE_A_ROW}")
+        self.media_column = self._choose(media_column, fitting)
+        self.holds_bytes = any(
+            isinstance(medium, bytes) for column, medium in self._sample() if column == self.media_column
+        )
+
+    def __iter__(self) -> Iterator[Row]:
+        return (self._row(place, cells) for place, cells in self._file.rows())
+
+    def _sample(self) -> Iterator[tuple[str, str | bytes]]:
+        """The cells of the first rows that hold anything, each with its column."""
+        for _, row in islice(self._file.rows(), _SAMPLED_ROWS):
+            yield from ((column, medium) for column, cell in row.items() if (medium := _medium(cell)))
+
+    def _fitting(self, fits: Callable[[str], bool]) -> list[str]:
+        votes = dict.fromkeys(self.columns, 0)
+        for column, medium in self._sample():
+            votes[column] += 1 if (len(medium) > _ID_BYTES if isinstance(medium, bytes) else fits(medium)) else -1
+        return [column for column, lead in votes.items() if lead > 0]
+
+    def _lists(self, named: str | None, fitting: list[str]) -> list[str]:
+        """The columns that would be the media column, but for holding a list in each of the first rows."""
+        cells = [cell for _, row in islice(self._file.rows(), _SAMPLED_ROWS) for cell in row.items() if cell[1]]
+        single = {column for column, cell in cells if not isinstance(cell, list)}
+        firsts = {column: _medium(cell[0]) for column, cell in cells if column not in single}
+        if named is not None:
+            return [column for column in firsts if column == find_column(named, self.columns)]
+        lists = (column for column, first in firsts.items() if isinstance(first, bytes) or self._names_any_item(first))
+        return [] if fitting else list(lists)
+
+    def _choose(self, named: str | None, fitting: list[str]) -> str:
+        if named is not None:
+            if column := find_column(named, self.columns):
+                return column
+            raise SetupError(f"--media-column: {self.name} has no column {named!r}, only {listed(self.columns)}")
+        if len(fitting) == 1:
+            return fitting[0]
+        found = f"{listed(fitting)} could each be" if fitting else f"none of {listed(self.columns)} seems to be"
+        raise SetupError(f"{self.name}: {found} the column of paths, URLs or bytes. Name it with --media-column.")
+
+    def _is_media(self, cell: str) -> bool:
+        text = cell.strip()
+        is_url = text.lower().startswith(("http://", "https://", "file://", "data:image/", "data:video/"))
+        return is_url or text.lower().endswith(MEDIA_ENDINGS) or os.path.isfile(self._folder / text)  # noqa: PTH113
+
+    def _names_any_item(self, cell: str) -> bool:
+        """An object, a document, a page or a member too."""
+        return self._is_media(cell) or is_bucket(cell.strip()) or Reference.parse(cell.strip()).ending in SOURCE_ENDINGS
+
+    def _row(self, place: str, cells: Cells) -> Row:
+        medium = _medium(cell := cells.get(self.media_column))
+        if self._plain_start and isinstance(medium, str) and _PLAIN_PATH.fullmatch(medium):
+            return Row(medium, medium, self._plain_start + medium, kind_by_name(medium), cells)
+        unnamed = f"{Path(self.name).name}, {place}"
+        if isinstance(cell, list) and cell:
+            return Row(unnamed, "", "", cells=cells, fault=f"its {self.media_column} is a list, but {_ONE_A_ROW}")
+        if not medium:
+            return Row(unnamed, "", "", cells=cells, fault=f"its {self.media_column} is empty")
+        if isinstance(medium, bytes):
+            name, content = as_text(cell.get("path")) if isinstance(cell, dict) else "", content_of(medium)
+            url = f"{content.checksum[:2]}/{content.checksum}"
+            return Row(name or unnamed, content.checksum, url, _kind_of(medium), cells, content)
+        if medium.lower().startswith("data:"):
+            return Row(unnamed, digest(medium), medium, "video" if medium[5:].startswith("video") else "image", cells)
+        if not is_local(medium):  # Its password or signature stays out of the saved replies.
+            name, url = media_name(medium), self._in_encoding(medium)
+            return Row(name, digest(medium), url, kind_by_name(name), cells, page=Reference.parse(name).page)
+        if self._note and medium.startswith("'") and FORMULA.match(medium[1:]):  # `ask` guarded it from spreadsheets.
+            cells[self.media_column] = medium = medium[1:]
+        return self._named_by_path(medium, cells)
+
+    def _named_by_path(self, medium: str, cells: Cells) -> Row:
+        bases = self.bases
+        if len(bases) > 1 and not medium.startswith(("/", "file://")):
+            bases = [base for base in bases if _holds(base, medium)] or bases[:1]
+            if len(bases) > 1:
+                fault = f"{medium} is in both {bases[0]} and {bases[1]}: give this row a whole path"
+                return Row(medium, medium, "", cells=cells, fault=fault)
+        reference = Reference.parse(medium, folder := bases[0] if isinstance(bases[0], Path) else self._folder)
+        if medium.startswith("file://"):
+            url = self._in_encoding(medium)
+        elif isinstance(bases[0], str) and not medium.startswith("/"):
+            url = reference.url(beside(bases[0], reference.file.replace("\\", "/")), self._encoding)
+        else:
+            url = reference.url(existing_path(folder, reference.file).as_uri(), self._encoding)
+        return Row(medium, medium, url, kind_by_name(medium), cells, page=reference.page)
+
+    def _in_encoding(self, url: str) -> str:
+        reference = Reference.parse(url)
+        return reference.url(reference.file, self._encoding) if self._encoding else url
+
+
+def _fetched(part: str, copy: Path) -> Path:
+    if not is_bucket(part):
+        return Path(part)
+    buckets.download(part, copy := copy.with_suffix(ending_of(part)))
+    return copy
+
+
+def _holds(base: Path | str, medium: str) -> bool:
+    if isinstance(base, str):
+        return buckets.is_object(beside(base, Reference.parse(medium).file))
+    return os.path.lexists(existing_path(base, Reference.parse(medium, base).file))
+
+
+def _medium(cell: object) -> str | bytes:
+    """Hugging Face's data sets keep a picture as a struct of `bytes` and `path`."""
+    if isinstance(cell, str):
+        return cell.strip()
+    if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
+        cell = cell.get("bytes") or cell.get("path")
+    return cell if isinstance(cell, bytes) else "" if isinstance(cell, list) else as_text(cell).strip()
+
+
+def _kind_of(data: bytes) -> Kind:
+    is_video = data.startswith(_MATROSKA) or (data[4:8] == b"ftyp" and not data[8:12].startswith(_STILL_BRANDS))
+    return "video" if is_video else "image"

@@ -1,0 +1,1 @@
+"""What the command line and Python both call. A job takes rows from sources, through `run`, to a sink."""

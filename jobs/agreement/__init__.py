@@ -1,0 +1,1 @@
+"""Less detail, with a guarantee that the answers agree with those at full detail."""

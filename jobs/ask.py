@@ -1,0 +1,128 @@
+"""`ask` and `Pool.table`: from sources and questions to a table."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..configs.errors import SetupError
+from ..data.answers import AnsweredRow
+from ..data.media_note import hidden_folder
+from ..data.placeholders import Template
+from ..data.questions import Question
+from ..data.row_requests import RowRequests
+from ..data.sinks.table_file import TableFile
+from ..data.sinks.table_layout import TableLayout
+from ..data.sources.find import SourceOptions, Sources
+from ..pipeline.backends.protocol import Backend
+from ..pipeline.journal import Journal
+from ..pipeline.progress import Meter, OnProgress, Result
+from ..pipeline.run import run
+from .advice import advise
+from .agreement.rounds import Agreement, check_agree
+from .backends import OpenBackend, with_user_cache
+from .batch import check_limit
+from .hidden_journal import hidden_journal, reply_files, saved_reply
+
+Sink = Callable[[TableLayout, Iterable[AnsweredRow]], object]
+
+
+@dataclass
+class Ask:
+    given: Sequence[object]  # the sources, as the user gave them
+    questions: Sequence[Question]
+    output: Path | str | None = None  # Text is the URL of an object. Without one, nothing is saved for a rerun.
+    options: SourceOptions = SourceOptions()  # noqa: RUF009 (it is frozen)
+    wide: bool = False
+    scores: bool = False
+    agree: float | None = None
+    keeps_bytes: bool = False  # whether the sink can hold the media that a manifest has as bytes
+    _sources: Sources | None = None
+
+    def __post_init__(self) -> None:
+        if self.agree is not None:
+            check_agree(self.agree)
+        if self._ending == ".html" and (self.wide or self.scores):
+            raise SetupError("--wide and --scores give columns, which a gallery lacks: name another output")
+
+    def run(
+        self,
+        open_backend: OpenBackend,
+        limit: int | None = None,
+        on_progress: OnProgress | None = None,
+        sink: Sink | None = None,
+    ) -> Result:
+        """`sink` gets the rows as they come, or after the output if there is one."""
+        check_limit(limit)
+        table = None if self.output is None else TableFile(self.output)
+        with hidden_journal(table.folder if table else None) as journal:
+            sources, layout = self._read(journal)
+            backend = open_backend(sources.is_small_job, with_user_cache)
+            requests, meter, first = self._requests(backend), Meter(backend, on_progress), dict[str, Any]()
+            agreement = Agreement(requests, backend, journal, meter) if self.agree else None
+            if agreement and self.agree:
+                agreement.reach(self.agree, limit)
+            elif journal.is_empty:
+                advise(requests, backend)
+            details = agreement.details if agreement else ()
+            replies = journal.replies() if agreement else run(requests, backend, journal, meter=meter, limit=limit)
+            with contextlib.closing(replies):
+                rows = _noting_faults(requests.answered(replies, details), first)
+                if table:
+                    table.write(layout, rows)
+                    rows = requests.answered(journal.replies(), details)
+                if sink:
+                    sink(layout, rows)
+            return agreement.result(**first) if agreement else meter.result(**first)
+
+    @contextlib.contextmanager
+    def rehearsal(self, backend: Backend) -> Iterator[tuple[RowRequests, Journal]]:
+        """The job's requests, and a journal that has its saved answers but writes nothing."""
+        with Journal(None, [] if self.output is None else reply_files(hidden_folder(self.output))) as journal:
+            self._read(journal)
+            yield self._requests(backend), journal
+
+    @property
+    def _ending(self) -> str:
+        return Path(self.output or "").suffix.lower()
+
+    def _read(self, journal: Journal) -> tuple[Sources, TableLayout]:
+        """This finds most of a user's mistakes."""
+        find_reply = partial(saved_reply, journal, self.questions)
+        sources = self._sources = self._sources or Sources(self.given, self.options, saved_reply=find_reply)
+        for manifest in sources.manifests:
+            is_there = isinstance(self.output, Path) and self.output.exists()
+            files = (part for part in manifest.parts if is_there and Path(part).exists())
+            if self.output in manifest.parts or any(map(Path(self.output or "").samefile, files)):
+                raise SetupError(f"the output {self.output} is a source too: name another output")
+        tables = {manifest.name: manifest.columns for manifest in sources.manifests}
+        self._templates = [Template(question, tables) for question in self.questions]
+        if sources.file_count and (filled := [column for template in self._templates for column in template.columns]):
+            file = sources.rows[0].name
+            raise SetupError(f"a question has {{{filled[0]}}}, but {file} is in no manifest: ask about it apart")
+        keeps_bytes = self._ending == ".parquet" or (self.keeps_bytes and not self.output)
+        return sources, TableLayout(sources, self.questions, self.wide, self.scores, keeps_bytes, bool(self.agree))
+
+    def _requests(self, backend: Backend) -> RowRequests:
+        sources, kinds = self._sources, backend.model.kinds
+        assert sources is not None
+        sources.check_taken(kinds)
+        detail = "high" if self.agree else backend.detail
+        return RowRequests(
+            sources.rows, self._templates, detail, kinds, "live" if sources.is_small_job(kinds) else "batch"
+        )
+
+
+def _noting_faults(rows: Iterable[AnsweredRow], noted: dict[str, Any]) -> Iterator[AnsweredRow]:
+    """Names the first failed and the first cut answer by file, since the user has seen no lines."""
+    noted["cut"] = 0
+    for row in rows:
+        for answer in row.answers.values():
+            if answer.error:
+                noted.setdefault("first_error", f"{answer.file}: {answer.error}")
+            if answer.cut:
+                noted.setdefault("first_cut", f"{answer.file}: {answer.question}")
+                noted["cut"] += 1
+        yield row

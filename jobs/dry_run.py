@@ -1,0 +1,131 @@
+"""Says what a run would still have to do, and how long this machine would take over it."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from ..cache.keys import Producer
+from ..cache.presence import Presence
+from ..configs.borrowing import borrowable_encoders
+from ..configs.settings import Settings
+from ..engine.costs import DecoderCosts, EncoderCosts, measure_decoder, measure_encoder
+from ..engine.devices import DTYPES
+from ..engine.tasks import OnText, Outcome, Task
+from ..models.registry import load_model, load_same_model
+from ..pipeline.answering import Pipeline, load_template
+from ..pipeline.backends.kernel_notices import check_kernels
+from ..pipeline.backends.session import Session
+from ..pipeline.journal import Journal
+from ..pipeline.requests import IndexedRequests
+from ..pipeline.responses import Json
+from ..storage.bucket_output import path_or_url
+from ..workers.local import place_here
+from ..workers.redis_access import RedisAccess
+from .ask import Ask
+from .backends import with_user_cache
+from .batch import Name, opened_batch, saved_replies
+from .workload import WorkCounter, Workload
+
+_USUAL_ANSWER_TOKENS = 64  # where no earlier answer says otherwise
+
+
+@dataclass(frozen=True)
+class Estimate:
+    work: Workload
+    cache_bytes: int  # for all tiles of the work, cached or not
+    seconds: float
+    longest_s: float  # if every answer runs to its token limit
+
+    def document(self) -> Json:
+        counts = {name: round(getattr(self.work, name)) for name in ("requests", "tiles", "tiles_cached")}
+        return counts | {"cache_bytes": self.cache_bytes, "seconds": round(self.seconds, 3)}
+
+
+def estimate_batch(input: Name, output: Name, settings: Settings, limit: int | None, sample: bool) -> Estimate:
+    with (
+        opened_batch(input, output) as batch,
+        saved_replies(path_or_url(output)) as files,
+        Journal(None, files) as journal,
+    ):
+        return _DryRun(settings).estimate(batch, journal, limit, sample)
+
+
+def estimate_ask(job: Ask, settings: Settings, limit: int | None, sample: bool) -> Estimate:
+    dry_run = _DryRun(with_user_cache(settings))
+    with job.rehearsal(dry_run.counter.backend) as (requests, journal):
+        return dry_run.estimate(requests, journal, limit, sample)
+
+
+class _DryRun:
+    """It needs Ray only to ask a named pool for its model and settings."""
+
+    def __init__(self, settings: Settings) -> None:
+        began_s = time.monotonic()
+        if settings.pool:
+            with contextlib.ExitStack() as stack:
+                session = Session.join(settings, stack)
+            pool, pipeline = session.client.config, session.pipeline.through(_NoPool())
+            self._model, self._settings, self._precisions = load_same_model(pool.model), pool.settings, pool.precisions
+        else:
+            check_kernels(settings)
+            self._model, self._settings = load_model(settings.model, settings.weights, settings.revision), settings
+            self._precisions = place_here(settings).devices.precisions
+            template = load_template(self._model, settings)
+            pipeline = Pipeline(self._model, template, settings, self._precisions, _NoPool())
+        self._loading_s, settings, model = time.monotonic() - began_s, self._settings, self._model
+        lent = borrowable_encoders(settings, self._precisions)
+        producer = Producer.of(model.id.vision_digest, model.id.language_digest, *self._precisions, *lent)
+        caches = Presence(RedisAccess.checked(settings.redis).tier, settings.cache_dir, settings.disk_cache_bytes)
+        self.counter = WorkCounter(pipeline, producer, caches.cached_tiles, settings.prefix_cache)
+
+    def estimate(self, requests: IndexedRequests, journal: Journal, limit: int | None, sample: bool) -> Estimate:
+        """For the first `limit` requests that have no saved answer. With `sample`, a long job is read only in part."""
+        settings, model, work = self._settings, self._model, self.counter.count(requests, journal, limit, sample)
+        encoder, decoder = EncoderCosts(), DecoderCosts()
+        if work.requests:
+            devices = place_here(settings).devices
+            decoder = measure_decoder(model, devices.decoder, settings)
+            if work.tile_tokens_to_encode:
+                encoder = measure_encoder(model, devices.encoder, work.specimens)
+        fixed_s = self._loading_s + work.reading_s + _prefill_seconds(work, encoder, decoder)
+        expected = {limit: _expected_tokens(work, limit) for limit in work.free_answers}
+        at_most = {limit: float(limit or model.context_tokens) for limit in work.free_answers}
+        token_bytes = model.family.decoder.input_width * DTYPES[self._precisions.encoder].itemsize
+        return Estimate(
+            work,
+            cache_bytes=round(work.tile_tokens * token_bytes),
+            seconds=fixed_s + _decode_seconds(work, expected, decoder, settings.max_running),
+            longest_s=fixed_s + _decode_seconds(work, at_most, decoder, settings.max_running),
+        )
+
+
+def _prefill_seconds(work: Workload, encoder: EncoderCosts, decoder: DecoderCosts) -> float:
+    encoding_s = work.items_to_decode * encoder.item_s + work.tile_tokens_to_encode * encoder.token_s
+    prefill_s = work.items_to_decode * decoder.step_s + work.prefill_tokens * decoder.prefill_token_s
+    return encoder.start_s + decoder.start_s + encoding_s + prefill_s
+
+
+def _decode_seconds(work: Workload, lengths: Mapping[int, float], costs: DecoderCosts, max_running: int) -> float:
+    """Running answers share their steps. While tiles are encoded, there is a step after each, however few run."""
+    tokens = sum(count * max(0, lengths[limit] - 1) for limit, count in work.free_answers.items())
+    steps = max(tokens / max_running, work.tiles - work.tiles_cached) + max(lengths.values(), default=0)
+    return min(steps, tokens) * costs.step_s + tokens * costs.decode_token_s
+
+
+def _expected_tokens(work: Workload, limit: int) -> float:
+    if answers := work.earlier_answers[limit]:
+        return work.earlier_tokens[limit] / answers
+    return min(limit or _USUAL_ANSWER_TOKENS, _USUAL_ANSWER_TOKENS)
+
+
+class _NoPool:
+    """An `Executor` for a pipeline that only prepares."""
+
+    def submit(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None = None) -> Future[Outcome]:
+        raise AssertionError("a dry run answers nothing")
+
+    def count(self, counts: Counter[str]) -> None:
+        """A dry run adds nothing to any stats."""

@@ -1,0 +1,1 @@
+"""Where requests are answered: on a pool, or on a server."""

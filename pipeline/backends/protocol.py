@@ -1,0 +1,71 @@
+"""What `run` needs of the place that answers its requests."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+
+from ...configs.settings import Detail
+from ...storage.reader import MediaReader
+from ..requests import Request
+from ..responses import Json
+
+if TYPE_CHECKING:
+    from ..progress import Progress
+    from .session import Session
+
+
+class ServedModel(NamedTuple):
+    kinds: Sequence[str]  # of the media that it takes
+    detail: Detail  # for pictures that name none
+    fingerprints: Sequence[str]  # its own, and then those of the other precisions whose answers it accepts
+    system_fingerprints: Sequence[str]  # the same, but covering `detail` too
+
+    @classmethod
+    def of(cls, description: Json) -> Self:
+        """From its entry in /v1/models."""
+        systems = [description["fingerprint"], *description["equivalent_fingerprints"]]
+        return cls(description["media"], description["detail"], description["model_fingerprints"], systems)
+
+
+class Ready(NamedTuple):
+    """A request whose media have been read."""
+
+    # Takes the fields for its reply, and gives the response. None means that the reply will come from `collect`.
+    send: Callable[[Json], Future[Json] | None]
+    fingerprint: str | None = None  # of its prompt, where the model is at hand to make one
+    given_by: Callable[[Json], str | None] = lambda _: None  # the model fingerprint, if a reply answers that prompt
+
+
+class Backend(Protocol):
+    """It serves one job, and its stats are that job's. `prepare` is for any thread, and the rest for one."""
+
+    model: ServedModel
+    detail: Detail  # that the job's pictures get, unless they name one
+    workers: int
+    window: int  # how many requests may be under way
+    readers: int  # how many of those may be in `prepare` and `send` at once
+    session: "Session | None"  # None where the model runs out of this process's reach
+
+    def prepare(self, request: Request, reader: MediaReader) -> Ready:
+        """Raises RequestError if only this request fails, and SetupError if all would."""
+
+    def collect(self, note: Path | None, on_wait: Callable[[Json], object]) -> Iterator[Json]:
+        """The replies that `send` has put off. `note` is the file that names batches until their replies are home."""
+
+    def vouch(self, request: Request, reply: Json, named_by: str | None) -> str | None:
+        """The model fingerprint of a saved reply, if the media that can be read do not rule it out.
+
+        `named_by` is that fingerprint if the journal knows the reply to be about the same URLs.
+        """
+
+    def named_in_release(self, request: Request, reply: Json) -> bool:
+        """Whether a reply has the line fingerprint that an earlier release gave this request."""
+
+    def watch(self, progress: "Progress") -> None:
+        """It may give the user advice."""
+
+    def count(self, counts: Counter[str]) -> None: ...
+
+    def stats(self, seconds: float) -> Json: ...

@@ -1,0 +1,79 @@
+"""What a saved reply records of its request, so that any backend can tell later whether the reply still stands.
+
+| field of a reply    | covers                                           | finding it takes |
+| model_fingerprint   | the weights, the precision and the template      | nothing          |
+| line_fingerprint    | the body, with its media by their URLs           | nothing          |
+| file_status         | the sizes, times or ETags of those media         | a look at each   |
+| content_fingerprint | the body, with its media by their bytes          | reading them     |
+| fingerprint         | the model and the tokens and pixels that it sees | the model too    |
+
+Users' files hold these, so they must stay as they are. The last is made by `answering.py`.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+from ..cache.keys import canonical, digest
+from ..configs.settings import Detail
+from ..media.corrections import CORRECTIONS_VERSION
+from ..media.digests import shared_correction
+from ..media.pages import page_count
+from ..storage.addresses import page_url
+from ..storage.reader import UPLOAD_ID, Lease, MediaReader
+from .bodies import without_prediction
+from .requests import Request, media_sources, with_media
+from .responses import Json
+
+
+class Fingerprints:
+    """One request's. The status is taken before anything is read, so it is never newer than the bytes."""
+
+    def __init__(self, request: Request, detail: Detail) -> None:
+        """`detail` is the backend's, for pictures that name none."""
+        self._request, self._sources = request, media_sources(request.body)
+        self._detail = detail if any(source.get("detail") in (None, "auto") for source in self._sources) else ""
+        self._read: dict[str, tuple[str, str]] = {}  # by URL: its id as an upload, and its correction
+        self._pages: Json = {}  # of a row's document, so that a rerun need not open it to list them
+        self.line = self._digest("names", request.body)
+        self.status = file_status(request.reader, (source["url"] for source in self._sources))
+
+    def reader(self) -> MediaReader:
+        """The reader for the backend, so that `content` covers the very bytes that the model gets."""
+        return replace(self._request.reader, on_read=self._note)
+
+    def content_body(self) -> Any:
+        """The body with its media named by their bytes, or None if some were not read on this machine."""
+        urls = [source["url"] for source in self._sources]
+        if not all(url in self._read or _names_its_bytes(url) for url in urls):
+            return None
+        body = with_media(self._request.body, lambda it: {"url": self._read.get(it["url"], [it["url"]])[0]})
+        correction = "; ".join(filter(None, (self._read[url][1] for url in urls if url in self._read)))
+        return body | {"metadata": {"correction": correction}} if correction else body
+
+    def content(self) -> str | None:
+        return None if (body := self.content_body()) is None else self._digest("content", body)
+
+    def fields(self) -> Json:
+        """For a reply, once the media are read."""
+        about_media = {"line_fingerprint": self.line, "file_status": self.status} if self._sources else {}
+        return {"content_fingerprint": self.content(), **about_media, **self._pages}
+
+    def _note(self, url: str, lease: Lease) -> None:
+        file_id = f"file-{lease.content.checksum}"
+        self._read[url] = page_url(file_id, lease.page) if lease.page else file_id, shared_correction(lease.content)
+        if lease.page and (name := self._request.media_name):
+            self._pages = {"pages": page_count(lease.content, name.removesuffix(page_url("", lease.page)))}
+
+    def _digest(self, kind: str, body: Any) -> str:
+        return digest(kind, self._request.route, canonical(without_prediction(body)), self._detail)[:32]
+
+
+def file_status(reader: MediaReader, urls: Iterable[str]) -> str | None:
+    statuses = ["" if url.startswith("data:") else reader.status(url) for url in urls]
+    known = [status for status in statuses if status is not None]
+    return digest("status", CORRECTIONS_VERSION, *known)[:32] if known and known == statuses else None
+
+
+def _names_its_bytes(url: str) -> bool:
+    return url.startswith("data:") or bool(UPLOAD_ID.fullmatch(url.partition("#")[0]))

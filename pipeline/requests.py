@@ -1,0 +1,74 @@
+"""A request on its way through `run`, and the media that its body names."""
+
+import contextlib
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ..configs.errors import RequestError
+from ..storage.reader import ALLOW_ALL, MediaReader
+from .bodies import MEDIA_FIELDS, unchecked_contents
+from .planner import SharedPrefix
+from .responses import Json
+
+# How a request goes to a server: at once, in a batch, or in a batch and with its URLs as the user wrote them.
+Delivery = Literal["live", "batch", "verbatim"]
+
+
+class Request(NamedTuple):
+    number: int  # from 1: its line in a batch file, and its place among the replies
+    id: str | None  # stays the same from run to run, wherever the request moves
+    route: str = ""
+    body: Any = None  # not validated yet
+    reader: MediaReader = MediaReader(ALLOW_ALL, Path())
+    fault: RequestError | None = None  # why it cannot run
+    delivery: Delivery = "live"
+    media_name: str | None = None  # what a table calls its picture
+    wants_arrays: bool = False  # from /v1/encode, in place of base64
+
+
+class IndexedRequests(ABC):
+    """Requests that can be fetched in any order, so that a journal can plan them without holding them."""
+
+    @abstractmethod
+    def index(self) -> Iterable[tuple[int, str | None, SharedPrefix]]:
+        """Each request's number, id and what it shares with others, by ascending number."""
+
+    @abstractmethod
+    def __getitem__(self, number: int) -> Request: ...
+
+    def __iter__(self) -> Iterator[Request]:
+        return (self[number] for number, *_ in self.index())
+
+
+def media_sources(body: Any) -> list[Json]:
+    """The `image_url` and `video_url` objects of a body that is not validated yet."""
+    return [_as_object(part[field]) for part, field in _media_fields(body)]
+
+
+def media_urls(body: Any) -> list[str]:
+    return [source["url"] for source in media_sources(body)]
+
+
+def with_media(body: Any, change: Callable[[Json], Json]) -> Any:
+    """A copy of the body, in which each of its `media_sources` has the fields that `change` returns for it."""
+    body = copy.deepcopy(body)
+    for part, field in _media_fields(body):
+        part[field] = (source := _as_object(part[field])) | change(source)
+    return body
+
+
+def _media_fields(body: Any) -> Iterator[tuple[Json, str]]:
+    with contextlib.suppress(LookupError, TypeError):  # A body of another shape is refused when it is validated.
+        for content in unchecked_contents(body):
+            for part in content if isinstance(content, list) else ():
+                for field in MEDIA_FIELDS:
+                    source = part.get(field) if isinstance(part, dict) else None
+                    if isinstance(source.get("url") if isinstance(source, dict) else source, str):
+                        yield part, field
+
+
+def _as_object(source: str | Json) -> Json:
+    return {"url": source} if isinstance(source, str) else source

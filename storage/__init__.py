@@ -1,0 +1,1 @@
+"""From a URL to bytes: addresses, files, the web, buckets and archives."""

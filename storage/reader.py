@@ -1,0 +1,255 @@
+"""Reads the bytes behind a media URL, as far as a policy allows."""
+
+import base64
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+from urllib.parse import unquote, unquote_to_bytes
+
+from ..cache.file_identity import file_identity, is_settled
+from ..configs.errors import RequestError
+from .addresses import is_bucket, is_under, local_path, member_splits, page_number, page_url, split_page
+from .archives import Archive, has_member
+from .buckets import StorageError, is_object
+from .content import Content, content_of
+from .leases import Lease as Lease
+from .leases import ReadScope
+from .origins import FileOrigin, RemoteOrigin, file_origin, member_origin, object_origin, web_origin
+from .redaction import without_secrets
+
+UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
+
+_ANY_SCHEME = re.compile(r"(?!file:)[a-z][a-z0-9+.-]{1,30}:(?=//)|blob:", re.IGNORECASE)
+# How PNG, JPEG, GIF, RIFF, BMP, TIFF, ISO media and Matroska files begin in base64.
+_BARE_BASE64 = re.compile(r"(iVBOR|[/_]9j[/_]|R0lGO|UklGR|Qk|SUkq|TU0A|AAAA|GkXf)[\w+/=\s-]{40,}", re.ASCII)
+
+
+class Unreadable(RequestError):
+    """The bytes could not be had, which says nothing about what they are."""
+
+
+@dataclass(frozen=True)
+class MediaPolicy:
+    """Which files, hosts and objects a request may name. None allows all."""
+
+    folders: tuple[Path, ...] | None
+    hosts: tuple[str, ...] | None
+    uploads: Path | None = None  # where a URL like `file-1a2b#its name` is found
+    prefixes: tuple[str, ...] | None = ()  # of buckets
+
+
+ALLOW_ALL = MediaPolicy(folders=None, hosts=None, prefixes=None)
+
+
+def media_name(url: str) -> str:
+    """Fit for a message: short, and without a URL's password or signature."""
+    if not is_local(url.lstrip()):
+        url = url.lstrip() if is_bucket(url.lstrip()) else url.strip()
+    if _scheme(url) == "data":
+        return "a data: URL"
+    document, page = split_page(url)
+    file_id, _, name = document.partition("#")
+    if name and UPLOAD_ID.fullmatch(file_id):
+        document = name[:-1] if name.endswith("#") and split_page(name[:-1])[1] is not None else name
+    elif not is_local(url):
+        document, page = split_page(without_secrets(url))
+    return document[:300] + ("" if page is None else f"#page={page[:100]}")
+
+
+def upload_url(file_id: str, name: str, page: int | None) -> str:
+    """A last # keeps a name that ends like a page from being read as one."""
+    url = f"{file_id}#{name}"
+    return page_url(url, page) if page else url + "#" * (split_page(url)[1] is not None)
+
+
+def is_local(url: str) -> bool:
+    return _scheme(url) not in ("data", "http", "https") and not _ANY_SCHEME.match(url)
+
+
+def _scheme(url: str) -> str:
+    head, colon, _ = url[:6].partition(":")
+    return head.lower() if colon else ""
+
+
+@dataclass(frozen=True)
+class MediaReader:
+    policy: MediaPolicy
+    base: Path  # of relative paths
+    held: Mapping[str, Content] = field(default_factory=dict)  # already in memory, by a name that stands as its URL
+    scope: ReadScope | None = None
+    on_read: Callable[[str, Lease], object] | None = None  # is told what each URL led to
+
+    def for_job(self) -> Self:
+        """For many lines that are asked for now: any read from now on may serve them all."""
+        return replace(self, scope=ReadScope())
+
+    def read(self, url: str) -> bytes:
+        return self.lease(url).content.data
+
+    def lease(self, url: str) -> Lease:
+        # Outside a job a lease is one of its own, so that it looks at an archive only once.
+        scope = self.scope or ReadScope()
+        document, page = self._locate(url, scope)
+        if document in self.held:
+            lease = Lease(self.held[document])
+        else:
+            with self._explaining(page_url(document, page) if page else document):
+                lease = self._lease_document(document, scope)
+            scope.items.keep(lease)
+        lease = lease._replace(page=page)
+        if self.on_read:
+            self.on_read(url, lease)
+        return lease
+
+    def status(self, url: str) -> str | None:
+        """A text that changes whenever the bytes behind the URL do, found without reading them. None if there is none.
+
+        A page or a member has the status of its file.
+        """
+        if url in self.held:
+            return self.held[url].checksum
+        if not (is_local(url) or is_bucket(url)):
+            return None
+        scope = self.scope or ReadScope()
+        with suppress(RequestError, OSError, ValueError):  # Reading it will say what is wrong.
+            document, _ = self._locate(url, scope)
+            member = self._find_member(document, scope)
+            file = member[0] if member else (self._allowed_object if is_bucket(url) else self._allowed_path)(document)
+            if isinstance(file, str):
+                return (version := scope.object_status(file)).etag and str(tuple(version))
+            if isinstance(file, Path) and is_settled(status := file.stat(), time.time_ns()):
+                return str(file_identity(status))
+        return None
+
+    def locate(self, url: str) -> tuple[str, int | None]:
+        """The URL of the whole document, and the page of it that is named."""
+        return self._locate(url, self.scope or ReadScope())
+
+    def _locate(self, url: str, scope: ReadScope) -> tuple[str, int | None]:
+        """Whatever is really so named wins, over stray spaces and over a page."""
+        if url in self.held:
+            return url, None
+        bare = url.lstrip() if _scheme(url.lstrip()) == "data" else url.strip()  # the end of inline data is data
+        with self._explaining(bare):
+            if bare != url and self._exists(url, scope):
+                return url, None
+            document, page = split_page(bare)
+            if page is None or self._exists(bare, scope):
+                return bare, None
+        try:
+            return document, page_number(page.strip())
+        except ValueError as error:
+            raise RequestError(f"cannot read {media_name(document)}: {error}", code="media_error") from None
+
+    @contextmanager
+    def _explaining(self, url: str) -> Iterator[None]:
+        try:
+            yield
+        except RequestError as error:  # a missing object is the request's fault, as a missing file is
+            raise Unreadable(error.message, 400 if error.status == 404 else error.status, error.code) from None
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", None) or error
+            if _BARE_BASE64.fullmatch(url[:1000]) and not self._is_stored(url):
+                cause = "it looks like bare base64: put data:;base64, in front of it"
+            kind = RequestError if _scheme(url) == "data" else Unreadable
+            raise kind(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
+
+    def _lease_document(self, url: str, scope: ReadScope) -> Lease:
+        if _scheme(url) == "data":
+            return Lease(content_of(_read_inline(url)))
+        if not (found := self._find_member(url, scope)):
+            return self._lease_whole(url, scope)
+        member = member_origin(*found)
+        return Lease(member.read(found[0], scope.asked_at_s), member)
+
+    def _lease_whole(self, url: str, scope: ReadScope) -> Lease:
+        origin: FileOrigin | RemoteOrigin
+        if is_bucket(url):
+            origin = object_origin(self._allowed_object(url))
+        elif is_local(url):
+            origin = file_origin(self._allowed_path(url))
+        elif _scheme(url) not in ("http", "https"):
+            scheme = url.partition(":")[0]
+            raise ValueError(
+                f"the scheme {scheme}: is not read: use data:, http:, https:, s3:, gs:, az:, file: or a path"
+            )
+        else:
+            origin = web_origin(url, media_name(url), self.policy.hosts)
+        return Lease(origin.read(scope.asked_at_s), origin)
+
+    def _find_member(self, url: str, scope: ReadScope) -> tuple[Archive, str] | None:
+        """None unless the URL names a member. After an upload's id stands only a name to show."""
+        splits = [] if _scheme(url) == "data" or self._upload(url) else member_splits(url)
+        if not splits or self._is_stored(url):
+            return None
+        archive_url, name = next((split for split in splits[:0:-1] if self._is_stored(split[0])), splits[0])
+        archive: Archive
+        if is_bucket(url):
+            archive = self._allowed_object(archive_url)
+        elif is_local(url):
+            archive = self._allowed_path(archive_url)
+        else:
+            scope.web_archives.keep(whole := self._lease_whole(archive_url, scope))
+            archive = whole.content
+        if (
+            "%" in name
+            and _scheme(url) in ("file", "http", "https")
+            and not has_member(archive, name, scope.asked_at_s)
+        ):
+            name = unquote(name, errors="surrogateescape")  # such URLs are often written with escapes
+        return archive, name
+
+    def _exists(self, url: str, scope: ReadScope) -> bool:
+        """Whether a file, an object or a member has just this name."""
+        if self._is_stored(url):
+            return True
+        found = self._find_member(url, scope)
+        return found is not None and has_member(*found, scope.asked_at_s)
+
+    def _is_stored(self, url: str) -> bool:
+        """What the policy or the store hides counts as absent."""
+        try:
+            if is_bucket(url):
+                return is_object(self._allowed_object(url))
+            if not is_local(url) or self._upload(url):
+                return False
+            # As it is written, too: resolving `x.tar#member=a/../b.jpg` would lead to a b.jpg beside the archive.
+            return self._allowed_path(url).exists() and (self.base / local_path(url)).exists()
+        except StorageError as error:
+            if error.status == 502:
+                raise
+        except (OSError, ValueError):
+            pass
+        return False
+
+    def _upload(self, url: str) -> Path | None:
+        file_id = url[:100].partition("#")[0]
+        return self.policy.uploads / file_id if self.policy.uploads and UPLOAD_ID.fullmatch(file_id) else None
+
+    def _allowed_path(self, url: str) -> Path:
+        if upload := self._upload(url):
+            return upload
+        path = self.base / local_path(url)
+        if self.policy.folders is not None:
+            path = path.resolve()
+            if not any(path.is_relative_to(folder.resolve()) for folder in self.policy.folders):
+                raise ValueError("the setting media_folders does not allow its folder")
+        return path
+
+    def _allowed_object(self, url: str) -> str:
+        if self.policy.prefixes is not None and not any(is_under(url, prefix) for prefix in self.policy.prefixes):
+            raise ValueError("the setting media_prefixes does not allow it")
+        return url
+
+
+def _read_inline(url: str) -> bytes:
+    header, comma, data = url.partition(",")
+    if not comma:
+        raise ValueError("it has no comma before its data")
+    raw = unquote_to_bytes(data)
+    is_base64 = header.rpartition(";")[2].strip().lower() == "base64"
+    return base64.urlsafe_b64decode(raw + b"==") if is_base64 else raw
