@@ -13,14 +13,14 @@ from prefill_pool.configs.settings import Settings
 from prefill_pool.engine.devices import Device, native_precisions
 from prefill_pool.engine.language_model import LanguageModel
 from prefill_pool.engine.logits import pick
-from prefill_pool.engine.tasks import Sampling
+from prefill_pool.engine.tasks import SamplingParams
 from prefill_pool.models.attention import Window
 from prefill_pool.models.registry import load_model
 from tests.support.samples import REAL_MODEL
 
 ROUNDS, CONTEXT = 9, 900
 ANSWERS = {1: (1, 8, 16), 2: (1, 16)}  # by threads
-SAMPLINGS = {"greedy": Sampling(), "temperature 1": Sampling(1), "and top_p 0.9": Sampling(1, 0.9)}
+SAMPLINGS = {"greedy": SamplingParams(), "temperature 1": SamplingParams(1), "and top_p 0.9": SamplingParams(1, 0.9)}
 
 
 def forward(model: LanguageModel, answers: int, context: int) -> np.ndarray:

@@ -39,7 +39,7 @@ class AttentionBackend(Protocol):
 
 
 class KernelBackend:
-    """All windows in one call, on our own kernels."""
+    """Runs all windows in one call, on our own kernels."""
 
     block_size, layout = BLOCK_TOKENS, "int16 panels"
 
@@ -58,7 +58,7 @@ class KernelBackend:
 
 
 class PagedBackend:
-    """All windows in one call."""
+    """Runs all windows in one call, on OpenVINO's paged attention."""
 
     def __init__(self, decoder: Decoder, device: Device, kv_bytes: int | None) -> None:
         config = decoder.config
@@ -101,7 +101,7 @@ class PagedBackend:
 
 
 class PlainBackend:
-    """One call for each window, with its past copied in and its new KV copied out."""
+    """Makes one call for each window, with its past copied in and its new KV copied out."""
 
     block_size, layout = _STANDARD_BLOCK_SIZE, ""
 

@@ -8,7 +8,7 @@ from ..cache.keys import Key
 
 
 class BlockPool:
-    """A block gets its key when it is handed out, so that later requests share it even before it is filled."""
+    """A block gets its key when it is handed out, so that later tasks share it even before it is filled."""
 
     def __init__(self, count: int) -> None:
         self._free = list(reversed(range(count)))
@@ -16,7 +16,7 @@ class BlockPool:
         self._users: Counter[int] = Counter()
         self._block_of: dict[Key, int] = {}
         self._key_of: dict[int, Key] = {}
-        self.unfilled: set[int] = set()  # keyed, and still to be written by the request that got them first
+        self.unfilled: set[int] = set()  # keyed, and still to be written by the task that got them first
 
     @property
     def available(self) -> int:

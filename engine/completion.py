@@ -48,7 +48,7 @@ class GrowingCompletion:
         return self._tokens[:-1] if self._finish_reason else self._tokens
 
     def read(self, rows: Floats) -> None:
-        """The logits after each token fed since the last call. Without `logprobs`, only the last of them is given."""
+        """Takes the logits after each token fed since the last call. Without `logprobs`, only the last are given."""
         for logits in rows:
             if not self._has_unscored and not self._finish_reason:
                 self._extend(logits)
@@ -64,7 +64,7 @@ class GrowingCompletion:
         return Completion(self._text()[0], len(self._tokens), tuple(self._scored), self._finish_reason, repeats_from)
 
     def settled_text(self) -> str:
-        """Without an end that may yet become a stop string, or another character."""
+        """The text so far, without an end that may yet become a stop string, or another character."""
         text = self._text()[0].rstrip("\ufffd")
         return text[: max(0, len(text) + 1 - max(map(len, self._goal.stop), default=1))]
 
@@ -114,7 +114,7 @@ class GrowingCompletion:
         self._first_repeated_token = first if is_long else None
 
     def _score(self, logits: Floats) -> None:
-        """By the model's own logits, before any option or grammar."""
+        """Notes the next token's logprobs, by the model's own logits, before any option or grammar."""
         logprobs, token_id, count = log_softmax(logits), self._tokens[len(self._scored)], self._goal.top_logprobs
         best = np.argpartition(-logprobs, count)[:count] if count else np.zeros(0, int)
         top = tuple((int(rival), float(logprobs[rival])) for rival in best[np.argsort(-logprobs[best])])
@@ -126,7 +126,7 @@ class GrowingCompletion:
         return text.removeprefix(self._lead)
 
     def _text(self) -> tuple[str, bool]:
-        """Up to the first stop string, and whether there is one."""
+        """The text up to the first stop string, and whether there is one."""
         text = self._whole_text()
         cuts = [
             start + len(stop) if self._goal.include_stop else start

@@ -36,7 +36,7 @@ class DecoderCosts(NamedTuple):
 
 
 def measure_encoder(model: Model, device: Device, items: Iterable[tuple[Span, bytes]]) -> EncoderCosts:
-    """On the first of `items` that decodes. Nothing is stored."""
+    """Times the encoder on the first of `items` that decodes. Nothing is stored."""
     encoder = Encoder(model, device)
     for span, data in items:
         began_s = time.monotonic()
@@ -77,7 +77,7 @@ def measure_decoder(model: Model, device: Device, settings: Settings) -> Decoder
 
 
 def _typical_seconds(work: Callable[[], object]) -> float:
-    """Of two trials or more, since the first of a new shape also builds kernels."""
+    """The median of two trials or more, since the first of a new shape also builds kernels."""
     trials = [_seconds(work)]
     while len(trials) < 2 or (len(trials) < _MAX_TRIALS and sum(trials) < _ENOUGH_S):
         trials.append(_seconds(work))

@@ -42,7 +42,7 @@ class Device:
         return self.name.startswith("NPU")
 
     def new_kernels(self) -> Kernels | None:
-        """For one graph, if the precision runs on them."""
+        """Kernels for one graph, if the precision runs on our own."""
         if not needs_kernels(self.precision):
             return None
         return Kernels(next(iter(usable_builds().values())), self.threads or len(usable_cpus()))
@@ -80,7 +80,7 @@ class Devices(NamedTuple):
 
 
 def native_precisions() -> dict[str, tuple[Precision, ...]]:
-    """For each device of this machine: those of 16 bits or more with the fastest first, and then int8 likewise."""
+    """The precisions of each device here: those of 16 bits or more with the fastest first, and then int8 likewise."""
     core = ov.Core()
     found: dict[str, tuple[Precision, ...]] = {}
     for name in core.available_devices:
@@ -105,7 +105,7 @@ def _with_integers(floats: tuple[Precision, ...]) -> tuple[Precision, ...]:
 
 
 def usable_cpus() -> list[int]:
-    """With the threads of one physical core side by side, so that they go to the same worker."""
+    """This process's CPUs, with the threads of one physical core side by side, so that they go to the same worker."""
     if not hasattr(os, "sched_getaffinity"):
         return list(range(os.cpu_count() or 1))
 

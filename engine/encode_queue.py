@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..configs.errors import RequestError, as_request_error
-from .events import Cold, Event, Finished, Prefilled
+from .events import Event, Finished, Prefilled, TilesMissing
 from .items import PromptTiles, ReadMedia
 from .tasks import Encode, Encoded, Outcome, Task
 from .tiles import TileSupply
@@ -18,19 +18,19 @@ _MAX_RUNNING_TOKENS = 16384  # A longer task runs alone.
 
 
 @dataclass(eq=False)
-class _Job:
+class _RunningTask:
     task: Task
     tiles: PromptTiles
     called_for_help: bool = False
 
 
 class EncodeQueue:
-    """For the engine's thread. Urgent tasks go first, and the others take no room from them."""
+    """Only the engine's thread may call it. Urgent tasks go first, and the others take no room from them."""
 
     def __init__(self, worker: str, supply: TileSupply, tell: Callable[[Event], object]) -> None:
         self._worker, self._supply, self._tell = worker, supply, tell
         self._waiting: dict[bool, deque[tuple[Task, ReadMedia]]] = {True: deque(), False: deque()}  # by urgency
-        self._running: dict[bool, list[_Job]] = {True: [], False: []}
+        self._running: dict[bool, list[_RunningTask]] = {True: [], False: []}
 
     @property
     def queued(self) -> int:
@@ -48,33 +48,33 @@ class EncodeQueue:
             for entry in [entry for entry in self._waiting[urgent] if entry[0].id == task_id]:
                 self._waiting[urgent].remove(entry)
                 self._tell(Finished(task_id, error))
-            for job in [job for job in self._running[urgent] if job.task.id == task_id]:
-                self._finish(job, error)
+            for state in [state for state in self._running[urgent] if state.task.id == task_id]:
+                self._finish(state, error)
 
     def step(self, urgent: bool, may_encode: bool) -> bool:
         """Fetches what is cached for the tasks of that urgency. Returns whether it encoded a tile: one at most."""
         waiting, running, encoded = self._waiting[urgent], self._running[urgent], False
         while waiting and _has_room(running, waiting[0][0]):
             task, read_media = waiting.popleft()
-            running.append(_Job(task, PromptTiles(task.id, task.prompt, read_media)))
-        for job in running.copy():
+            running.append(_RunningTask(task, PromptTiles(task.id, task.prompt, read_media)))
+        for state in running.copy():
             try:
-                encoded |= self._advance(job, may_encode and not encoded)
+                encoded |= self._advance(state, may_encode and not encoded)
             except Exception as error:
-                self._finish(job, as_request_error(error))
+                self._finish(state, as_request_error(error))
         return encoded
 
-    def _advance(self, job: _Job, may_encode: bool) -> bool:
-        gathered = self._supply.gather(job.tiles, job.tiles.missing, may_encode)
-        if not (missing := job.tiles.missing):
-            self._finish(job, self._outcome(job))
-        elif not job.called_for_help:
-            job.called_for_help = True
-            self._tell(Cold(job.task.id, missing[0].start, len(missing)))
+    def _advance(self, state: _RunningTask, may_encode: bool) -> bool:
+        gathered = self._supply.gather(state.tiles, state.tiles.missing, may_encode)
+        if not (missing := state.tiles.missing):
+            self._finish(state, self._outcome(state))
+        elif not state.called_for_help:
+            state.called_for_help = True
+            self._tell(TilesMissing(state.task.id, missing[0].start, len(missing)))
         return gathered == "encoded"
 
-    def _outcome(self, job: _Job) -> Outcome:
-        tiles, goal = job.tiles, job.task.goal
+    def _outcome(self, state: _RunningTask) -> Outcome:
+        tiles, goal = state.tiles, state.task.goal
         assert isinstance(goal, Encode)
         if goal.returns_embedding:
             # A lender's tile can have another dtype.
@@ -82,14 +82,14 @@ class EncodeQueue:
         else:
             self._supply.keep(tiles)
             output = Encoded(None)
-        self._tell(Prefilled(job.task.id, tiles.encoded, tokens_computed=0))
+        self._tell(Prefilled(state.task.id, tiles.encoded, tokens_computed=0))
         return Outcome(output, self._worker, 0, tiles.sources, counts=self._supply.release(tiles))
 
-    def _finish(self, job: _Job, result: Outcome | RequestError) -> None:
-        self._running[job.task.urgent].remove(job)
-        self._tell(Finished(job.task.id, result))
+    def _finish(self, state: _RunningTask, result: Outcome | RequestError) -> None:
+        self._running[state.task.urgent].remove(state)
+        self._tell(Finished(state.task.id, result))
 
 
-def _has_room(running: list[_Job], task: Task) -> bool:
-    tokens = task.prompt.tile_tokens + sum(job.task.prompt.tile_tokens for job in running)
+def _has_room(running: list[_RunningTask], task: Task) -> bool:
+    tokens = task.prompt.tile_tokens + sum(state.task.prompt.tile_tokens for state in running)
     return not running or (len(running) < _MAX_RUNNING and tokens <= _MAX_RUNNING_TOKENS)

@@ -34,7 +34,7 @@ class Encoder:
         self._infer(self._family.blank_tile())
 
     def encode(self, tile: Pixels) -> NDArray[Any]:
-        """[tokens, width], already in the stored precision, so that a later hit gives the same bits."""
+        """The tile's [tokens, width] embedding, in the stored precision, so that a later hit gives the same bits."""
         embedding = self._infer(tile).astype(DTYPES[self._device.precision])
         if not np.isfinite(embedding).all():
             raise RequestError("the vision encoder returned values that are not finite", 500, "device_error")

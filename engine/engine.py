@@ -18,22 +18,22 @@ from ..models.registry import Model
 from .attention import Floats
 from .devices import Devices
 from .encode_queue import EncodeQueue
-from .events import Cold, Event, Finished, Prefilled, Wrote
+from .events import Event, Finished, Prefilled, TextDelta, TilesMissing
 from .grammars import Grammars
 from .items import PromptTiles, ReadMedia
 from .kv_cache import KvCache
 from .language_model import LanguageModel
 from .prices import Price
-from .request import Prefill, Request
 from .samplers import TokenSampler, sampler_for
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
+from .task_state import Prefill, TaskState
 from .tasks import Encode, Outcome, Task
 from .tiles import CLAIM_POLL_S, TileSupply
 
 
 class Work(NamedTuple):
-    request: Request
+    state: TaskState
     sequence: Sequence
     start: int
     end: int
@@ -44,7 +44,7 @@ class Work(NamedTuple):
 
 
 class Engine:
-    """For one thread, though any may set `wake`."""
+    """Only one thread may call an engine, though any may set `wake`."""
 
     def __init__(
         self, name: str, model: Model, devices: Devices, settings: Settings, redis: RedisTier, kv_redis: RedisTier
@@ -63,8 +63,8 @@ class Engine:
         key = price_key(self.tiles.producer.language_model, devices.decoder.name)
         self._prefill_price = Price("prefill", key, self.tiles.record_tiers)
         self._grammars = Grammars(model)
-        self._waiting: deque[Request] = deque()
-        self._running: list[Request] = []
+        self._waiting: deque[TaskState] = deque()
+        self._running: list[TaskState] = []
         self._helping: dict[str, PromptTiles] = {}  # of other workers' tasks, by id
         self._events: list[Event] = []
         self._encodes = EncodeQueue(name, self.tiles, self._events.append)
@@ -84,9 +84,9 @@ class Engine:
         if plan := self._plan():
             try:
                 outputs = self._run(plan)
-            except RequestError as error:  # The engine is sound, so it lives on to tell each request why.
-                for request in dict.fromkeys(work.request for work in plan):
-                    self._finish(request, as_request_error(error))
+            except RequestError as error:  # The engine is sound, so it lives on to tell each task why.
+                for state in dict.fromkeys(work.state for work in plan):
+                    self._finish(state, as_request_error(error))
             else:
                 self._record(plan, outputs)
         return bool(encoded or plan or self._events)
@@ -102,11 +102,11 @@ class Engine:
             return
         rotary = self._model.family.decoder.config.rope_scaling
         sampler = sampler_for(task, self._model, self._grammars, self.kv.capacity_tokens)
-        request = Request(task, read_media, sampler, rotary)
-        if fault := self._too_long(request):
+        state = TaskState(task, read_media, sampler, rotary)
+        if fault := self._too_long(state):
             self._events.append(Finished(task.id, fault))
         else:
-            self._enqueue(request, in_front=False)
+            self._enqueue(state, in_front=False)
 
     def help_with(self, task: Task, read_media: ReadMedia, first_token: int) -> None:
         """In spare time, encodes tiles of a task that runs elsewhere."""
@@ -117,9 +117,9 @@ class Engine:
         cancelled = RequestError("cancelled", 499, "cancelled")
         self._helping.pop(task_id, None)
         self._encodes.cancel(task_id, cancelled)
-        for request in [*self._waiting, *self._running]:
-            if request.task.id == task_id:
-                self._finish(request, cancelled)
+        for state in [*self._waiting, *self._running]:
+            if state.task.id == task_id:
+                self._finish(state, cancelled)
 
     def take_events(self) -> list[Event]:
         events = self._events.copy()
@@ -127,7 +127,7 @@ class Engine:
         return events
 
     def counts(self) -> Counter[str]:
-        """Since its start, by the stats' dotted names. For any thread."""
+        """What the engine has counted since its start, by the stats' dotted names. Any thread may ask."""
         counts = Counter({f"redis.{kind}": count for kind, count in self._redis.faults.items()})
         counts["redis.errors"], counts["disk.errors"] = self._redis.errors, self.tiles.store.disk_errors
         counts["tiles_encoded"] = self.tiles.encoded
@@ -135,24 +135,24 @@ class Engine:
         return counts
 
     def describe(self) -> dict[str, Any]:
-        """Its part of a worker's entry in the stats."""
+        """The engine's part of a worker's entry in the stats."""
         return {"pid": os.getpid(), "attention": self.language_model.attention}
 
-    def _enqueue(self, request: Request, in_front: bool) -> None:
-        """In front of those that are as urgent, or behind them."""
-        urgent = sum(other.task.urgent for other in self._waiting) if in_front or request.task.urgent else 0
-        first, last = (0, urgent) if request.task.urgent else (urgent, len(self._waiting))
-        self._waiting.insert(first if in_front else last, request)
+    def _enqueue(self, state: TaskState, in_front: bool) -> None:
+        """Queues a task in front of those that are as urgent, or behind them."""
+        urgent = sum(other.task.urgent for other in self._waiting) if in_front or state.task.urgent else 0
+        first, last = (0, urgent) if state.task.urgent else (urgent, len(self._waiting))
+        self._waiting.insert(first if in_front else last, state)
 
     def _admit(self) -> None:
         while self._waiting and (self._waiting[0].task.urgent or len(self._running) < self._settings.max_running):
-            # A spare block for each running request, so that a newcomer is not preempted at once.
+            # A spare block for each running task, so that a newcomer is not preempted at once.
             if not self.kv.admit(self._waiting[0], spare_blocks=len(self._running)):
                 return
             self._running.append(self._waiting.popleft())
 
-    def _too_long(self, request: Request) -> RequestError | None:
-        tokens, capacity = max(sequence.length for sequence in request.sequences), self.kv.capacity_tokens
+    def _too_long(self, state: TaskState) -> RequestError | None:
+        tokens, capacity = max(sequence.length for sequence in state.sequences), self.kv.capacity_tokens
         if tokens <= capacity:
             return None
         message = f"it needs KV for at least {tokens} tokens, but kv_cache_bytes leaves room for {capacity}"
@@ -161,53 +161,53 @@ class Engine:
     def _grow(self) -> None:
         """Gives sequences the blocks for their new tokens, at the cost of the last in line if none are free.
 
-        The first sequence of the first request can take all blocks, so it always gets on.
+        The first sequence of the first task can take all blocks, so it always gets on.
         """
-        for request in self._by_urgency():
-            for sequence in request.sequences.copy():
+        for state in self._by_urgency():
+            for sequence in state.sequences.copy():
                 while sequence.blocks and not self.kv.grow(sequence):
-                    if (last := self._by_urgency()[-1]) is not request:
+                    if (last := self._by_urgency()[-1]) is not state:
                         self._preempt(last)
-                    elif request.sequences[-1] is not sequence:
-                        self.kv.unseat(request, request.sequences[-1])
+                    elif state.sequences[-1] is not sequence:
+                        self.kv.unseat(state, state.sequences[-1])
                     else:
                         return  # It is the last in line, and waits.
 
-    def _by_urgency(self) -> list[Request]:
-        return sorted(self._running, key=lambda request: not request.task.urgent)
+    def _by_urgency(self) -> list[TaskState]:
+        return sorted(self._running, key=lambda state: not state.task.urgent)
 
-    def _is_ready(self, request: Request) -> bool:
-        """A request runs once it has all tiles of its next chunk, since few large chunks beat many small ones."""
-        has_inputs = not request.restoring and not request.missing_slots(self._settings.chunk_tokens)
-        return has_inputs and request.sampler.is_ready
+    def _is_ready(self, state: TaskState) -> bool:
+        """A task runs once it has all tiles of its next chunk, since few large chunks beat many small ones."""
+        has_inputs = not state.restoring and not state.missing_slots(self._settings.chunk_tokens)
+        return has_inputs and state.sampler.is_ready
 
     def _has_urgent_work(self) -> bool:
-        """Work that would be held up by a tile or a chunk of a batch, and can do without."""
-        return any(r.task.urgent and self._is_ready(r) and not self.kv.awaited(r) for r in self._running)
+        """Whether an urgent task could run now, which a tile or a chunk of a batch would hold up."""
+        return any(it.task.urgent and self._is_ready(it) and not self.kv.awaited(it) for it in self._running)
 
     def _gather(self, may_encode: bool) -> bool:
-        """Fetches each request's prefix, then the tiles of its next chunk. Returns whether it encoded one."""
+        """Fetches each task's prefix, then the tiles of its next chunk. Returns whether it encoded one."""
         encoded = False
-        for request in self._by_urgency():
+        for state in self._by_urgency():
             try:
-                self.kv.restore(request)
-                if request.restoring or not (slots := request.missing_slots(self._settings.chunk_tokens)):
+                self.kv.restore(state)
+                if state.restoring or not (slots := state.missing_slots(self._settings.chunk_tokens)):
                     continue
-                has_turn = may_encode and not encoded and (request.task.urgent or not self._has_urgent_work())
-                gathered = self.tiles.gather(request.tiles, slots, has_turn)
+                has_turn = may_encode and not encoded and (state.task.urgent or not self._has_urgent_work())
+                gathered = self.tiles.gather(state.tiles, slots, has_turn)
             except Exception as error:
-                self._finish(request, as_request_error(error))
+                self._finish(state, as_request_error(error))
                 return True  # that may have sent others back to wait
             encoded |= gathered == "encoded"
-            if gathered != "complete" and not request.called_for_help:
-                request.called_for_help = True
-                ahead = request.tiles.between(request.trunk.computed, request.prompt_length)
+            if gathered != "complete" and not state.called_for_help:
+                state.called_for_help = True
+                ahead = state.tiles.between(state.trunk.computed, state.prompt_length)
                 missing = sum(slot.embedding is None for slot in ahead)
-                self._events.append(Cold(request.task.id, request.trunk.computed, missing))
+                self._events.append(TilesMissing(state.task.id, state.trunk.computed, missing))
         return encoded
 
     def _help(self) -> bool:
-        """The newest task first, since its own worker will come to it last. Returns whether it got further."""
+        """Encodes for the newest helped task, which its own worker will come to last. Returns whether it got on."""
         if not self._helping or self._has_urgent_work():
             return False
         tiles = next(reversed(self._helping.values()))
@@ -223,13 +223,13 @@ class Engine:
         return gathered != "pending"
 
     def _plan(self) -> list[Work]:
-        ready = [request for request in self._by_urgency() if self._is_ready(request)]
+        ready = [state for state in self._by_urgency() if self._is_ready(state)]
         if self._has_urgent_work():
-            ready = [request for request in ready if request.task.urgent or request.prefilled]
-        pairs = [(request, sequence) for request in ready for sequence in request.sequences]
+            ready = [state for state in ready if state.task.urgent or state.prefilled]
+        pairs = [(state, sequence) for state in ready for sequence in state.sequences]
         demands = [
-            Demand(s.computed, min(s.length, len(s.blocks) * self.kv.block_size), s.blocks, self.kv.awaited(request))
-            for request, s in pairs
+            Demand(s.computed, min(s.length, len(s.blocks) * self.kv.block_size), s.blocks, self.kv.awaited(state))
+            for state, s in pairs
         ]
         chunks = plan_step(demands, self._settings.chunk_tokens, self.kv.block_size)
         return [Work(*pairs[chunk.demand], chunk.start, chunk.end) for chunk in chunks]
@@ -241,12 +241,12 @@ class Engine:
         ends = np.cumsum([work.end - work.start for work in plan])
         rows = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.output_rows, end)]
         embeddings = np.concatenate([self._embed(work) for work in plan])
-        positions = np.concatenate([work.request.positions(work.start, work.end) for work in plan])
+        positions = np.concatenate([work.state.positions(work.start, work.end) for work in plan])
         began_s = time.perf_counter()
         hidden = self.language_model.forward(embeddings, positions, windows, rows)
         if any(work.end - work.start >= self.kv.block_size for work in plan):  # Less is mostly the step's overhead.
             self._prefill_price.observe(len(embeddings), time.perf_counter() - began_s)
-        needs_logits = [work.request.sampler.needs_logits for work in plan]
+        needs_logits = [work.state.sampler.needs_logits for work in plan]
         logits = self.language_model.logits(hidden) if rows and any(needs_logits) else hidden
         output_ends = np.cumsum([work.output_rows for work in plan])
         return [
@@ -256,58 +256,67 @@ class Engine:
 
     def _embed(self, work: Work) -> Floats:
         embeddings = self.language_model.embed(work.sequence.token_ids(work.start, work.end))
-        for slot in work.request.tiles.between(work.start, work.end):
+        for slot in work.state.tiles.between(work.start, work.end):
             assert slot.embedding is not None
             start, end = max(slot.start, work.start), min(slot.end, work.end)
             embeddings[start - work.start : end - work.start] = slot.embedding[start - slot.start : end - slot.start]
         return embeddings
 
     def _record(self, plan: list[Work], outputs: list[Floats]) -> None:
-        faults: dict[Request, RequestError] = {}
-        for (request, sequence, start, end), rows in zip(plan, outputs, strict=True):
+        faults: dict[TaskState, RequestError] = {}
+        for (state, sequence, start, end), rows in zip(plan, outputs, strict=True):
             sequence.computed, sequence.first_output = end, max(sequence.first_output, end)
-            if start < request.prompt_length:
-                self._record_prefill(request, start, end)
+            if start < state.prompt_length:
+                self._record_prefill(state, start, end)
             try:
-                if len(rows) and request not in faults:
-                    request.parked += request.sampler.consume(sequence, rows)
-            except Exception as error:  # A grammar can prove too complex halfway, which harms no other request.
-                faults[request] = as_request_error(error)
-        for request in dict.fromkeys(work.request for work in plan):
-            if request.prefilled:
-                self.kv.seat(request)
-            if (fault := faults.get(request) or self._too_long(request)) or request.done:
-                self._finish(request, fault or request.outcome(self._name))
-            elif request.task.streams and request.prefilled and isinstance(request.sampler, TokenSampler):
-                self._events.append(Wrote(request.task.id, request.sampler.settled_texts()))
+                if len(rows) and state not in faults:
+                    state.parked += state.sampler.consume(sequence, rows)
+            except Exception as error:  # A grammar can prove too complex halfway, which harms no other task.
+                faults[state] = as_request_error(error)
+        for state in dict.fromkeys(work.state for work in plan):
+            if state.prefilled:
+                self.kv.seat(state)
+            if (fault := faults.get(state) or self._too_long(state)) or state.done:
+                self._finish(state, fault or state.outcome(self._name))
+            elif state.task.streams and state.prefilled and isinstance(state.sampler, TokenSampler):
+                self._events.append(TextDelta(state.task.id, state.sampler.settled_texts()))
 
-    def _record_prefill(self, request: Request, start: int, end: int) -> None:
-        self.kv.record(request, start, end)
-        request.chunks += 1
-        request.tokens["computed"] += end - start
-        if request.prefilled and request.first_prefill:
-            request.tiles.release()
-        elif request.prefilled:
-            length, computed = request.prompt_length, request.tokens["computed"]
-            counts = self.tiles.release(request.tiles) + self._prefill_price.counts(length, length - computed)
-            counts["prompt_tokens.text_before_picture"] = self.kv.unshared_by_text(request)
-            request.first_prefill = Prefill(request.chunks, request.tiles.sources, request.tokens, counts)
-            self._events.append(Prefilled(request.task.id, request.tiles.encoded, computed))
+    def _record_prefill(self, state: TaskState, start: int, end: int) -> None:
+        self.kv.record(state, start, end)
+        state.chunks += 1
+        state.tokens["computed"] += end - start
+        if state.prefilled and state.first_prefill:
+            state.tiles.release()
+        elif state.prefilled:
+            length, computed = state.prompt_length, state.tokens["computed"]
+            counts = self.tiles.release(state.tiles) + self._prefill_price.counts(length, length - computed)
+            counts["prompt_tokens.text_before_picture"] = self.kv.unshared_by_text(state)
+            state.first_prefill = Prefill(state.chunks, state.tiles.sources, state.tokens, counts)
+            self._events.append(Prefilled(state.task.id, state.tiles.encoded, computed))
 
-    def _finish(self, request: Request, result: Outcome | RequestError) -> None:
-        self._events.append(Finished(request.task.id, result))
-        if request in self._running:
-            self._preempt(request)
-        self._waiting.remove(request)
+    def _finish(self, state: TaskState, result: Outcome | RequestError) -> None:
+        self._events.append(Finished(state.task.id, result))
+        if state in self._running:
+            self._stop(state)
+        else:
+            self._waiting.remove(state)
 
-    def _preempt(self, request: Request) -> None:
-        """Takes its blocks and sends it back to wait, with all that waited for blocks which it was to fill."""
-        stopped, abandoned = [request], self.kv.release(request)
+    def _preempt(self, state: TaskState) -> None:
+        self._stop(state)
+        self._requeue(state)
+
+    def _stop(self, state: TaskState) -> None:
+        """Takes a running task's blocks. All tasks that waited for blocks which it was to fill go back to the queue."""
+        self._running.remove(state)
+        stranded, abandoned = [], self.kv.release(state)
         for other in self._running if abandoned else ():
-            if other is not request and other.borrowed & abandoned:
+            if other.borrowed & abandoned:
                 abandoned |= self.kv.release(other)
-                stopped.append(other)
-        for other in reversed(stopped):
+                stranded.append(other)
+        for other in reversed(stranded):
             self._running.remove(other)
-            other.start_over()
-            self._enqueue(other, in_front=True)
+            self._requeue(other)
+
+    def _requeue(self, state: TaskState) -> None:
+        state.start_over()
+        self._enqueue(state, in_front=True)

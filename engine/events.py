@@ -7,7 +7,7 @@ from .tasks import Outcome
 
 
 @dataclass(frozen=True)
-class Cold:
+class TilesMissing:
     """A task has tiles to encode, which idle workers could help with."""
 
     task_id: str
@@ -25,7 +25,9 @@ class Prefilled:
 
 
 @dataclass(frozen=True)
-class Wrote:
+class TextDelta:
+    """A task that streams has more text. The event repeats what came before, and the receiver takes the new part."""
+
     task_id: str
     texts: tuple[str, ...]  # of each answer, and all of it so far, so that a rerun elsewhere can be told from new text
 
@@ -36,4 +38,4 @@ class Finished:
     result: Outcome | RequestError | SetupError  # the last is a pool's, while it has no worker
 
 
-Event = Cold | Prefilled | Wrote | Finished
+Event = TilesMissing | Prefilled | TextDelta | Finished

@@ -24,7 +24,7 @@ _STACK_BYTES = 256 << 20
 
 @lru_cache(maxsize=2 * _MAX_COMPILED)
 def grammar_fault(source: str) -> str:
-    """Why it cannot be compiled, or nothing. A driver asks this, so that no worker meets such a grammar."""
+    """Why a grammar cannot be compiled, or nothing. A driver asks this, so that no worker meets such a grammar."""
     is_error, messages = _compiler().submit(LLMatcher.validate_grammar_with_warnings, source, limits=_LIMITS).result()
     return _without_source(messages[0]) if is_error else ""
 
@@ -61,7 +61,7 @@ class Matcher:
         return Matcher(self._matcher.deep_copy(), self._vocabulary_size)
 
     def allowed(self) -> NDArray[np.bool_]:
-        """[vocabulary]"""
+        """[vocabulary]: whether each token may come next."""
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         return np.unpackbits(bits, count=self._vocabulary_size, bitorder="little").view(np.bool_)

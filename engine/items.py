@@ -28,7 +28,7 @@ class Stage(Enum):
 
 @dataclass(frozen=True)
 class DecodedItem:
-    """Tile by tile."""
+    """An item's tiles, in order."""
 
     keys: list[Key]
     pixels: list[Pixels]
@@ -93,7 +93,7 @@ class PromptTiles:
 
     @property
     def sources(self) -> tuple[tuple[TileSource, ...], ...]:
-        """For each span, for each tile."""
+        """Where each tile of each span came from."""
         sources = (slot.source for slot in self.slots)
         return tuple(tuple(next(sources) for _ in span.tile_starts) for span in self.prompt.spans)
 

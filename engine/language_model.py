@@ -1,7 +1,6 @@
 """The language model and its KV cache, compiled for one device."""
 
 import logging
-import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,20 +18,17 @@ from .devices import Device
 log = logging.getLogger(__name__)
 
 _BACKENDS: dict[str, Callable[..., AttentionBackend]] = {"paged": PagedBackend, "plain": PlainBackend}  # the best first
-# On a CPU, a call of more tokens than this may have OpenVINO pack all weights a second time, for other kernels.
-_QUICK_CHECK_TOKENS = 4
 
 
 class LanguageModel:
-    def __init__(self, model: Model, device: Device, settings: Settings, warm: bool = True) -> None:
-        """Without `warm`, a CPU gets a shorter check, and kernels for short chunks wait until one comes."""
+    def __init__(self, model: Model, device: Device, settings: Settings) -> None:
         self._decoder, self._weights, self._config = model.family.decoder, model.weights, model.family.decoder.config
         if device.needs_static_shapes:
             raise SetupError(f"{device.name} cannot run the language model: name it as --encoder-device instead")
         self._head_kernels = device.new_kernels()
         with ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
             head = beside.submit(self._compile_head, device)
-            self._start_backend(device, settings, quick=not warm and device.name == "CPU")
+            self._start_backend(device, settings)
         self._head = head.result()
 
     def embed(self, token_ids: Sequence[int]) -> Floats:
@@ -61,26 +57,25 @@ class LanguageModel:
         head.infer([np.zeros((1, self._config.hidden_size), np.float32)])  # the first call packs the weights
         return head
 
-    def _start_backend(self, device: Device, settings: Settings, quick: bool) -> None:
+    def _start_backend(self, device: Device, settings: Settings) -> None:
         backends = {name: kind for name, kind in _BACKENDS.items() if settings.attention in ("auto", name)}
         for attention, backend in ({"paged": KernelBackend} if needs_kernels(device.precision) else backends).items():
             try:
                 self.attention = attention
                 self.backend = backend(self._decoder, device, settings.kv_cache_bytes)
-                self._check_kv(_QUICK_CHECK_TOKENS if quick else self.backend.block_size + 2)
+                self._check_kv()
                 return
             except (RuntimeError, AttributeError, TypeError, FloatingPointError) as error:  # a private operation's
                 cause = f"{attention} attention fails on {device.name} in {device.precision}: {error}"
                 log.warning("%s", cause)
         raise SetupError(cause)
 
-    def _check_kv(self, end: int) -> None:
-        """Proves on `end` tokens that the device keeps KV from one call to the next, which every answer rests on."""
-        blocks = math.ceil(end / self.backend.block_size)
-        first, second = [0, 1][:blocks], [1, 0][:blocks]
+    def _check_kv(self) -> None:
+        """Proves on two blocks that the device keeps KV from one call to the next, which every answer rests on."""
+        end = self.backend.block_size + 2
         embeddings, positions = self.embed(list(range(end))), self._config.rope_scaling.positions(end, [])
-        self.forward(embeddings[:-1], positions[:-1], [Window(0, end - 1, first)], [])
-        chunked = self.forward(embeddings[-1:], positions[-1:], [Window(end - 1, end, first)], [0])
-        whole = self.forward(embeddings, positions, [Window(0, end, second)], [end - 1])
+        self.forward(embeddings[:-1], positions[:-1], [Window(0, end - 1, [0, 1])], [])
+        chunked = self.forward(embeddings[-1:], positions[-1:], [Window(end - 1, end, [0, 1])], [0])
+        whole = self.forward(embeddings, positions, [Window(0, end, [1, 0])], [end - 1])
         if not np.linalg.norm(chunked - whole) <= 0.2 * np.linalg.norm(whole):
             raise RuntimeError("a prompt in chunks does not equal the whole")

@@ -1,4 +1,4 @@
-"""Finds the pictures that were prefilled again only because other text led up to them."""
+"""Finds the pictures that were prefilled again only because other text led up to them. That text is their lead."""
 
 from cachetools import LRUCache
 
@@ -23,7 +23,7 @@ class Leads:
         self._leads: LRUCache[str, bool] = LRUCache(_REMEMBERED)
 
     def unshared_tokens(self, tiles: PromptTiles, first_computed: int) -> int:
-        """Of a prompt that has just been prefilled."""
+        """How many of the picture tokens that were just prefilled would have been hits after an earlier lead."""
         prompt, tokens = tiles.prompt, 0
         slot_ending_at = {slot.end: slot for slot in tiles.slots}
         for index, (pictures, lead) in enumerate(marks_of(self._producer, prompt)):

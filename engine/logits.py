@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .attention import Floats
-from .tasks import Sampling
+from .tasks import SamplingParams
 
 _GREEDY_BELOW = 1e-5  # of the temperature
 _ALMOST_ZERO = 1e-300  # It keeps a logarithm finite, and is lost in the rounding of any other draw.
@@ -25,8 +25,8 @@ def softmax(logits: Floats) -> Floats:
     return probabilities
 
 
-def penalised(logits: Floats, sampling: Sampling, prompt: Collection[int], answer: Sequence[int]) -> Floats:
-    """A copy. The repetition penalty counts the prompt's tokens too, and the other two only the answer's."""
+def penalised(logits: Floats, sampling: SamplingParams, prompt: Collection[int], answer: Sequence[int]) -> Floats:
+    """The logits with biases and penalties, in a copy. Only the repetition penalty counts the prompt's tokens too."""
     scores = logits.copy()
     for token_id, bias in sampling.logit_bias:
         scores[token_id] += bias
@@ -39,8 +39,8 @@ def penalised(logits: Floats, sampling: Sampling, prompt: Collection[int], answe
     return scores
 
 
-def truncated(scores: Floats, sampling: Sampling) -> NDArray[np.float64]:
-    """Divided by the temperature, with minus infinity for the tokens that may not be drawn."""
+def truncated(scores: Floats, sampling: SamplingParams) -> NDArray[np.float64]:
+    """The scores divided by the temperature, with minus infinity for the tokens that may not be drawn."""
     scaled = np.divide(scores, sampling.temperature, dtype=np.float64)
     if 0 < sampling.top_k < len(scaled):
         scaled[scaled < np.partition(scaled, -sampling.top_k)[-sampling.top_k]] = -np.inf
@@ -54,7 +54,7 @@ def truncated(scores: Floats, sampling: Sampling) -> NDArray[np.float64]:
     return scaled
 
 
-def pick(scores: Floats, sampling: Sampling, random: np.random.Generator) -> int:
+def pick(scores: Floats, sampling: SamplingParams, random: np.random.Generator) -> int:
     if sampling.temperature < _GREEDY_BELOW:
         return int(scores.argmax())
     # Gumbel noise ties the draw to each token, so rounding elsewhere in the vocabulary cannot shift it.

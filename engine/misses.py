@@ -21,7 +21,7 @@ RoomSetting = Literal["disk_cache_bytes", "maxmemory", "private_redis_bytes", "m
 
 
 class Miss(NamedTuple):
-    """Its particulars become part of a count's name, so they come from a small set."""
+    """Why a tile was missing. The particulars become part of a count's name, so they come from a small set."""
 
     kind: MissKind
     room: tuple[int, RoomSetting] | None = None  # if lost: the further bytes that would have kept it, and where
@@ -62,7 +62,7 @@ class MissExplainer:
             self._room = "maxmemory" if settings.redis else "private_redis_bytes"
 
     def explain(self, salt: str, span: Span) -> Miss:
-        """Of an item that lacks a tile."""
+        """Why the cache lacks a tile of this item."""
         now, history = self._variant(span.tiling), self._record.history(file_id(salt, span.checksum))
         if self._redis.exists and not self._redis.up:
             return Miss("cache_down")
@@ -78,7 +78,7 @@ class MissExplainer:
         return Miss("unknown" if history.has_gaps else "new")
 
     def note_stored(self, salt: str, span: Span, size_bytes: int) -> None:
-        """Only once the item is whole: a worker that is still encoding a part of it would take that for lost."""
+        """Records an item. It must be whole, or a worker that is still encoding a part would take that for lost."""
         self._record.add(file_id(salt, span.checksum), self._variant(span.tiling), size_bytes)
 
     def _as_own(self, then: Variant) -> Variant:

@@ -1,6 +1,6 @@
 """What each goal makes of the model's outputs.
 
-A sampler that wants more gives its sequence more tokens, or branches off others from the prompt's end. A request is
+A sampler that wants more gives its sequence more tokens, or branches off others from the prompt's end. A task is
 done once all its sequences have caught up.
 """
 

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 @dataclass(eq=False)
 class Sequence:
-    """A prompt and one way to go on from it. All sequences of a request share the prompt's list and its KV."""
+    """A prompt and one way to go on from it. All sequences of a task share the prompt's list and its KV."""
 
     prompt: list[int]
     continuation: list[int]

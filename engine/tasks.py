@@ -52,7 +52,7 @@ class Prompt:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
     """How a token is picked. Each default changes nothing."""
 
     temperature: float = 0.0
@@ -84,7 +84,7 @@ class Repetition:
 @dataclass(frozen=True)
 class Generate:
     max_tokens: int
-    sampling: Sampling = Sampling()
+    sampling: SamplingParams = SamplingParams()
     seed: int | None = None
     n: int = 1  # answers, from one prefill
     grammar: Grammar | None = None

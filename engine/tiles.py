@@ -103,7 +103,7 @@ class TileSupply:
             raise RequestError(message, 503, "cache_unavailable")
 
     def release(self, tiles: PromptTiles) -> Counter[str]:
-        """For a prompt that has had all its tiles. Returns why they missed and what hits saved, as counts."""
+        """Lets go of a prompt's tiles once it has had them all. Returns why they missed and what hits saved."""
         counts, stored_bytes, saved_tokens = Counter[str](), Counter[ItemState](), 0
         for slot in tiles.slots:
             if slot.source == "encoded" and slot.embedding is not None:
@@ -118,7 +118,7 @@ class TileSupply:
         return counts + self._price.counts(sum(slot.end - slot.start for slot in tiles.slots), saved_tokens)
 
     def _lacking(self, keys: list[Key]) -> dict[Key, str]:
-        """Each with a tier that has no sound entry for it."""
+        """The keys that some tier has no sound entry for, each with that tier's name."""
         lacking = {key: "the cache folder" for key in keys if self._disk and not self._disk.get(key)}
         found = self._redis.get(keys)
         return lacking | {key: "Redis" for key in keys if self._redis.exists and key not in found}
@@ -154,7 +154,7 @@ class TileSupply:
         decoding.add_done_callback(lambda _: self._wake())
 
     def _encode(self, tiles: PromptTiles, slot: TileSlot) -> dict[Key, Hit]:
-        """Nothing, if another worker is at it."""
+        """Encodes and stores a slot's tile. Returns nothing if another worker has claimed it."""
         assert slot.key
         with self.store.claim(slot.key) as won:
             if not won:
@@ -171,7 +171,7 @@ class TileSupply:
             return {slot.key: Hit(entry, "local")}
 
     def _marks(self, prompt: Prompt, slot: TileSlot) -> str:
-        """An item's last tile carries them, unless it is encoded for no prompt, and so leaves no KV."""
+        """The marks that `Leads` reads. An item's last tile has them, unless it is for no prompt and leaves no KV."""
         if slot.end != slot.item.span.end or not prompt.token_ids:
             return ""
         return "".join(marks_of(self.producer, prompt)[prompt.spans.index(slot.item.span)])

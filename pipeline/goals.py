@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ..configs.errors import RequestError
-from ..engine.tasks import Classify, Embed, Encode, Generate, Goal, Prompt, Repetition, Sampling, Score
+from ..engine.tasks import Classify, Embed, Encode, Generate, Goal, Prompt, Repetition, SamplingParams, Score
 from ..models.registry import Model
 from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, RepetitionDetection
 from .choices import other_among, spellings_of
@@ -63,9 +63,9 @@ def asked_for(body: Body, goal: Goal) -> list[object]:
     return asked + [[name, value] for name, value in sorted(given.items()) if value != defaults[name]]
 
 
-def _sampling(body: ChatBody, model: Model) -> Sampling:
+def _sampling(body: ChatBody, model: Model) -> SamplingParams:
     """The request's options, and for those that it leaves out the model's own, as far as they have an effect."""
-    given = {name: getattr(body, name) for name in Sampling.__annotations__ if name in body.model_fields_set}
+    given = {name: getattr(body, name) for name in SamplingParams.__annotations__ if name in body.model_fields_set}
     defaults = model.sampling_defaults
     if not body.temperature:
         defaults = {name: value for name, value in defaults.items() if name == "repetition_penalty"}
@@ -73,7 +73,7 @@ def _sampling(body: ChatBody, model: Model) -> Sampling:
         given.setdefault("temperature", 1.0)
     options: dict[str, Any] = defaults | given | {"logit_bias": tuple(sorted(body.logit_bias.items()))}
     options["top_k"] = max(0, options.get("top_k", 0))
-    return Sampling(**options)
+    return SamplingParams(**options)
 
 
 def _options(goal: Generate) -> dict[str, object]:

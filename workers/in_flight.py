@@ -12,7 +12,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from ..configs.errors import SetupError
-from ..engine.events import Finished, Wrote
+from ..engine.events import Finished, TextDelta
 from ..engine.tasks import Encode, OnText, Outcome, Task
 
 # Of the media that is held at once. One task alone may pass the limit.
@@ -77,7 +77,7 @@ class InFlight(Generic[Held]):
         submitted.future.add_done_callback(partial(self._release, task.id))
         return submitted
 
-    def deliver(self, event: Wrote | Finished) -> None:
+    def deliver(self, event: TextDelta | Finished) -> None:
         if (submitted := self._tasks.get(event.task_id)) is None:  # cancelled
             return
         if isinstance(event, Finished):

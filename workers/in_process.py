@@ -13,7 +13,7 @@ from ..cache.health import CacheHealth
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..engine.engine import Engine
-from ..engine.events import Event, Finished, Prefilled, Wrote
+from ..engine.events import Event, Finished, Prefilled, TextDelta
 from ..engine.loop import EngineLoop
 from ..engine.tasks import Encode, OnText, Outcome, Task
 from ..models.registry import Model
@@ -165,6 +165,6 @@ class InProcessPool:
                 self._time_to_first_token.observe(time.monotonic() - self._on_engine[event.task_id].at_s)
             if isinstance(event, Finished):
                 del self._on_engine[event.task_id]
-            if isinstance(event, Wrote | Finished):
+            if isinstance(event, TextDelta | Finished):
                 self._in_flight.deliver(event)
         self._check_health(self._redis.tier.up)

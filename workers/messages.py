@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..engine.events import Finished, Wrote
+from ..engine.events import Finished, TextDelta
 from ..engine.tasks import Task
 from .cluster.runtime import Media
 from .protocol import PoolConfig
@@ -42,7 +42,7 @@ class ClientMessage:
 class PoolMessage:
     """All that a pool has to say to one client, in one reply."""
 
-    events: list[Wrote | Finished] = field(default_factory=list)
+    events: list[TextDelta | Finished] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     workers: int = 0
     ledger: Ledger | None = None

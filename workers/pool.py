@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
-from ..engine.events import Cold, Finished, Prefilled, Wrote
+from ..engine.events import Finished, Prefilled, TextDelta, TilesMissing
 from ..engine.tasks import Encode
 from ..models.registry import ModelId
 from .cluster.fleet import WorkerHandle
@@ -152,7 +152,7 @@ class PoolActor:
             job = self._jobs.get(event.task_id)
             if job is None or job.worker != worker.id or _is_cancellation(event):
                 continue
-            if isinstance(event, Cold):
+            if isinstance(event, TilesMissing):
                 self._router.found_cold(job, event.first_token, event.missing_tiles)
             elif isinstance(event, Prefilled):
                 self._router.prefilled(job, event.tiles_encoded, event.tokens_computed)
@@ -221,7 +221,7 @@ class PoolActor:
         if known := self._clients.pop(client, None):
             known.has_mail.set()
 
-    def _tell(self, client: str, event: Wrote | Finished) -> None:
+    def _tell(self, client: str, event: TextDelta | Finished) -> None:
         self._clients[client].mail.events.append(event)
         self._clients[client].has_mail.set()
 

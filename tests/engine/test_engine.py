@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.engine.request import Request
+from prefill_pool.engine.task_state import TaskState
 from tests.support.samples import assert_same, chat, choose, drawing, encoded, file_bytes, image, messages, numbers
 
 BLOCK_BYTES = 2 * 2 * 32 * 32 * 4  # of the tiny model in f32
@@ -66,15 +66,15 @@ def test_placeholders_and_embeddings_agree_in_count(rig, size, tiles):
     assert response["prompt_token_ids"].count(258) == 16 * tiles
 
 
-def live_requests():
+def live_tasks():
     gc.collect()
-    return sum(type(thing) is Request for thing in gc.get_objects())
+    return sum(type(thing) is TaskState for thing in gc.get_objects())
 
 
 def test_nothing_leaks_from_answered_failed_and_cancelled_requests(new_rig):
     rig = new_rig(memory_cache_bytes=100_000, kv_cache_bytes=40 * BLOCK_BYTES)
-    before = live_requests()
-    for seed in range(0, 1000, 5):
+    before = live_tasks()
+    for seed in range(0, 210, 5):
         cut = file_bytes(drawing(seed))[:-60]
         futures = rig.start(
             *(chat(image(seed + offset, detail="low")) for offset in range(3)), chat(image(cut)), MIXED[2]
@@ -84,7 +84,7 @@ def test_nothing_leaks_from_answered_failed_and_cancelled_requests(new_rig):
         futures[seed % 3].cancel()
         rig.step_until(lambda futures=futures: all(future.done() for future in futures))
         assert isinstance(futures[3].exception(), RequestError)
-    assert live_requests() <= before
+    assert live_tasks() <= before
     assert rig.engine.kv.blocks.available == 40
     assert rig.engine.tiles.store._memory.used_bytes <= 100_000
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefill_pool.engine.logits import penalised, pick, truncated
-from prefill_pool.engine.tasks import Sampling
+from prefill_pool.engine.tasks import SamplingParams
 from tests.parity.logits_cases import ANSWER, CASES, PROMPT, logits_of
 from tests.support.samples import assert_same, chat, image, words
 
@@ -24,7 +24,7 @@ def ids(response):
 def test_the_options_agree_with_transformers_logits_processors():
     expected = json.loads((Path(__file__).parents[1] / "parity" / "logits-processors.json").read_text())
     for seed, (options, wanted) in enumerate(zip(CASES, expected, strict=True)):
-        sampling = Sampling(**{"temperature": 1.0} | options)
+        sampling = SamplingParams(**{"temperature": 1.0} | options)
         scores = truncated(penalised(logits_of(seed), sampling, PROMPT, ANSWER), sampling)
         np.testing.assert_allclose(scores, [-np.inf if s is None else s for s in wanted], atol=1e-4, err_msg=options)
 
@@ -32,7 +32,7 @@ def test_the_options_agree_with_transformers_logits_processors():
 @given(st.integers(0, 2**32), st.integers(1, 3000), st.floats(0.01, 2), st.floats(0, 0.9999) | st.just(1.0))
 def test_a_seed_draws_what_numpys_gumbel_noise_draws_from_the_fully_sorted_tokens(seed, count, temperature, top_p):
     ours, numpys = np.random.default_rng(seed), np.random.default_rng(seed)
-    sampling = Sampling(temperature, top_p)
+    sampling = SamplingParams(temperature, top_p)
     for logits in np.random.default_rng(seed + 1).normal(0, 3, (3, count)).astype(np.float32):
         scaled = logits.astype(np.float64) / temperature
         if top_p < 1:
@@ -45,11 +45,13 @@ def test_a_seed_draws_what_numpys_gumbel_noise_draws_from_the_fully_sorted_token
 
 @pytest.mark.parametrize("top_p, kept", [(0, 1), (0.25, 3), (0.5, 5), (0.99, 10)])
 def test_top_p_keeps_only_as_many_equally_likely_tokens_as_it_needs(top_p, kept):
-    assert np.isfinite(truncated(np.full(10, 0.1, np.float32), Sampling(0.7, top_p))).sum() == kept
+    assert np.isfinite(truncated(np.full(10, 0.1, np.float32), SamplingParams(0.7, top_p))).sum() == kept
 
 
 def test_frequency_and_presence_follow_openais_formula_and_spare_the_prompt():
-    scores = penalised(np.zeros(4, np.float32), Sampling(frequency_penalty=0.5, presence_penalty=2), [0], [1, 2, 2])
+    scores = penalised(
+        np.zeros(4, np.float32), SamplingParams(frequency_penalty=0.5, presence_penalty=2), [0], [1, 2, 2]
+    )
     assert scores.tolist() == [0, -2.5, -3, 0]
 
 

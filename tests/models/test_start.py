@@ -12,11 +12,10 @@ from prefill_pool.models.registry import load_model
 from tests.support.tiny_model import write_tiny_model
 
 
-@pytest.mark.parametrize("warm", [True, False])
-def test_attention_that_forgets_its_kv_is_found_out_at_start_up(tiny_model, monkeypatch, warm):
+def test_attention_that_forgets_its_kv_is_found_out_at_start_up(tiny_model, monkeypatch):
     def attention_chosen():
         settings = Settings(kv_cache_bytes=1 << 20)
-        return LanguageModel(load_model(str(tiny_model)), Device("CPU", "f32"), settings, warm).attention
+        return LanguageModel(load_model(str(tiny_model)), Device("CPU", "f32"), settings).attention
 
     assert attention_chosen() == "paged"
     real = PagedBackend.run

@@ -13,7 +13,7 @@ from redis import ResponseError
 
 from prefill_pool.cache.redis_tier import NAMESPACE, pipelined
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.engine.events import Cold
+from prefill_pool.engine.events import TilesMissing
 from prefill_pool.pipeline import encodings
 from prefill_pool.workers import in_flight
 from prefill_pool.workers.routed_task import RoutedTask
@@ -161,7 +161,7 @@ def test_an_idle_worker_helps_and_the_task_is_credited(rig, new_rig):
     rig.engine.add(task, prepared.media.__getitem__)
     rig.engine._encodes.step(urgent=False, may_encode=False)
     tiles = task.prompt.spans[0].layout.tiles
-    assert rig.engine.take_events() == [Cold(task.id, 0, tiles)]
+    assert rig.engine.take_events() == [TilesMissing(task.id, 0, tiles)]
     helper.engine.help_with(task, prepared.media.__getitem__, 0)
     helper.step_until(lambda: helper.engine.tiles.encoded == tiles)
     rig.engine.step()

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from prefill_pool.configs.errors import RequestError, SetupError
-from prefill_pool.engine.events import Cold, Finished, Prefilled
+from prefill_pool.engine.events import Finished, Prefilled, TilesMissing
 from prefill_pool.workers.cluster.placement import Node
 from prefill_pool.workers.cluster.runtime import NodeOffer, Report, SharedRedis, now_s
 from tests.simulation.clock import forever
@@ -194,7 +194,7 @@ class FakeWorker:
                 if task.id not in self._called_for_help:
                     self._called_for_help.add(task.id)
                     self.cluster.help_allowed[task.id] += photo.unclaimed
-                    self._emit(Cold(task.id, 0, photo.unclaimed))
+                    self._emit(TilesMissing(task.id, 0, photo.unclaimed))
                 return self._encode(photo)
             if photo.encoded_at_s <= now_s() + 1e-6:
                 return self._prefill(task)

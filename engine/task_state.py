@@ -26,7 +26,7 @@ class Prefill(NamedTuple):
 
 
 @dataclass(eq=False)
-class Request:
+class TaskState:
     task: Task
     read_media: ReadMedia
     sampler: Sampler
@@ -35,7 +35,7 @@ class Request:
     tokens: Counter[TokenSource] = field(default_factory=Counter)
     first_prefill: Prefill | None = None
     block_keys: list[Key] = field(default_factory=list)
-    borrowed: frozenset[int] = frozenset()  # blocks of its prefix that other requests filled, or are to
+    borrowed: frozenset[int] = frozenset()  # blocks of its prefix that other tasks filled, or are to
     restoring: Future[list[NDArray[Any]]] | None = None  # more of its prefix, on the way from Redis
     called_for_help: bool = False
     parked: deque[Sequence] = field(default_factory=deque)  # sequences that wait for blocks of their own
@@ -74,7 +74,7 @@ class Request:
         return [slot for slot in self.tiles.between(start, start + next_tokens) if slot.embedding is None]
 
     def start_over(self) -> None:
-        """For a request that has lost its KV. It keeps its tokens, and will compute their KV again."""
+        """Resets a task that has lost its KV. It keeps its tokens, and will compute their KV again."""
         if self.prefilled:  # It has let go of its tiles.
             self.tiles = PromptTiles(self.task.id, self.task.prompt, self.read_media)
         self.parked.extendleft(reversed(self.sequences[1:]))
