@@ -1,13 +1,15 @@
-"""The causes of misses, as sentences with their remedies."""
+"""What a pool tells its user: the causes of misses with their remedies, and notices of its troubles."""
 
+import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from rich.filesize import decimal
 
 from ..engine.misses import CUSTOM_DETAIL, Miss
+from .routed_task import TILE_WORK
 
-_TOKENS_A_TILE = 880  # that cost as much to prefill as it does to encode; this only ranks the causes
+log = logging.getLogger(__name__)
 
 _OPENINGS = {  # Each cause has one sentence at most, which is known by these words.
     "lost": "Tiles were encoded again because the cache had lost them",
@@ -18,8 +20,18 @@ _OPENINGS = {  # Each cause has one sentence at most, which is known by these wo
 _ROOM = {"maxmemory": "Redis's maxmemory"}
 
 
+class NoticeLog:
+    def __init__(self) -> None:
+        self._said: dict[str, object] = {}
+
+    def say_once(self, *texts: str) -> None:
+        for text in texts:
+            if self._said.setdefault(text, mine := object()) is mine:  # atomic, so once across threads too
+                log.warning("%s", text)
+
+
 def advice(counts: Counter[str]) -> list[str]:
-    """The main cause first."""
+    """A sentence for each cause of misses, the dearest cause first."""
     causes = {name.removeprefix("causes."): count for name, count in counts.items() if name.startswith("causes.")}
     misses = [Miss.parse(text) for text, _ in Counter(causes).most_common()]
     endings = {
@@ -30,19 +42,14 @@ def advice(counts: Counter[str]) -> list[str]:
         endings["lost"] = _room_ending(*max(rooms))
     if differences := next((miss.differences for miss in misses if miss.differences), None):
         endings["other_settings"] = _settings_ending(differences)
-    tiles = {cause: counts[f"misses.{cause}"] for cause in _OPENINGS}
-    weights = _weights(tiles, counts["prompt_tokens.text_before_picture"])
-    return [_OPENINGS[cause] + endings[cause] for cause, _ in weights.most_common() if cause in endings]
+    work = Counter({cause: counts[f"misses.{cause}"] * TILE_WORK for cause in _OPENINGS})
+    work += Counter(text_before_picture=counts["prompt_tokens.text_before_picture"])
+    return [_OPENINGS[cause] + endings[cause] for cause, _ in work.most_common() if cause in endings]
 
 
 def without_detail_advice(sentences: Sequence[str]) -> list[str]:
-    """For a job that tries several details on purpose."""
+    """The advice for a job that tries several details on purpose."""
     return [sentence for sentence in sentences if not sentence.startswith(f"{_OPENINGS['other_settings']} detail ")]
-
-
-def _weights(tiles: Mapping[str, int], text_before_picture: int) -> Counter[str]:
-    weights = Counter({cause: tiles.get(cause, 0) * _TOKENS_A_TILE for cause in _OPENINGS})
-    return weights + Counter(text_before_picture=text_before_picture)
 
 
 def _room_ending(size_bytes: int, setting: str) -> str:

@@ -15,10 +15,10 @@ import ray
 from ..configs.errors import SetupError
 from ..engine.events import Finished
 from ..engine.tasks import OnText, Outcome, Task
+from .advice import NoticeLog
 from .cluster.connection import check_ray
 from .in_flight import InFlight
 from .messages import ClientMessage, Ledger, NotJoined, PoolMessage
-from .notices import NoticeLog
 from .protocol import PoolConfig
 from .stats import Snapshot
 
@@ -69,7 +69,7 @@ class RayPoolClient:
         self._restarts_in_vain = 0
         self.config = self._join()
         self._threads = [
-            threading.Thread(target=self._repeat, args=[job], daemon=True) for job in (self._send, self._receive)
+            threading.Thread(target=self._repeat, args=[step], daemon=True) for step in (self._send, self._receive)
         ]
         for thread in self._threads:
             thread.start()
@@ -111,7 +111,7 @@ class RayPoolClient:
         self._ask(self._actor.restart_workers)
 
     def close(self) -> None:
-        """An actor that has just died is not waited for."""
+        """Leaves the pool. It does not wait for an actor that has just died."""
         had_failed = self.failure
         self._fail(SetupError("the pool is closed"))
         if not had_failed:
@@ -126,13 +126,15 @@ class RayPoolClient:
     def _patience_s(self) -> int:
         return max(_LEAST_SILENCE_S, int(self.config.settings.step_timeout_s))
 
-    def _ask(self, method: Any, *arguments: object) -> Any:
-        """Waits for the actor's next life if need be. The receiving thread decides when to give up."""
-        while not self.failure:
+    def _ask(self, method: Any, *arguments: object, patience_s: int | None = None) -> Any:
+        """Calls the actor. If it has died, this waits for its next life and calls again."""
+        for _ in range(int(_REJOIN_TIMEOUT_S / _RETRY_S)):
+            if self.failure:
+                raise SetupError(str(self.failure))
             with contextlib.suppress(_Interrupted):
-                return call(method, *arguments)
+                return call(method, *arguments, patience_s=patience_s)
             time.sleep(_RETRY_S)
-        raise SetupError(str(self.failure))
+        raise SetupError(f"the pool's actor died, and Ray has not started it again in {_REJOIN_TIMEOUT_S} s")
 
     def _cancel(self, task_id: str) -> None:
         with self._next_message() as message:
@@ -144,10 +146,10 @@ class RayPoolClient:
             yield self._message
             self._changed.notify_all()
 
-    def _repeat(self, job: Callable[[], None]) -> None:
+    def _repeat(self, step: Callable[[], None]) -> None:
         try:
             while not self.failure:
-                job()
+                step()
         except Exception as error:
             self._fail(error if isinstance(error, SetupError) else SetupError(f"the pool failed: {error!r}"))
 
@@ -157,7 +159,7 @@ class RayPoolClient:
         self._post()
 
     def _post(self) -> None:
-        """One message at a time, so that they stay in order and what piles up meanwhile goes in one call."""
+        """Sends one message at a time, so that they stay in order and what piles up meanwhile goes in one call."""
         with self._sending:
             with self._changed:
                 message, self._message = self._message, ClientMessage()
@@ -199,14 +201,10 @@ class RayPoolClient:
             message.counts = self.own_counts
 
     def _join(self) -> PoolConfig:
-        for _ in range(int(_REJOIN_TIMEOUT_S / _RETRY_S)):
-            with contextlib.suppress(_Interrupted):
-                if self._ledger:
-                    call(self._actor.resume, self._ledger, patience_s=_REJOIN_TIMEOUT_S)
-                config: PoolConfig = call(self._actor.join, self._id, bool(self._ledger))
-                return config
-            time.sleep(_RETRY_S)
-        raise SetupError(f"the pool's actor died, and Ray has not started it again in {_REJOIN_TIMEOUT_S} s")
+        """Only the owner can give the actor a new life, so every other client waits for it without a limit."""
+        patience_s = _REJOIN_TIMEOUT_S if self._ledger else None
+        config: PoolConfig = self._ask(self._actor.join, self._id, self._ledger, patience_s=patience_s)
+        return config
 
     def _fail(self, error: SetupError) -> None:
         self._in_flight.fail(error)
@@ -215,7 +213,7 @@ class RayPoolClient:
 
 
 def _hold(data: bytes) -> Any:
-    """A fault here is Ray's, and must not end up as a line's error."""
+    """Puts an item in Ray's object store. A fault here is Ray's, and must not become a request's error."""
     check_ray()
     try:
         return ray.put(data)

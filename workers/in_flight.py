@@ -15,11 +15,11 @@ from ..configs.errors import SetupError
 from ..engine.events import Finished, TextDelta
 from ..engine.tasks import Encode, OnText, Outcome, Task
 
-# Of the media that is held at once. One task alone may pass the limit.
+# The limit on the media that is held at once. One task alone may pass it.
 _BASE_MEDIA_BYTES = 512 << 20
 _MEDIA_BYTES_A_WORKER = 16 << 20  # a photo at work, and the next few
 _MAX_MEDIA_BYTES = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4
-# Of the embeddings that are to come back, which pile up in the pool if it is faster than this client.
+# The limit on the embeddings that are to come back, which pile up in the pool if it is faster than this client.
 _BASE_RETURNED_TOKENS = 16384
 _RETURNED_TOKENS_A_WORKER = 4096
 
@@ -111,12 +111,12 @@ class InFlight(Generic[Held]):
                     self._media_bytes -= self._media.pop(digest)[1]
                     del self._media_users[digest]
             self._changed.notify_all()
-        if future.cancelled():
+        if future.cancelled() or isinstance(future.exception(), SetupError):  # Its job has been stopped.
             self._on_cancel(task_id)
 
 
 def _returned_tokens(task: Task) -> int:
-    """An urgent task waits behind no batch. Its server has a limit of its own."""
+    """The tokens that count against the window. An urgent task has none, since its server has a limit of its own."""
     is_held_back = isinstance(task.goal, Encode) and task.goal.returns_embedding and not task.urgent
     return task.prompt.tile_tokens if is_held_back else 0
 

@@ -17,10 +17,10 @@ from ..engine.events import Event, Finished, Prefilled, TextDelta
 from ..engine.loop import EngineLoop
 from ..engine.tasks import Encode, OnText, Outcome, Task
 from ..models.registry import Model
+from .advice import NoticeLog
 from .cluster.placement import Placement, offers_int8
 from .in_flight import InFlight, Submitted
 from .local import place_here, this_machine
-from .notices import NoticeLog
 from .protocol import PoolConfig
 from .redis_access import RedisAccess
 from .stats import Histogram, Snapshot
@@ -151,7 +151,7 @@ class InProcessPool:
         self.loop.engine.add(submitted.task, submitted.media.__getitem__)
 
     def _replace_engine(self, engine: Engine) -> None:
-        """The old one's tasks begin again."""
+        """The old engine's tasks begin again on the new one."""
         self._take_events(self.loop.engine.take_events())
         self.flush()
         self._encoded_before += self.loop.engine.tiles.encoded

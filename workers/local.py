@@ -14,7 +14,7 @@ _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # microseconds of CPU time, or "max
 
 
 def this_machine() -> Node:
-    """With no more cores than a container's quota pays for, as Ray counts them."""
+    """This machine as a node, with no more cores than a container's quota pays for, as Ray counts them."""
     cpus = usable_cpus()
     with contextlib.suppress(OSError, ValueError):
         quota_us, period_us = map(int, _CPU_QUOTA.read_text().split())
@@ -23,7 +23,7 @@ def this_machine() -> Node:
 
 
 def place_here(settings: Settings, here: Node | None = None) -> Placement:
-    """On all cores. They are not pinned, since the process is the caller's."""
+    """The placement of one engine on all cores. They are not pinned, since the process is the caller's."""
     here = here or this_machine()
     precisions = resolve_precisions([here], settings)
     if fault := device_fault(here, settings, precisions):

@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 _MAX_DEATHS = 3
 _HEARTBEAT_S = 1.0
 _CLIENT_TIMEOUT_S = 60.0
-# A round of routing serves all news since the last. Each worker has its next job already, so it loses nothing by this.
+# A round of routing serves all news since the last. Each worker has its next task already, so it loses nothing by this.
 _WORKERS_A_MILLISECOND = 50  # between two rounds
 
 
@@ -44,12 +44,12 @@ class _Client:
 class PoolActor:
     """Every method runs on one event loop, so none needs a lock."""
 
-    _ledger: Ledger  # from `start` or `resume` on
+    _ledger: Ledger  # from `start`, or the owner's `join`, on
 
     def __init__(self, settings: Settings, runtime: Runtime) -> None:
         self._runtime, self._router = runtime, Router(settings.max_running)
         self._supervisor = Supervisor(settings, runtime, listener=self)
-        self._jobs: dict[str, RoutedTask] = {}
+        self._tasks: dict[str, RoutedTask] = {}
         self._clients: dict[str, _Client] = {}
         self._actors: dict[str, WorkerActor] = {}  # of the workers that the router knows
         self._started, self._starting = asyncio.Event(), asyncio.Lock()
@@ -61,16 +61,15 @@ class PoolActor:
         self._begin(Ledger(self._supervisor.fleet.config, time.time(), time.time() - began_at_s))
         return self._copy_ledger()
 
-    async def resume(self, ledger: Ledger) -> None:
-        """Begins a new life. It does nothing if the owner was wrong to think that the last had ended."""
-        async with self._starting:
-            if not self._started.is_set():
-                await self._supervisor.resume(ledger.config, ledger.scaled_to, ledger.next_worker_number)
-                self._begin(ledger)
-
-    async def join(self, client: str, is_owner: bool) -> PoolConfig:
+    async def join(self, client: str, ledger: Ledger | None = None) -> PoolConfig:
+        """The pool's owner brings its copy of the ledger, with which an actor that was restarted begins a new life."""
+        if ledger:
+            async with self._starting:
+                if not self._started.is_set():
+                    await self._supervisor.resume(ledger.config, ledger.scaled_to, ledger.next_worker_number)
+                    self._begin(ledger)
         await self._started.wait()
-        self._clients.setdefault(client, _Client(is_owner))
+        self._clients.setdefault(client, _Client(is_owner=ledger is not None))
         self._notify([client], self._supervisor.notices)
         return self._supervisor.fleet.config
 
@@ -83,11 +82,11 @@ class PoolActor:
         self._heard_from(client)
         if message.counts:
             self._ledger.client_counts[client] = message.counts
-        for task, media in message.tasks:
-            if task.id not in self._jobs:
-                self._jobs[task.id] = RoutedTask(task, media, client, arrived_at_s=now_s())
-                self._router.enqueue(self._jobs[task.id])
-        self._cancel(filter(None, map(self._jobs.get, message.cancelled)))
+        for original, media in message.tasks:
+            if original.id not in self._tasks:
+                task = self._tasks[original.id] = RoutedTask(original, media, client, arrived_at_s=now_s())
+                self._router.enqueue(task)
+        self._cancel(filter(None, map(self._tasks.get, message.cancelled)))
 
     async def collect(self, client: str) -> PoolMessage:
         """Waits for news, but no longer than a heartbeat."""
@@ -107,7 +106,7 @@ class PoolActor:
         redis, fleet, ledger = await self._supervisor.check_redis(), self._supervisor.fleet, self._ledger
         return Snapshot(
             counts=sum(ledger.client_counts.values(), ledger.other_counts + fleet.counts),
-            running=len(self._jobs) - self._router.queued,
+            running=len(self._tasks) - self._router.queued,
             queued=self._router.queued,
             redis=redis,
             startup_s=ledger.startup_s,
@@ -149,33 +148,33 @@ class PoolActor:
 
     def worker_reported(self, worker: WorkerHandle, report: Report) -> None:
         for event in report.events:
-            job = self._jobs.get(event.task_id)
-            if job is None or job.worker != worker.id or _is_cancellation(event):
+            task = self._tasks.get(event.task_id)
+            if task is None or task.worker != worker.id or _is_cancellation(event):
                 continue
             if isinstance(event, TilesMissing):
-                self._router.found_cold(job, event.first_token, event.missing_tiles)
+                self._router.found_cold(task, event.first_token, event.missing_tiles)
             elif isinstance(event, Prefilled):
-                self._router.prefilled(job, event.tiles_encoded, event.tokens_computed)
-                if not isinstance(job.task.goal, Encode):
-                    self._ledger.time_to_first_token.observe(now_s() - job.arrived_at_s)
+                self._router.prefilled(task, event.tiles_encoded, event.tokens_computed)
+                if not isinstance(task.original.goal, Encode):
+                    self._ledger.time_to_first_token.observe(now_s() - task.arrived_at_s)
             elif isinstance(event, Finished):
-                self._finish(job, event)
+                self._finish(task, event)
             else:
-                self._tell(job.client, event)
+                self._tell(task.client, event)
             self._route_soon()
 
     def worker_lost(self, worker: WorkerHandle) -> None:
         del self._actors[worker.id]
         if worker.state == "ready":
             self._notify(self._clients, [f"A worker on {worker.placement.node} died or hung. Its requests run again."])
-        for job in self._router.remove_worker(worker.id):
-            job.deaths += worker.state != "stopping"
-            self._call_off(job, job.helpers)
-            job.helpers.clear()
-            self._router.enqueue(job)
-            if job.deaths >= _MAX_DEATHS:
-                error = RequestError(f"{job.deaths} workers died or hung while running it", 500, "worker_died")
-                self._finish(job, Finished(job.task.id, error))
+        for task in self._router.remove_worker(worker.id):
+            task.deaths += worker.state != "stopping"
+            self._call_off(task, task.helpers)
+            task.helpers.clear()
+            self._router.enqueue(task)
+            if task.deaths >= _MAX_DEATHS:
+                error = RequestError(f"{task.deaths} workers died or hung while running it", 500, "worker_died")
+                self._finish(task, Finished(task.id, error))
         self._route_soon()
 
     def drain(self, worker: WorkerHandle) -> bool:
@@ -196,7 +195,7 @@ class PoolActor:
         while True:
             await asyncio.sleep(_HEARTBEAT_S)
             try:
-                await self._supervisor.adjust(self._router.queued, len(self._jobs) - self._router.queued)
+                await self._supervisor.adjust(self._router.queued, len(self._tasks) - self._router.queued)
                 notices = self._supervisor.notices
             except Exception as error:  # Whatever it was, the pool needs its next round of supervision.
                 log.exception("supervision failed")
@@ -204,8 +203,8 @@ class PoolActor:
             self._notify(self._clients, [text for text in notices if text not in known])
             known = notices
             if outage := self._supervisor.outage:  # Only the waiting tasks fail, since workers may yet start.
-                for job in list(self._jobs.values()):
-                    self._finish(job, Finished(job.task.id, SetupError(outage)))
+                for task in list(self._tasks.values()):
+                    self._finish(task, Finished(task.id, SetupError(outage)))
             for name, client in list(self._clients.items()):
                 if not client.is_owner and now_s() - client.heard_at_s > _CLIENT_TIMEOUT_S:
                     self._drop(name)
@@ -217,7 +216,7 @@ class PoolActor:
         return self._clients[client]
 
     def _drop(self, client: str) -> None:
-        self._cancel([job for job in self._jobs.values() if job.client == client])
+        self._cancel([task for task in self._tasks.values() if task.client == client])
         if known := self._clients.pop(client, None):
             known.has_mail.set()
 
@@ -230,24 +229,24 @@ class PoolActor:
             client.mail.notices += notices
             client.has_mail.set()
 
-    def _finish(self, job: RoutedTask, event: Finished) -> None:
-        self._tell(job.client, event)
-        self._forget(job)
+    def _finish(self, task: RoutedTask, event: Finished) -> None:
+        self._tell(task.client, event)
+        self._forget(task)
 
-    def _cancel(self, jobs: Iterable[RoutedTask]) -> None:
-        for job in jobs:
-            self._call_off(job, [job.worker])
-            self._forget(job)
+    def _cancel(self, tasks: Iterable[RoutedTask]) -> None:
+        for task in tasks:
+            self._call_off(task, [task.worker])
+            self._forget(task)
         self._route_soon()
 
-    def _forget(self, job: RoutedTask) -> None:
-        self._router.remove(self._jobs.pop(job.task.id))
-        self._call_off(job, job.helpers)
+    def _forget(self, task: RoutedTask) -> None:
+        self._router.remove(self._tasks.pop(task.id))
+        self._call_off(task, task.helpers)
 
-    def _call_off(self, job: RoutedTask, workers: Iterable[str | None]) -> None:
+    def _call_off(self, task: RoutedTask, workers: Iterable[str | None]) -> None:
         for name in workers:
             if name and name in self._actors:
-                self._actors[name].cancel(job.task.id)
+                self._actors[name].cancel(task.id)
 
     def _route_soon(self) -> None:
         if not self._is_round_due:
@@ -256,12 +255,12 @@ class PoolActor:
 
     def _route(self) -> None:
         self._is_round_due = False
-        for worker, jobs in self._router.assign().items():
-            self._actors[worker].add([(job.task, job.media) for job in jobs])
-            for job in jobs:
-                self._ledger.queue_time.observe(now_s() - job.arrived_at_s)
-        for worker, job, first_token in self._router.assign_help():
-            self._actors[worker].help_with(job.task, job.media, first_token)
+        for worker, tasks in self._router.assign().items():
+            self._actors[worker].add([(task.original, task.media) for task in tasks])
+            for task in tasks:
+                self._ledger.queue_time.observe(now_s() - task.arrived_at_s)
+        for worker, task, first_token in self._router.assign_help():
+            self._actors[worker].help_with(task.original, task.media, first_token)
 
 
 def _is_cancellation(event: object) -> bool:

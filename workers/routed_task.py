@@ -6,14 +6,14 @@ from typing import Any
 
 from ..engine.tasks import Encode, Task
 
-TILE_WORK = 880
+TILE_WORK = 880  # So many tokens cost as much to prefill as a tile does to encode.
 DECODE_WORK = 4  # of one token, packed with others
 _TEXT_PREFIX_TOKENS = 64  # prompts without pictures that agree this far are taken to share a prefix
 
 
 @dataclass(eq=False)
 class RoutedTask:
-    task: Task
+    original: Task  # as its client sent it
     media: Any
     client: str
     arrived_at_s: float = 0.0
@@ -22,7 +22,9 @@ class RoutedTask:
     helpers: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        prompt = self.task.prompt
+        self.id, self.urgent = self.original.id, self.original.urgent
+        self.queue_name: Hashable = self.client, self.urgent
+        prompt = self.prompt = self.original.prompt
         length = len(prompt.token_ids)
         # What a worker could hold of it, and the work that each part would save.
         self.parts: dict[Hashable, int] = {
@@ -30,14 +32,10 @@ class RoutedTask:
             for span in prompt.spans
         }
         self.own_work = length - prompt.tile_tokens
-        if isinstance(self.task.goal, Encode):  # It leaves no KV, so a chat must not take its worker for a holder.
+        if isinstance(self.original.goal, Encode):  # It leaves no KV, so a chat must not take its worker for a holder.
             [span] = prompt.spans
             self.parts = {(prompt.cache_salt, span.digest, "tiles"): span.layout.tiles * TILE_WORK}
             self.own_work = span.layout.tiles
         if not prompt.spans and length > _TEXT_PREFIX_TOKENS:
             self.parts[prompt.cache_salt, hash(tuple(prompt.token_ids[:_TEXT_PREFIX_TOKENS]))] = _TEXT_PREFIX_TOKENS
-        self.group: Hashable = tuple(self.parts) or self.task.id
-
-    @property
-    def queue_name(self) -> Hashable:
-        return self.client, self.task.urgent
+        self.group: Hashable = tuple(self.parts) or self.id

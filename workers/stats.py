@@ -23,7 +23,7 @@ class Histogram:
         self.sum_s += seconds
 
     def buckets(self) -> list[tuple[str, float]]:
-        """Cumulative, by upper bound."""
+        """The cumulative count under each upper bound."""
         return list(zip([*map(str, _BOUNDS_S), "+Inf"], accumulate(self._counts), strict=True))
 
 
@@ -42,7 +42,7 @@ class Snapshot:
 
     @classmethod
     def of_document(cls, stats: dict[str, Any]) -> "Snapshot":
-        """As much of a server's as `since` takes from it."""
+        """A snapshot from a server's stats document. It holds only what `since` needs."""
         redis = stats["redis"]
         info = {"used_memory": redis["bytes"], "maxmemory": redis["max_bytes"], "evicted_keys": redis["evictions"]}
         counts = Counter({name: stats[name.split(".")[0]][name.split(".")[1]] for name in _TROUBLES})
@@ -91,7 +91,7 @@ class Snapshot:
         }
 
     def _saved_s(self, work: str, has_hits: bool) -> float | None:
-        """None if nobody has measured what the hits would have cost."""
+        """The compute time that hits saved, or None if nobody has measured what they would have cost."""
         if not (priced_tokens := self.counts[f"priced.{work}_tokens"]):
             return None if has_hits else 0.0
         token_s = self.counts[f"priced.{work}_ns"] / priced_tokens / 1e9

@@ -29,6 +29,7 @@ class FakeCluster:
         self.offers, self.workers, self.photos = {}, {}, {}  # Workers stay until the pool kills them.
         self.faults = {}  # "fail", "refuse", "hang" or "slow", by the kind of call and perhaps its node.
         self.calls, self.deaths_seen, self.help_allowed = Counter(), Counter(), Counter()
+        self.poisoned = set()  # the ids of tasks that kill the worker that prefills them
         self.busy_s, self.may_kill_sound_workers, self.misdeeds = 0.0, False, []
         self.lost_at_s = -100  # when the pool last gave up a worker that had served
         for _ in range(nodes):
@@ -216,7 +217,9 @@ class FakeWorker:
         self._prefixes.add(span.digest)
 
         def answer():
-            if self._tasks.pop(task.id, None):
+            if task.id in self.cluster.poisoned:
+                self.die()
+            elif self._tasks.pop(task.id, None):
                 encoded = span.layout.tiles if task.id in self._called_for_help else 0
                 self._emit(Prefilled(task.id, encoded, tokens), Finished(task.id, task.id))
 

@@ -50,7 +50,6 @@ class Driver:
             worker.die()
         self.cluster.workers.clear()
         self.pool = PoolActor(self._settings, self.cluster)
-        await self.pool.resume(copy.deepcopy(self.ledger))
         await self._join()
         await self.pool.post("driver", ClientMessage(counts=self.counts.copy()))
         await self.submit(*self.waiting.values())
@@ -70,7 +69,7 @@ class Driver:
         return False
 
     async def _join(self):
-        await self.pool.join("driver", is_owner=True)
+        await self.pool.join("driver", copy.deepcopy(self.ledger))
         self._collecting = asyncio.create_task(self._collect())
 
     async def _collect(self):

@@ -72,6 +72,25 @@ async def test_without_any_worker_requests_fail_and_health_says_so_until_one_sta
 
 
 @simulated
+async def test_a_request_that_kills_workers_fails_alone():
+    driver = await Driver(cluster := FakeCluster(1, cores=2), workers=2).start()
+    cluster.poisoned.add("10")
+    await driver.submit(*(question(number, number % 2) for number in range(20)))
+    assert await driver.until(lambda: not driver.waiting, 200)
+    assert [error.code for error in driver.results.pop("10")] == ["worker_died"]
+    assert driver.results == {str(number): [str(number)] for number in range(20) if number != 10}
+
+
+@simulated
+async def test_a_pool_grows_with_its_queue_and_shrinks_once_it_is_idle():
+    driver = await Driver(cluster := FakeCluster(1, cores=2), max_workers=2, scale_down_after_s=5).start()
+    assert len(cluster.serving) == 1
+    await driver.submit(*(question(number, number) for number in range(20)))
+    assert await driver.until(lambda: [len(worker.placement.cpus) for worker in cluster.serving] == [1, 1], 100)
+    assert await driver.until(lambda: not driver.waiting and len(cluster.workers) == 1, 400)
+
+
+@simulated
 async def test_a_broken_nodes_share_goes_to_the_others_and_comes_back():
     cluster = FakeCluster(2, cores=4)
     cluster.faults["start", "node-2"] = "refuse"
@@ -143,13 +162,13 @@ async def test_a_silent_client_loses_its_tasks_but_not_its_counts_and_may_join_a
     message = ClientMessage(
         [(question(number, number), None) for number in range(9)], counts=Counter({"items.total": 5})
     )
-    await driver.pool.join("job", is_owner=False)
+    await driver.pool.join("job")
     await driver.pool.post("job", message)
     await asyncio.sleep(65)
     with pytest.raises(NotJoined):
         await driver.pool.collect("job")
     assert (await driver.pool.snapshot()).queued == 0
-    await driver.pool.join("job", is_owner=False)
+    await driver.pool.join("job")
     for _ in range(2):
         await driver.pool.post("job", message)
     assert (await driver.pool.snapshot()).queued == 9

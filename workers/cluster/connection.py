@@ -149,7 +149,7 @@ def _disconnect(address: str) -> None:
 
 
 def _refuse_to_guess() -> None:
-    """Among several, Ray prefers the last that `ray start` made, and otherwise takes any."""
+    """Among several Rays on one machine, Ray prefers the last that `ray start` made, and otherwise takes any."""
     running = _running_addresses()
     if len(running) > 1 and _last_started_address() not in running:
         raise SetupError(f"several Rays run on this machine ({', '.join(sorted(running))}): name one with --address")
@@ -169,7 +169,7 @@ def _running_addresses() -> set[str]:
 
 
 def _last_started_address() -> str | None:
-    """`ray start` leaves it in this file, as the documentation of `ray.init` says."""
+    """`ray start` leaves its address in this file, as the documentation of `ray.init` says."""
     note = Path(os.environ.get("RAY_TMPDIR", os.environ.get("TMPDIR", "/tmp")), "ray", "ray_current_cluster")
     return note.read_text().strip() if note.exists() else None
 

@@ -130,7 +130,7 @@ class Fleet:
         self._retire(worker)
 
     async def _launch(self, worker: WorkerHandle) -> WorkerActor:
-        """Tries until it succeeds, or until `arrange` has no more use for the worker."""
+        """Tries to start a worker until that succeeds, or until `arrange` has no more use for it."""
         worker.state, worker.starting_since_s, worker.counts_at_launch = "starting", now_s(), worker.counts.copy()
         failures = 0
         while True:
@@ -150,7 +150,7 @@ class Fleet:
                 return actor
 
     async def _relay_reports(self, worker: WorkerHandle, actor: WorkerActor) -> None:
-        """Until the worker dies, hangs, or is drained."""
+        """Passes a worker's reports to the listener until the worker dies, hangs, or is drained."""
         timeout_s = self.config.settings.step_timeout_s
         while not (worker.state == "draining" and self._listener.drain(worker)):
             heartbeat_s = min(max(1, len(self.workers) / _HEARTBEATS_A_SECOND), timeout_s / 2)

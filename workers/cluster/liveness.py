@@ -33,7 +33,7 @@ class Daemon:
 
 
 def find_daemons(gcs_patience_s: float) -> list[Daemon]:
-    """Those of the Ray that this process is connected to, except any that it cannot reach even now."""
+    """The daemons of the Ray that this process is connected to, except any that it cannot reach even now."""
     context = ray.get_runtime_context()
     host, _, port = context.gcs_address.rpartition(":")
     daemons = [Daemon("GCS", host.strip("[]"), int(port), gcs_patience_s)]
@@ -60,7 +60,7 @@ class Liveness:
             thread.join()
 
     def look_now(self) -> None:
-        """For a caller whose call has just failed, perhaps before the next knock."""
+        """Knocks at once, for a caller whose call has just failed."""
         for daemon in self._daemons:
             if not daemon.patience_s and daemon.is_gone():
                 self._lose(daemon)

@@ -22,11 +22,11 @@ class NodeRegistry:
 
     @property
     def nodes(self) -> list[Node]:
-        """Those that are alive and offer cores, the oldest known first."""
+        """The nodes that are alive and offer cores, the oldest known first."""
         return list(self._known.values())
 
     @property
-    def has_strangers(self) -> bool:
+    def has_unseen_nodes(self) -> bool:
         """Whether the first look at some node is still under way."""
         return len(self._known) + len(self.failures) < len(self._looking)
 
@@ -51,7 +51,7 @@ class NodeRegistry:
         """Refreshes, and waits for the first look at each node."""
         deadline_s = now_s() + patience_s
         await self.refresh()
-        while now_s() < deadline_s and (self.listing_fault or self.has_strangers):
+        while now_s() < deadline_s and (self.listing_fault or self.has_unseen_nodes):
             await asyncio.sleep(1 if self.listing_fault else _POLL_S)
             if self.listing_fault:
                 await self.refresh()
@@ -59,7 +59,7 @@ class NodeRegistry:
             raise SetupError("; ".join(faults))
 
     async def _look_at(self, offer: NodeOffer) -> None:
-        """Until it succeeds or the node goes."""
+        """Asks a node what it holds, again and again until it answers or goes."""
         for failures in itertools.count(1):
             try:
                 async with asyncio.timeout(_LOOK_TIMEOUT_S):

@@ -29,7 +29,7 @@ class Node:
         return max(1, int(min(wanted, len(self.cpus), self.memory_bytes / (weight_bytes + _BYTES_BESIDE_WEIGHTS))))
 
     def device(self, name: str, precision: Precision, threads: int | None) -> Device:
-        """With its own best precision if it lacks this one."""
+        """One of the node's devices, at its own best precision if it lacks the one asked for."""
         return Device(name, precision if precision in self.devices[name] else self.devices[name][0], threads)
 
     def matching(self, device: str) -> list[str]:

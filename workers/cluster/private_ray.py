@@ -95,7 +95,7 @@ def _replaced(module: str, name: str, value: object) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _muted_stderr() -> Iterator[None]:
-    """For Ray's C++, which heeds no log level before Ray has started."""
+    """Silences Ray's C++, which heeds no log level before Ray has started."""
     with os.fdopen(os.dup(2)) as original, Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), 2)
         try:

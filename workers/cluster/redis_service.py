@@ -81,8 +81,8 @@ def connect(address: RedisAddress) -> Transport:
     return send
 
 
-class RedisService:
-    """Whatever it starts ends with its process."""
+class RedisService(RedisAccess):
+    """Whatever it starts ends with its process. The stand-in has no URL, and so no budget for KV: it is too slow."""
 
     def __init__(self, settings: Settings, node_address: str) -> None:
         self.notice: str | None = None
@@ -96,20 +96,15 @@ class RedisService:
             stand_in: Any = ray.remote(StandIn).options(num_cpus=0, max_restarts=-1)
             self.address = stand_in.remote(settings.private_redis_bytes)
             self.notice = "No redis-server on PATH: workers share embeddings through a slower in-process stand-in."
-        self._access = RedisAccess(self.address if isinstance(self.address, SecretStr) else None)
+        super().__init__(self.address if isinstance(self.address, SecretStr) else None)
 
     def memory(self) -> dict[str, Any] | None:
-        """Redis's own figures, or None while it is down."""
         if isinstance(self.address, SecretStr):
-            return self._access.memory()
+            return super().memory()
         try:
             return dict(ray.get(self.address.memory.remote()))
         except ray.exceptions.RayActorError:
             return None
-
-    def kv_budget_bytes(self, settings: Settings) -> int:
-        """Zero for the stand-in, which is too slow for KV."""
-        return self._access.kv_budget_bytes(settings)
 
     def revive(self) -> None:
         """Starts a private server that has died again, where the workers will look for it."""

@@ -22,7 +22,7 @@ _WATCHER = 'kill -9 $(cat); [ -z "$0" ] || { sleep 1; rm -rf "$0"; }'
 
 
 class Remains:
-    """Removes them when the block ends. If this process is killed first, a shell that watches it does."""
+    """Removes the folder and the daemons when the block ends. If this process is killed first, a shell does."""
 
     def __init__(self, keeps_logs: bool) -> None:
         self._keeps_logs = keeps_logs
@@ -61,7 +61,7 @@ class Remains:
                 self._watcher.kill()
 
     def noting_daemons(self) -> contextlib.AbstractContextManager[None]:
-        """As soon as each starts. Ray's agents outlive their raylet by a minute, reporting the death to the dead."""
+        """Notes each daemon as soon as it starts, since Ray's agents would outlive their raylet by a minute."""
 
         def note_all() -> None:
             with contextlib.suppress(psutil.Error, OSError):  # The watcher may have been killed.
@@ -70,7 +70,7 @@ class Remains:
         return polling(note_all, _POLL_S)
 
     def _note_new_daemons(self) -> None:
-        """They are this process's descendants that were told of a session in the folder."""
+        """The daemons are this process's descendants that were told of a session in the folder."""
         assert self._watcher.stdin
         for process in set(psutil.Process().children(recursive=True)) - self._daemons:
             with contextlib.suppress(psutil.Error):

@@ -75,7 +75,7 @@ class SharedRedis:
 
 class Runtime(Protocol):
     def address(self) -> str:
-        """Of the node that the pool itself is on."""
+        """The address of the node that the pool itself is on."""
 
     async def node_offers(self) -> list[NodeOffer]: ...
 
@@ -89,6 +89,6 @@ class Runtime(Protocol):
     async def open_redis(self, settings: Settings) -> SharedRedis: ...
 
     async def check_redis(self) -> dict[str, Any] | None:
-        """Its memory figures, or None while it is down. One that the pool started is then started again."""
+        """Redis's memory figures, or None while it is down. One that the pool started is then started again."""
 
     def close(self) -> None: ...

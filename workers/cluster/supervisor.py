@@ -32,7 +32,7 @@ class Supervisor:
         self._here = runtime.address()
         self._usable: dict[str, Node] = {}  # by id
         self._unfit: list[str] = []  # why each of the other nodes is left out
-        self._has_strangers = False  # as of the same moment as those two
+        self._has_unseen_nodes = False  # as of the same moment as those two
         self._requested: int | None = None
         self._redis_notice: str | None = None
         self._placements = lru_cache(1)(self._place)  # Placing a thousand workers anew each second would be dear.
@@ -52,7 +52,7 @@ class Supervisor:
     @property
     def outage(self) -> str | None:
         """Why no worker is there and none is to be expected. A cluster without nodes has none, since some may join."""
-        if not self._has_strangers and all(worker.fault for worker in self.fleet.workers.values()):
+        if not self._has_unseen_nodes and all(worker.fault for worker in self.fleet.workers.values()):
             return "; ".join(self._start_faults() + self._unfit) or None
         return None
 
@@ -108,7 +108,7 @@ class Supervisor:
         await self.wait_until_whole()
 
     async def check_redis(self) -> dict[str, Any] | None:
-        """Its memory figures, or None while it is down."""
+        """Redis's memory figures, or None while it is down."""
         memory = None
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CALL_TIMEOUT_S):
@@ -146,13 +146,13 @@ class Supervisor:
         return place(nodes, self._settings, count, pool.precisions, pool.model.weight_bytes)
 
     def _sift_nodes(self) -> dict[str, Node]:
-        """Returns those that are fit for the pool. The broken ones among them are used only if there is no other."""
+        """Returns the nodes that are fit for the pool. A broken one among them is used only if there is no other."""
         faults = [(node, self._fault(node)) for node in self._nodes.nodes if node.matching(self._settings.device)]
         fit = {node.id: node for node, fault in faults if not fault}
         broken = {worker.placement.node_id for worker in self.fleet.on_broken_nodes()}
         self._usable = {node_id: node for node_id, node in fit.items() if node_id not in broken} or fit
         self._unfit = [*(fault for _, fault in faults if fault), *self._nodes.failures.values()]
-        self._has_strangers = self._nodes.has_strangers
+        self._has_unseen_nodes = self._nodes.has_unseen_nodes
         return fit
 
     def _start_faults(self) -> list[str]:
