@@ -21,6 +21,7 @@ from ..configs.settings import Settings
 from ..pipeline.backends.session import Session
 from ..pipeline.responses import Json
 from ..storage.locks import locked
+from .batch_api import batch_api_router
 from .batches import Batches
 from .dispatcher import Dispatcher, Jobs
 from .files import FileStore
@@ -31,7 +32,6 @@ from .inference import Inference, unavailable
 from .metrics import Metrics
 from .state import disk_error
 from .stats_page import page_router
-from .storage import storage_router
 from .thread_jobs import ThreadJobs
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ DEFAULT_POOL = "default"
 
 
 def serve(settings: Settings) -> None:
-    """Until SIGINT, SIGTERM or the loss of the pool. What is quick to check comes before the pool's slow start."""
+    """Serves until SIGINT, SIGTERM or the loss of the pool. Quick checks come before the pool's slow start."""
     if not settings.api_key and not is_loopback(settings.host):
         raise SetupError(f"serving on {settings.host} needs --api-key; without one, only loopback is allowed")
     if not settings.in_process:
@@ -87,7 +87,7 @@ def _lock_state(settings: Settings, stack: contextlib.ExitStack) -> None:
 def _build_app(settings: Settings, session: Session, files: FileStore, batches: Batches, history: History) -> FastAPI:
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
     app.include_router(Inference(session.pipeline, settings).router)
-    app.include_router(storage_router(files, batches))
+    app.include_router(batch_api_router(files, batches))
     app.include_router(page_router(history, files, batches))
     for kind in (RequestError, SetupError, RequestValidationError, HTTPException, OSError, ClientDisconnect):
         app.add_exception_handler(kind, partial(_explain, settings))
@@ -130,7 +130,7 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
 
 
 async def _explain(settings: Settings, request: Request, error: Exception) -> Response:
-    """Every error in OpenAI's form."""
+    """The response to any error, in OpenAI's form."""
     match error:
         case RequestError():
             return refusal(error)

@@ -15,8 +15,7 @@ from ..configs.settings import Settings
 from ..pipeline.responses import Json, new_id
 from .batch_folder import BatchFolder
 from .files import FileStore
-from .lists import Position, creation_time, position
-from .state import load, save, sweep_drafts
+from .state import Position, creation_time, load, position, save, sweep_drafts
 
 _UNFINISHED = ("validating", "in_progress", "cancelling")
 
@@ -27,7 +26,7 @@ class Batches:
     def __init__(self, settings: Settings, files: FileStore) -> None:
         self._settings, self._files = settings, files
         self._records: dict[str, Json] = {}
-        self._unfinished: dict[str, Json] = {}  # those of the records
+        self._unfinished: dict[str, Json] = {}  # a part of the records, so that a step need not read them all
         self._ended: list[str] = []  # the others' ids, in the order of their ends
         self._setbacks: dict[str, Json] = {}  # These are not saved, since a full disk is one.
         self._rows_bytes_at_setback: dict[str, int] = {}
@@ -75,11 +74,11 @@ class Batches:
         return [self.get(batch_id) for batch_id in list(self._records)]
 
     def unfinished(self) -> list[Json]:
-        """Oldest first."""
+        """The records of the unfinished batches, oldest first."""
         return sorted(self._unfinished.copy().values(), key=position)
 
     def last_ended(self, limit: int) -> list[str]:
-        """Their ids, the latest first."""
+        """The ids of the batches that ended last, the latest first."""
         return self._ended[-limit:][::-1]
 
     @property
@@ -87,7 +86,7 @@ class Batches:
         return len(self._ended)
 
     def is_held_up(self, batch_id: str) -> bool:
-        """Whether it has had a setback, and no new row since."""
+        """Whether a batch has had a setback, and no new reply since."""
         rows_bytes = self._rows_bytes_at_setback.get(batch_id)
         return rows_bytes is not None and self.folder(batch_id).rows_bytes <= rows_bytes
 
@@ -114,7 +113,7 @@ class Batches:
         self._rows_bytes_at_setback[batch_id] = self.folder(batch_id).rows_bytes
 
     def conclude(self, batch_id: str, status: str, cause: str | None = None) -> None:
-        """Turns the rows into files. If it is cut short, at any point, it can be done again."""
+        """Turns a batch's replies into files. If this is cut short, at any point, it can be done again."""
         folder, counts = self.folder(batch_id), Counter(completed=0, failed=0)
         if status != "completed":
             folder.sort_rows()
@@ -135,21 +134,21 @@ class Batches:
         filename, folder = f"{batch_id}_{name}.jsonl", self.folder(batch_id)
         file_id = f"file-{blake3(filename.encode()).hexdigest(16)}"
 
-        def rows() -> Iterator[bytes]:
-            for row in folder.read_rows(failed=kind == "failed"):
+        def replies() -> Iterator[bytes]:
+            for reply in folder.read_rows(failed=kind == "failed"):
                 counts[kind] += 1
-                yield row
+                yield reply
 
         with contextlib.suppress(RequestError):
             self._files.delete(file_id)
         if not any(folder.read_rows(failed=kind == "failed")):
             return None
         lifetime_s = self._record(batch_id).get("output_expires_after", {}).get("seconds")
-        self._files.add(rows(), filename, "batch_output", lifetime_s, file_id)
+        self._files.add(replies(), filename, "batch_output", lifetime_s, file_id)
         return file_id
 
     def _take_up(self, folder: BatchFolder) -> None:
-        """An earlier server may have been killed at any point."""
+        """Loads a batch from its folder. The server that wrote it may have been killed at any point."""
         if (record := load(folder.record)) is None:  # It was never accepted.
             shutil.rmtree(folder.path, ignore_errors=True)
             return

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 _POLL_S = 0.5
 _FIRST_WAIT_S = 1.0
 _LONGEST_WAIT_S = 30.0
-_SETBACKS_A_TURN = 6  # After so many in a row, with no new row, a batch lets those behind it go first.
+_SETBACKS_A_TURN = 6  # After so many in a row, with no new reply, a batch lets those behind it go first.
 _CLOSE_TIMEOUT_S = 5
 _EXPIRY_INTERVAL_S = 600
 _FORGET_FAULT_AFTER_S = 600
@@ -42,7 +42,7 @@ class Jobs(Protocol):
     def start(self, record: Json) -> None: ...
 
     def state(self, record: Json) -> JobState:
-        """Of the batch's latest job. One that was stopped, or that went with an earlier server, is absent."""
+        """The state of the batch's latest job. One that was stopped, or that went with an earlier server, is absent."""
 
     def fault(self, record: Json) -> BaseException:
         """Why that job failed."""
@@ -57,7 +57,7 @@ class _Turn:
 
     due_s: float = 0.0
     wait_s: float = 0.0
-    setbacks: int = 0  # since its rows last grew
+    setbacks: int = 0  # since its latest reply
     rows_bytes: int = 0  # at its latest setback
     dead_jobs: int = 0
     is_death_counted: bool = False  # of its latest job
@@ -72,7 +72,7 @@ class _Fault(NamedTuple):
 
 
 class Dispatcher:
-    """Only its input can fail a batch. A dead job, a lost job server or a full disk is a setback, and waited out."""
+    """A batch fails only for its input. A dead job, a lost job server or a full disk is a setback, and waited out."""
 
     def __init__(self, settings: Settings, batches: Batches, files: FileStore, jobs: Jobs) -> None:
         self._settings, self._batches, self._files, self._jobs = settings, batches, files, jobs
@@ -158,7 +158,7 @@ class Dispatcher:
         return str(error) if isinstance(error, SetupError) else f"internal error: {error!r}"
 
     def _say_once(self, fault: _Fault) -> None:
-        """However many batches the fault holds up, and for however long."""
+        """Logs a fault once, however many batches it holds up, and for however long."""
         if fault.cause not in self._said:
             stack = None if isinstance(fault.error, SetupError | OSError) else fault.error
             log.warning("%s: %s", fault.effect, fault.cause, exc_info=stack)

@@ -22,33 +22,33 @@ _PARTICULARS = re.compile(
 )
 
 
-def standing_failures(rows: BinaryIO) -> Iterator[bytes]:
-    """The failed rows that no later row replaces. A job that resumes a batch tries its failed lines again."""
+def standing_failures(replies: BinaryIO) -> Iterator[bytes]:
+    """The failed replies that no later reply replaces. A job that resumes a batch tries its failed lines again."""
     offsets: dict[bytes, int] = {}
     offset = 0
-    for raw in rows:
-        if raw.endswith(b"\n") and (line := _LINE_FIELD.search(raw)):  # The last row may be half written.
+    for raw in replies:
+        if raw.endswith(b"\n") and (line := _LINE_FIELD.search(raw)):  # The last reply may be half written.
             offsets.pop(line[1], None)
             if b'"error": {' in raw and json.loads(raw)["error"]:
                 offsets[line[1]] = offset
         offset += len(raw)
     for offset in offsets.values():
-        rows.seek(offset)
-        yield rows.readline()
+        replies.seek(offset)
+        yield replies.readline()
 
 
-def failure_reasons(rows: Path) -> Json:
-    """The commonest first, each in the words of its first line. Of a long file, only the start is `counted`."""
+def failure_reasons(replies: Path) -> Json:
+    """The commonest reasons first, each in the words of its first line. Only a long file's start is `counted`."""
     counts: Counter[str] = Counter()
     reasons: dict[str, Json] = {}
-    with rows.open("rb") as file:
+    with replies.open("rb") as file:
         start = io.BytesIO(file.read(_MAX_READ_BYTES))
-    for row in map(json.loads, standing_failures(start)):
-        message = _LINE_PREFIX.sub("", row["error"]["message"], count=1)[:_MAX_MESSAGE_CHARACTERS]
+    for reply in map(json.loads, standing_failures(start)):
+        message = _LINE_PREFIX.sub("", reply["error"]["message"], count=1)[:_MAX_MESSAGE_CHARACTERS]
         kind = _PARTICULARS.sub("", message)
         counts[kind] += 1
         lines = reasons.setdefault(kind, {"message": message, "lines": []})["lines"]
         if len(lines) < _MAX_LINES_NAMED:
-            lines.append(row["line"])
+            lines.append(reply["line"])
     commonest = [reasons[kind] | {"count": count} for kind, count in counts.most_common(_MAX_REASONS)]
     return {"reasons": commonest, "counted": counts.total()}

@@ -9,10 +9,10 @@ from blake3 import blake3
 from cachetools import FIFOCache
 
 from ..configs.errors import RequestError
+from ..configs.files import replacing
 from ..pipeline.responses import Json, new_id
 from ..storage.reader import UPLOAD_ID
-from .lists import Position, creation_time, position
-from .state import drafting, load, save, sweep_drafts, synced
+from .state import Position, creation_time, load, position, save, sweep_drafts
 
 _REMEMBERED_DELETIONS = 50_000  # Five pages of the greatest length.
 
@@ -42,22 +42,23 @@ class FileStore:
 
         A picture's id is the hash of its bytes, so that a client can ask whether it is here before sending it.
         """
-        hasher = blake3()
-        with drafting(self.folder) as draft:
-            with synced(draft) as file:
-                for piece in pieces:
-                    hasher.update(piece)
-                    file.write(piece)
-            file_id = file_id or f"file-{hasher.hexdigest() if purpose == 'vision' else new_id()}"
-            record: Json = {"id": file_id, "object": "file", "bytes": draft.stat().st_size, "filename": filename}
-            with self._lock:
-                record |= {"purpose": purpose, "status": "processed", **creation_time()}
-                record["expires_at"] = record["created_at"] + (lifetime_s or self._lifetime_s)
-                draft.replace(self.folder / file_id)
-                try:
-                    save(self._record_path(file_id), record)
-                finally:
-                    self._drop_unless_recorded(file_id)
+        hasher, unnamed = blake3(), self.folder / f".{new_id()}"
+        with replacing(unnamed) as draft, draft.open("wb") as file:
+            draft.chmod(0o600)
+            for piece in pieces:
+                hasher.update(piece)
+                file.write(piece)
+        file_id = file_id or f"file-{hasher.hexdigest() if purpose == 'vision' else new_id()}"
+        record: Json = {"id": file_id, "object": "file", "bytes": unnamed.stat().st_size, "filename": filename}
+        with self._lock:
+            record |= {"purpose": purpose, "status": "processed", **creation_time()}
+            record["expires_at"] = record["created_at"] + (lifetime_s or self._lifetime_s)
+            try:
+                unnamed.replace(self.folder / file_id)
+                save(self._record_path(file_id), record)
+            finally:
+                unnamed.unlink(missing_ok=True)
+                self._drop_unless_recorded(file_id)
         return record
 
     def get(self, file_id: str) -> Json:
@@ -69,7 +70,7 @@ class FileStore:
         return self.folder / str(self.get(file_id)["id"])
 
     def position(self, file_id: str) -> Position:
-        """Of a deleted file too, since a client that deletes as it pages asks for what comes after one."""
+        """A deleted file keeps its position, since a client that deletes as it pages asks for what comes after it."""
         with self._lock:
             if file_id in self._deleted and not self._record_path(file_id).exists():
                 return self._deleted[file_id]

@@ -24,7 +24,7 @@ _COUNTS = ("requests.completed", "requests.failed", *(f"tiles.{source}" for sour
 
 
 class _Sample(NamedTuple):
-    """Of the `seconds` that ended at `at_s`."""
+    """What the pool did in the `seconds` that ended at `at_s`."""
 
     at_s: float
     seconds: float
@@ -82,7 +82,7 @@ class History:
         }
 
     def _current_rate(self, now_s: float) -> float:
-        """It looks back far enough for answers that take many seconds, but not to before the work began."""
+        """Answers a second. It looks back far enough for slow answers, but not to before the work began."""
         if not any(sample.is_busy for sample in self._since(now_s - _IDLE_AFTER_S)):
             return 0.0
         working = list(dropwhile(lambda sample: not sample.is_busy, self._since(now_s - _RATE_OVER_S)))

@@ -1,17 +1,19 @@
 """Records under the state folder, one JSON file each."""
 
-import contextlib
 import errno
 import json
-import os
-import tempfile
-from collections.abc import Iterator
+import threading
+import time
 from pathlib import Path
-from typing import BinaryIO
 
 from ..configs.errors import RequestError
 from ..configs.files import replacing
 from ..pipeline.responses import Json
+
+Position = tuple[int, str]
+
+_lock = threading.Lock()
+_latest_us = 0
 
 
 def save(path: Path, record: Json) -> None:
@@ -29,33 +31,27 @@ def load(path: Path) -> Json | None:
     return record
 
 
-@contextlib.contextmanager
-def drafting(folder: Path) -> Iterator[Path]:
-    """A hidden file, which goes unless it is renamed. Only a kill leaves one behind, for `sweep_drafts`."""
-    descriptor, name = tempfile.mkstemp(dir=folder, prefix=".")
-    os.close(descriptor)
-    try:
-        yield Path(name)
-    finally:
-        Path(name).unlink(missing_ok=True)
+def creation_time() -> Json:
+    """The fields of a new record. OpenAI's is in whole seconds, so a finer one that never repeats gives the order."""
+    global _latest_us
+    with _lock:
+        _latest_us = max(_latest_us + 1, time.time_ns() // 1000)
+        return {"created_at": int(time.time()), "created_at_us": _latest_us}
 
 
-@contextlib.contextmanager
-def synced(path: Path) -> Iterator[BinaryIO]:
-    """What is written is on the disk when the block ends."""
-    with path.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
+def position(record: Json) -> Position:
+    """A record's place in the order of creation. Records of release 0.1.0 have only the second."""
+    return record.get("created_at_us", record["created_at"] * 1_000_000), record["id"]
 
 
 def sweep_drafts(folder: Path) -> None:
+    """Removes the hidden files that a kill has left behind."""
     for draft in folder.glob(".*"):
         draft.unlink(missing_ok=True)
 
 
 def disk_error(error: OSError, place: str) -> RequestError:
-    """It leaves out the file's name, which is often a draft's, so that one fault always reads the same."""
+    """The message leaves out the file's name, which is often a draft's, so that one fault always reads the same."""
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return RequestError(f"the disk of {place} is full: free some space, and try again", 507, "disk_full")
     return RequestError(f"cannot use the disk of {place}: {error.strerror}", 500, "disk_error")

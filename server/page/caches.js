@@ -19,9 +19,11 @@ const MISSES = {
   unknown: ["unknown", "the pool cannot tell"],
 };
 
-export function drawCaches({tiles, misses, prompt_tokens: tokens, advice}) {
+export function drawCaches({tiles, misses, prompt_tokens: tokens, other_precisions: borrowed, advice}) {
   draw("advice", ...advice.map(text => element("p", {class: "card advice"}, text)));
-  draw("sources", ...Object.entries(SOURCES).map(([name, words]) => share(words, tiles[name], tiles.total, name)));
+  draw("sources", ...Object.entries(SOURCES).map(([name, words]) => share(words, tiles[name], tiles.total, name)),
+    borrowed.tiles + borrowed.answers && element("small", {class: "footnote"},
+      `From another precision: ${counted(borrowed.tiles, "tile")}, ${counted(borrowed.answers, "kept answer")}.`));
   const unshared = counted(tokens.text_before_picture, "prompt token");
   draw("misses",
     ...Object.entries(MISSES).map(([name, words]) => share(words, misses[name], tiles.encoded, "encoded")),

@@ -11,7 +11,7 @@ import pytest
 
 from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.configs.settings import Settings
-from prefill_pool.pipeline.replies import answered_row, failed_row
+from prefill_pool.pipeline.replies import answered_reply, failed_reply
 from prefill_pool.server import dispatcher
 from prefill_pool.server.batches import Batches
 from prefill_pool.server.failures import failure_reasons
@@ -63,7 +63,7 @@ class Office:
             self.jobs.states |= {batch: "failed" for batch in killing if batch in self.jobs.states}
 
     def answer(self, batch):
-        rows = [answered_row(1, "a", {}, "f"), answered_row(2, "b", {}, "f") | {"error": {"code": "bad"}}]
+        rows = [answered_reply(1, "a", {}), answered_reply(2, "b", {}) | {"error": {"code": "bad"}}]
         self.batches.folder(batch).rows.write_text("".join(json.dumps(row) + "\n" for row in rows))
         self.jobs.states[batch] = "succeeded"
 
@@ -125,9 +125,9 @@ def test_a_resumed_batch_counts_each_failed_line_once_and_keeps_it_when_cancelle
     batch = office.create("\n".join([*(batch_line(name, chat("Hi")).strip() for name in "abc"), "no JSON"]))
     office.wait(1)
     failing = [(4, None), (1, "a"), (2, "b"), (4, None), (2, "b")]  # The second job has come this far.
-    rows = [failed_row(line, name, RequestError(f"attempt {at}")) for at, (line, name) in enumerate(failing)]
+    rows = [failed_reply(line, name, RequestError(f"attempt {at}")) for at, (line, name) in enumerate(failing)]
     folder = office.batches.folder(batch)
-    folder.rows.write_text("".join(json.dumps(row) + "\n" for row in [*rows, answered_row(1, "a", {}, "f")]))
+    folder.rows.write_text("".join(json.dumps(row) + "\n" for row in [*rows, answered_reply(1, "a", {})]))
     assert failure_reasons(folder.rows)["counted"] == 2
     if not has_input:
         folder.input.unlink()

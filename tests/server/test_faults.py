@@ -49,7 +49,7 @@ def answers(server, batch):
 def test_a_full_disk_refuses_an_upload_by_name_and_only_holds_a_batch_up(server, tmp_path, monkeypatch, alone):
     bodies = [chat(image(1), f"{line}") for line in range(3)]
     with monkeypatch.context() as patch:
-        patch.setattr("prefill_pool.pipeline.replies.OutputFile._write", no_space)
+        patch.setattr("prefill_pool.pipeline.replies.ReplyFile.append", no_space)
         batch = server.create_batch(tmp_path / "in.jsonl", bodies)
         server.await_batch(batch, lambda now: getattr(now, "setback", {"dead_jobs": 0})["dead_jobs"] > 3)
         patch.setattr("os.fsync", no_space)

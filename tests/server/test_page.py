@@ -176,6 +176,7 @@ def with_troubles(stats):
     stats["tiles"] |= {"total": 20, "encoded": 15}
     stats["prompt_tokens"]["text_before_picture"] = 1234
     stats["misses"] = {"new": 1, "lost": 2, "other_settings": 3, "cache_down": 4, "unknown": 5}
+    stats["other_precisions"] = {"tiles": 4, "answers": 1}
     stats["saved"] = {"encoding_s": 600, "prefill_s": None}
     return stats | {"advice": [MARKUP, "Put the picture first."], "notices": ["unbroken" * 30]}
 
@@ -186,6 +187,7 @@ def test_it_says_why_tiles_missed_and_what_the_caches_saved(page):
     expect(page.locator("#advice p")).to_have_text([MARKUP, "Put the picture first."])
     expect(page.locator("#misses b")).to_have_text(list("12345"))
     expect(page.locator("#misses")).to_contain_text("1,234 prompt tokens")
+    expect(page.locator("#sources")).to_contain_text("From another precision: 4 tiles, 1 kept answer.")
     expect(figure(page, "Compute time saved")).to_contain_text(re.compile("encoding 10 min.*prefill unknown"))
     expect(figure(page, "Encoding saved")).to_contain_text("25%")
 

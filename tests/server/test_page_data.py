@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.configs.settings import load_settings
-from prefill_pool.pipeline.replies import answered_row, failed_row
+from prefill_pool.pipeline.replies import answered_reply, failed_reply
 from prefill_pool.server import failures
 from prefill_pool.server.batches import Batches
 from prefill_pool.server.files import FileStore
@@ -50,8 +50,8 @@ def test_it_keeps_hours_and_no_more():
 
 
 def write_rows(path, messages):
-    rows = [failed_row(line, "id", RequestError(message)) for line, message in enumerate(messages, 1)]
-    path.write_text("".join(json.dumps(row) + "\n" for row in [answered_row(0, "id", {}, ""), *rows]) + '{"error": {')
+    rows = [failed_reply(line, "id", RequestError(message)) for line, message in enumerate(messages, 1)]
+    path.write_text("".join(json.dumps(row) + "\n" for row in [answered_reply(0, "id", {}), *rows]) + '{"error": {')
     return path
 
 

@@ -1,4 +1,4 @@
-"""The routes for files and batches."""
+"""The routes of OpenAI's Batch API: files and batches."""
 
 from functools import partial
 from typing import Annotated, Literal
@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 from ..pipeline.responses import Json
 from .batches import Batches
 from .files import FileStore
-from .lists import page, position
+from .state import Position, position
 
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 
@@ -30,7 +30,7 @@ class NewBatch(BaseModel, extra="forbid"):
     output_expires_after: Expiry | None = None
 
 
-def storage_router(files: FileStore, batches: Batches) -> APIRouter:
+def batch_api_router(files: FileStore, batches: Batches) -> APIRouter:
     router = APIRouter(prefix="/v1")
 
     @router.post("/files")
@@ -46,7 +46,7 @@ def storage_router(files: FileStore, batches: Batches) -> APIRouter:
         purpose: str | None = None, after: str | None = None, limit: Limit = 10_000, order: str = "desc"
     ) -> Json:
         listed = [file for file in files.all() if purpose in (None, file["purpose"])]
-        return page(listed, files.position(after) if after else None, limit, order != "asc")
+        return _page(listed, files.position(after) if after else None, limit, order != "asc")
 
     @router.get("/files/{file_id}")
     def get_file(file_id: str) -> Json:
@@ -68,7 +68,7 @@ def storage_router(files: FileStore, batches: Batches) -> APIRouter:
 
     @router.get("/batches")
     def list_batches(after: str | None = None, limit: Limit = 20) -> Json:
-        return page(batches.all(), position(batches.get(after)) if after else None, limit)
+        return _page(batches.all(), position(batches.get(after)) if after else None, limit)
 
     @router.get("/batches/{batch_id}")
     def get_batch(batch_id: str) -> Json:
@@ -79,3 +79,12 @@ def storage_router(files: FileStore, batches: Batches) -> APIRouter:
         return batches.cancel(batch_id)
 
     return router
+
+
+def _page(records: list[Json], after: Position | None, limit: int, newest_first: bool = True) -> Json:
+    """One page of a list, in OpenAI's form. The record that stood at `after` need not be there any more."""
+    if after:
+        records = [it for it in records if (position(it) < after if newest_first else position(it) > after)]
+    data = sorted(records, key=position, reverse=newest_first)[:limit]
+    ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]} if data else {"first_id": None, "last_id": None}
+    return {"object": "list", "data": data, "has_more": limit < len(records), **ends}
