@@ -15,9 +15,8 @@ import psutil
 
 from benchmarks.harness import machine, print_table, write_photo, write_questions
 from prefill_pool.api import Pool
-from prefill_pool.cache.keys import digest
 from prefill_pool.cache.lifetimes import KVROCKS_LIFETIME_S
-from prefill_pool.cache.redis_tier import NAMESPACE
+from prefill_pool.cache.schema.keys import NAMESPACE, digest
 from tests.support.processes import KvrocksServer, RedisServer
 from tests.support.samples import REAL_MODEL
 

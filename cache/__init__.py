@@ -1,1 +1,1 @@
-"""Keys, the stored form of a tensor, and the tiers that hold them."""
+"""The tiers that hold embeddings and KV: memory, Redis and a folder. `schema` defines their keys and entries."""

@@ -4,8 +4,8 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-from .keys import Key
-from .redis_tier import NAMESPACE, RedisTier
+from .redis_tier import RedisTier
+from .schema.keys import NAMESPACE, Key
 
 LIFETIME_MS = 3000  # what a dead holder costs the others
 _MAX_RENEWALS = 180  # so that a holder that hangs lets go too

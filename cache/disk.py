@@ -16,9 +16,9 @@ import diskcache
 
 from ..configs.errors import SetupError
 from .disk_folder import RECORD_FOLDER, DiskFolder, holds_cache
-from .entry import Entry, pack, unpack
 from .eviction import INDEXES, Eviction
-from .keys import RECORD_PREFIX, Key
+from .schema.entry import Entry, pack, unpack
+from .schema.keys import RECORD_PREFIX, Key
 
 _FAULTS = (OSError, sqlite3.Error, diskcache.Timeout)
 _RESERVE_BYTES = 256 << 20  # or a hundredth of a small disk; it is left free for outputs

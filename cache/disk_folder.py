@@ -7,8 +7,8 @@ from typing import Any
 
 from diskcache.core import DBNAME, MODE_BINARY, MODE_RAW
 
-from .entry import Entry, unpack
-from .keys import RECORD_PREFIX, Key, kind_and_producer
+from .schema.entry import Entry, unpack
+from .schema.keys import RECORD_PREFIX, Key, kind_and_producer
 
 RECORD_FOLDER = "record"
 _VALUE_FILES = "[0-9a-f][0-9a-f]/[0-9a-f][0-9a-f]/" + "[0-9a-f]" * 28 + ".val"

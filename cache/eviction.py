@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from cachetools import FIFOCache
 
-from .keys import Key
+from .schema.keys import Key
 
 INDEXES = (
     "CREATE INDEX IF NOT EXISTS Cache_run ON Cache (tag, rowid DESC)",
@@ -25,7 +25,7 @@ Sql = Callable[..., sqlite3.Cursor]
 
 
 class Eviction:
-    """It is told the time, and works on the table that diskcache keeps."""
+    """The policy has no clock of its own, and works on the table that diskcache keeps."""
 
     def __init__(self) -> None:
         self._began_s = self._used_s = 0.0

@@ -14,10 +14,10 @@ from redis import RedisError
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from .disk_folder import DiskFolder, holds_cache
-from .entry import Entry
-from .keys import Key, kind_and_producer, label_key
 from .redis_link import Link, check_url
-from .redis_tier import NAMESPACE, RedisTier
+from .redis_tier import RedisTier
+from .schema.entry import Entry
+from .schema.keys import NAMESPACE, Key, kind_and_producer, label_key
 
 _KEYS_A_TRIP = 100  # few enough for a Kvrocks that has to read their values
 
@@ -68,7 +68,7 @@ class _InspectedRedis:
 
 
 def named_tiers(settings: Settings) -> Iterator[tuple[str, InspectedTier | None]]:
-    """By a name without a password. None for a folder that holds no cache, so that looking makes none."""
+    """Each tier, under a name without a password. A folder that holds no cache is None, so that looking makes none."""
     if settings.redis:
         tier, address = _InspectedRedis(settings.redis), urlsplit(settings.redis.get_secret_value())
         yield f"Redis at {address.netloc.rpartition('@')[2]}{address.path}", tier

@@ -6,7 +6,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from .keys import Key
+from .schema.keys import Key
 
 _MAX_COPIED_BYTES = 128 << 20
 
@@ -28,7 +28,7 @@ class KvBacklog:
                 self._copies.pop(key, None)
 
     def vacate(self, blocks: Iterable[int]) -> None:
-        """Copies those that wait, or drops them rather than hold up the worker. A chain's start is saved first."""
+        """Copies the waiting blocks among these, or drops them rather than hold up the worker. The oldest are kept."""
         needed = set(blocks)
         with self._lock:
             for key in [key for key, block in self._in_place.items() if block in needed]:
@@ -39,7 +39,7 @@ class KvBacklog:
                     self.dropped += 1
 
     def take(self, keys: Sequence[Key]) -> dict[Key, NDArray[Any]]:
-        """Copies of those that still wait."""
+        """Removes the blocks that still wait under these keys, and returns copies of them."""
         taken = {}
         with self._lock:
             for key in keys:
@@ -50,7 +50,7 @@ class KvBacklog:
         return taken
 
     def discard(self, keys: Sequence[Key]) -> int:
-        """Returns how many of them waited."""
+        """Returns how many blocks waited under these keys."""
         with self._lock:
             return sum(self._in_place.pop(key, self._copies.pop(key, None)) is not None for key in keys)
 

@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 
 from numpy.typing import NDArray
 
-from .entry import Entry, pack
-from .keys import Key
 from .kv_backlog import KvBacklog
-from .redis_tier import NAMESPACE, Command, RedisTier
+from .redis_tier import Command, RedisTier
+from .schema.entry import Entry, pack
+from .schema.keys import NAMESPACE, Key
 
 DEFAULT_BUDGET_BYTES = 10**9
 LIFETIME_S = 24 * 3600
@@ -49,7 +49,7 @@ class KvStore:
         redis.probe_soon()  # so that no request has to find out that it is down
 
     def counts(self) -> Counter[str]:
-        """By the stats' dotted names. Being out of reach is only an error here: it does not say that Redis is down."""
+        """KV's faults, by the stats' dotted names. A failed transfer is an error, but no sign that Redis is down."""
         faults, late = self._redis.faults, self._backlog.dropped
         counts = {"errors": faults.total(), "refused": faults["refused"], "damaged": faults["damaged"]}
         counts |= {"kv_blocks_late": late, "kv_blocks_dropped": late + self._unstored}

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from cachetools import TTLCache
 
-from .keys import Key
-from .redis_tier import NAMESPACE, RedisTier
+from .redis_tier import RedisTier
+from .schema.keys import NAMESPACE, Key
 
 KVROCKS_LIFETIME_S = 30 * 24 * 3600
 
@@ -15,7 +15,7 @@ _MAX_CHECKED_KEYS = 20_000
 
 
 class Lifetimes:
-    """`setting_s` is `redis_lifetime_s`. For one thread."""
+    """Chooses and renews entries' lifetimes. `setting_s` is `redis_lifetime_s`. For one thread."""
 
     def __init__(self, redis: RedisTier, setting_s: int | None) -> None:
         self._redis, self._setting_s = redis, setting_s

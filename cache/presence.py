@@ -4,9 +4,9 @@ from pathlib import Path
 
 from .disk import DiskTier
 from .disk_folder import holds_cache
-from .entry import Entry
-from .keys import Key
-from .redis_tier import NAMESPACE, RedisTier
+from .redis_tier import RedisTier
+from .schema.entry import Entry
+from .schema.keys import NAMESPACE, Key
 
 
 class Presence:

@@ -9,9 +9,9 @@ import json
 from typing import NamedTuple
 
 from .disk import DiskTier
-from .entry import Entry
-from .keys import RECORD_HEAD, RECORD_PAGES, Key, record_page_key
 from .redis_tier import RedisTier
+from .schema.entry import Entry
+from .schema.keys import RECORD_HEAD, RECORD_PAGES, Key, record_page_key
 
 ROWS_A_PAGE = 512
 

@@ -16,7 +16,8 @@ from redis.retry import Retry
 
 from ..configs.errors import SetupError
 from .redis_pool import PatientPool
-from .redis_tier import NAMESPACE, Command, pipelined
+from .redis_tier import Command, pipelined
+from .schema.keys import NAMESPACE
 
 _MEMORY_FIELDS = ("used_memory", "maxmemory", "evicted_keys")
 _KVROCKS_FIELDS = {"used_memory": "used_db_size", "maxmemory": "max_db_size"}  # its entries lie on disk
@@ -61,7 +62,7 @@ class Link:
     __call__ = send
 
     def memory(self) -> dict[str, int]:
-        """By Redis's names."""
+        """The memory figures of all primaries together, under Redis's names."""
         with self._connected() as client:
             if isinstance(client, redis.RedisCluster):
                 servers = [client.get_redis_connection(node) for node in client.get_primaries()]
@@ -72,7 +73,7 @@ class Link:
         return {name: sum(report.get(fields.get(name, name), 0) for report in reports) for name in _MEMORY_FIELDS}
 
     def our_keys(self) -> Iterator[bytes]:
-        """Each once, with its namespace. Redis may repeat keys. Kvrocks does not, and may hold too many to remember."""
+        """Yields each full key once. Redis may repeat keys. Kvrocks does not, and may hold too many to remember."""
         with self._connected() as client:
             if self.is_kvrocks:
                 yield from client.scan_iter(f"{NAMESPACE}*", _KEYS_A_KVROCKS_SCAN)

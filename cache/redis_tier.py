@@ -7,13 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
-from .entry import Entry, pack, unpack
-from .keys import Key
+from .schema.entry import Entry, pack, unpack
+from .schema.keys import NAMESPACE, Key
 
 if TYPE_CHECKING:
     from redis import Redis, RedisCluster
 
-NAMESPACE = "prefill-pool:"
 _PROBE_INTERVAL_S = 1.0
 _WRONG_VALUE = re.compile("(Invalid argument: )?(WRONGTYPE|value is not an integer)")  # Kvrocks adds the first part
 

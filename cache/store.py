@@ -5,24 +5,42 @@ from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
+from cachetools import LRUCache
+
 from ..configs.settings import Precisions
 from .claims import claim
-from .description import Description
 from .disk import DiskTier
-from .entry import Entry
-from .keys import Key, Producer, label_key
 from .lifetimes import Lifetimes
-from .memory import MemoryTier
 from .redis_tier import RedisTier
+from .schema.description import Description
+from .schema.entry import Entry
+from .schema.keys import Key, Producer, label_key
 
 Tier = Literal["local", "redis", "disk"]
 
 _REPUBLISH_INTERVAL_S = 30
+_BOOKKEEPING_BYTES = 512  # of one entry in memory, so that small ones are bounded too
 
 
 class Hit(NamedTuple):
     entry: Entry
     tier: Tier
+
+
+class MemoryTier:
+    """The tier inside a worker. It drops the least recently used entries past `max_bytes`. For one thread."""
+
+    def __init__(self, max_bytes: int) -> None:
+        self._entries = LRUCache[Key, Entry](max_bytes, lambda entry: entry.tensor.nbytes + _BOOKKEEPING_BYTES)
+
+    def get(self, key: Key) -> Entry | None:
+        return self._entries.get(key)
+
+    def put(self, key: Key, entry: Entry) -> None:
+        """An entry larger than the whole tier is not kept, and pushes out only the one that it replaces."""
+        self._entries.pop(key, None)
+        if self._entries.getsizeof(entry) <= self._entries.maxsize:
+            self._entries[key] = entry
 
 
 class EmbeddingStore:
@@ -66,7 +84,7 @@ class EmbeddingStore:
         return claim(self._redis, key)
 
     def get_tile_keys(self, item_key: Key) -> list[Key]:
-        """Empty for an item that is not known."""
+        """The keys of an item's tiles, or none if the item is not known."""
         if self._description and time.monotonic() >= self._republish_at_s:
             self.publish(self._description)
         hit = self.get([item_key]).get(item_key)
@@ -76,7 +94,7 @@ class EmbeddingStore:
         self.put(item_key, Entry.of_text(" ".join(tile_keys)))
 
     def publish(self, description: Description) -> None:
-        """Now, and again from time to time while items are looked up, since Redis may evict it or be down."""
+        """Stores it now, and again at intervals while items are looked up, since Redis may evict it or be down."""
         self._description, self._republish_at_s = description, time.monotonic() + _REPUBLISH_INTERVAL_S
         self._redis.put(description.entries())
 

@@ -30,6 +30,11 @@ def replacing(path: Path, draft: Path | None = None, like: Path | None = None) -
         draft.unlink(missing_ok=True)
 
 
+def user_cache_folder() -> Path:
+    """The folder in which `ask` keeps embeddings, and any run keeps memos about models."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser().absolute() / "prefill-pool"
+
+
 def private_folder(folder: Path) -> None:
     """Makes the folder if need be, and closes it to other users unless it is theirs, or is everyone's as /tmp is."""
     folder.mkdir(0o700, parents=True, exist_ok=True)

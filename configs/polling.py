@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def polling(chore: Callable[[], None], interval_s: float) -> Iterator[None]:
-    """It is done once more when the block ends, so it misses nothing that the block did."""
+    """The chore is done once more when the block ends, so it misses nothing that the block did."""
     over = threading.Event()
 
     def repeat() -> None:

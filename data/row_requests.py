@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import compress, groupby
 from pathlib import Path
 
-from ..cache.keys import canonical
+from ..cache.schema.keys import canonical
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
 from ..pipeline.bodies import CHAT_URL

@@ -9,7 +9,7 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
-from ..cache.keys import canonical
+from ..cache.schema.keys import canonical
 from ..configs.settings import MIB
 from ..kernels.calls import BLOCK_TOKENS, zeros
 from ..models.attention import PlainAttention, Window, cache_names

@@ -4,7 +4,7 @@ from collections import Counter, OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
 
-from ..cache.keys import Key
+from ..cache.schema.keys import Key
 
 
 class BlockPool:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..cache.keys import price_key
 from ..cache.redis_tier import RedisTier
+from ..cache.schema.keys import price_key
 from ..configs.errors import RequestError, as_request_error
 from ..configs.settings import Settings
 from ..models.attention import Window

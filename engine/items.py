@@ -8,7 +8,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ..cache.keys import Key
+from ..cache.schema.keys import Key
 from ..models.layout import Pixels
 from .misses import Miss
 from .tasks import Prompt, Span, TileSource

@@ -5,9 +5,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..cache.keys import Key, Producer
 from ..cache.kv_store import DEFAULT_BUDGET_BYTES, KvStore
 from ..cache.redis_tier import RedisTier
+from ..cache.schema.keys import Key, Producer
 from ..configs.settings import Settings
 from .attention import AttentionBackend
 from .blocks import BlockPool

@@ -2,7 +2,7 @@
 
 from cachetools import LRUCache
 
-from ..cache.keys import Producer
+from ..cache.schema.keys import Producer
 from .items import PromptTiles, TileSlot
 from .tasks import Prompt
 

@@ -5,9 +5,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Literal, NamedTuple, get_args
 
-from ..cache.keys import Producer, canonical, digest, file_id
 from ..cache.record import Record, Variant
 from ..cache.redis_tier import RedisTier
+from ..cache.schema.keys import Producer, canonical, digest, file_id
 from ..configs.settings import Detail, Precision, Settings
 from ..models.layout import Kind, Tiling
 from ..models.registry import Model

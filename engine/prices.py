@@ -7,8 +7,8 @@ import time
 from collections import Counter
 from typing import Literal, NamedTuple
 
-from ..cache.keys import Key
 from ..cache.record import RecordTiers
+from ..cache.schema.keys import Key
 
 _LOOKUP_INTERVAL_S = 5.0
 _WORTH_STORING = 0.9  # of the price that is stored already

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cache.keys import Key
+from ..cache.schema.keys import Key
 from ..models.rotary import Positions, Rotary
 from .items import PromptTiles, ReadMedia, TileSlot
 from .samplers import Sampler

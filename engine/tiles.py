@@ -7,14 +7,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Literal
 from weakref import WeakValueDictionary
 
-from ..cache.description import Description
 from ..cache.disk import DiskTier
-from ..cache.entry import Entry
-from ..cache.keys import Key, Producer, price_key
-from ..cache.memory import MemoryTier
 from ..cache.record import Record, RecordTiers
 from ..cache.redis_tier import RedisTier
-from ..cache.store import EmbeddingStore, Hit, Tier
+from ..cache.schema.description import ENCODER_TENSORS, Description, encoder_traits
+from ..cache.schema.entry import Entry
+from ..cache.schema.keys import Key, Producer, price_key
+from ..cache.store import EmbeddingStore, Hit, MemoryTier, Tier
 from ..configs.borrowing import borrowable_encoders
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
@@ -22,7 +21,6 @@ from ..media.digests import digest_of
 from ..media.items import open_item
 from ..models.layout import Tiling
 from ..models.registry import Model
-from ..models.traits import encoder_traits
 from .devices import DTYPES, Devices
 from .encoder import Encoder
 from .items import DecodedItem, ItemState, PromptTiles, ReadMedia, Stage, TileSlot
@@ -55,7 +53,8 @@ class TileSupply:
         self.record_tiers, precision = RecordTiers(redis, disk), devices.encoder.precision
         if redis.exists:
             tiling = model.family.tiling("image", Tiling(), settings.detail)
-            traits = encoder_traits(model.checkpoint, model.weights, tiling, precision)
+            encoder_digest = model.weights.digest(ENCODER_TENSORS, None)
+            traits = encoder_traits(model.checkpoint, model.weights.format, encoder_digest, tiling.options, precision)
             self.store.publish(Description(model.id.name, self.producer.encoder, traits))
         self._misses = MissExplainer(model, self.producer, precision, settings, Record(self.record_tiers), redis)
         self._price = Price("encoding", price_key(self.producer.encoder, devices.encoder.name), self.record_tiers)

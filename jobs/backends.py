@@ -7,9 +7,8 @@ from typing import Any, Protocol
 from pydantic import ByteSize
 
 from ..configs.errors import SetupError
-from ..configs.files import private_folder
+from ..configs.files import private_folder, user_cache_folder
 from ..configs.settings import Settings, load_settings
-from ..configs.user_cache import user_cache_folder
 from ..pipeline.backends.protocol import Backend
 from ..pipeline.backends.remote import Remote
 from ..pipeline.backends.server import ServerBackend

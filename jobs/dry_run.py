@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from ..cache.keys import Producer
 from ..cache.presence import Presence
+from ..cache.schema.keys import Producer
 from ..configs.borrowing import borrowable_encoders
 from ..configs.settings import Settings
 from ..engine.costs import DecoderCosts, EncoderCosts, measure_decoder, measure_encoder

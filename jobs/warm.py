@@ -9,8 +9,8 @@ from typing import IO
 
 from rich.filesize import decimal
 
-from ..cache.keys import Producer
 from ..cache.presence import Presence
+from ..cache.schema.keys import Producer
 from ..configs.borrowing import borrowable_encoders
 from ..configs.errors import RequestError
 from ..data.row_requests import job_reader

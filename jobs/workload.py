@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from cachetools import LRUCache
 
-from ..cache.keys import Key, Producer
+from ..cache.schema.keys import Key, Producer
 from ..engine.tasks import Classify, Generate, Prompt, Score, Span
 from ..pipeline.answering import Pipeline, Prepared
 from ..pipeline.backends.pool import PipelineBackend

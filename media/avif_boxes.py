@@ -20,7 +20,7 @@ def header_of(file: IO[bytes]) -> dict[bytes, bytes]:
 
 
 def crop_box(file: IO[bytes], size: tuple[int, int]) -> Rectangle | None:
-    """In the stored picture, which has this size. None if it crops nothing, or is invalid, as viewers then show all."""
+    """The crop of a stored picture of this size. None if it is whole, or invalid, as viewers then show all."""
     try:
         crop = dict(_properties(header_of(file)[b"meta"]))[b"clap"]
         width, height, across, down = (Fraction(*pair) for pair in struct.iter_unpack(">iI", crop))
@@ -33,7 +33,7 @@ def crop_box(file: IO[bytes], size: tuple[int, int]) -> Rectangle | None:
 
 
 def colour_codes(file: IO[bytes]) -> tuple[int, int]:
-    """The codes of its primaries and its transfer curve, as in ITU-T H.273."""
+    """The codes of the picture's primaries and its transfer curve, as in ITU-T H.273."""
     with contextlib.suppress(LookupError, struct.error):
         for kind, body in _properties(header_of(file)[b"meta"]):
             if kind == b"colr" and body.startswith(b"nclx"):
@@ -42,7 +42,7 @@ def colour_codes(file: IO[bytes]) -> tuple[int, int]:
 
 
 def _properties(meta: bytes) -> list[tuple[bytes, bytes]]:
-    """Of the primary item. A thumbnail or a gain map has its own."""
+    """The properties of the primary item. A thumbnail or a gain map has its own."""
     parts = dict(_children(meta[4:]))
     primary, groups = int.from_bytes(parts[b"pitm"][4:]), _children(parts[b"iprp"])
     listed = _children(dict(groups)[b"ipco"])
@@ -51,7 +51,7 @@ def _properties(meta: bytes) -> list[tuple[bytes, bytes]]:
 
 
 def _places(associations: bytes, item: int) -> Iterator[int]:
-    """Of an item's properties in the list of all, from 1."""
+    """The places of an item's properties in the list of all, counted from 1."""
     id_bytes, place_bytes, start = 4 if associations[0] else 2, 1 + (associations[3] & 1), 8
     while start < len(associations):
         first = start + id_bytes + 1
@@ -69,7 +69,7 @@ def _children(body: bytes) -> list[tuple[bytes, bytes]]:
 
 
 def _boxes(file: IO[bytes]) -> Iterator[tuple[bytes, int]]:
-    """Each one's kind and the length of its body, with the file at the start of that body."""
+    """Each box's kind and the length of its body, with the file at the start of that body."""
     start, file_bytes = 0, file.seek(0, io.SEEK_END)
     for _ in range(_MAX_BOXES):
         file.seek(start)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from ..cache.keys import canonical, item_digest
+from ..cache.schema.keys import canonical, item_digest
 from ..storage.content import Content
 from .corrections import correction_of
 

@@ -36,7 +36,7 @@ class Geometry:
 
     @classmethod
     def of(cls, picture: Image.Image, data: bytes | None) -> Self:
-        """From the header. `data` is the picture's file, where that is at hand."""
+        """Reads the geometry from the header. `data` is the picture's file, where that is at hand."""
         if isinstance(picture, TiffImageFile):  # Its decoder turns it.
             return cls(picture.size, stretched_size=_size_in_square_pixels(picture))
         crop = crop_box(io.BytesIO(data), picture.size) if data and picture.format == "AVIF" else None
@@ -81,7 +81,7 @@ def _orientation_in(exif: Image.Exif) -> int:
 
 
 def _size_in_square_pixels(tiff: TiffImageFile) -> tuple[int, int] | None:
-    """None if they are square already. The coarser direction is stretched, so that no detail is lost."""
+    """None if the pixels are square already. The coarser direction is stretched, so that no detail is lost."""
     tags = tiff.tag_v2
     try:
         across, down = (Fraction(float(tags[tag])) for tag in (Base.XResolution, Base.YResolution))

@@ -33,7 +33,7 @@ class _Segment(NamedTuple):
 
 
 def without_zero_fill(data: bytes) -> bytes | None:
-    """None unless it is a JPEG with zeros in place of its end, as a broken download leaves. They decode as pixels."""
+    """Cuts off the zeros that a broken download leaves for a JPEG's end, which decode as pixels. Else None."""
     if not (data.endswith(_LEAST_FILL) and data.startswith(JPEG_START)):
         return None
     scan = next((segment for segment in _segments(data) if segment.marker == _START_OF_SCAN), None)
@@ -44,7 +44,7 @@ def without_zero_fill(data: bytes) -> bytes | None:
 
 
 def with_end_mended(jpeg: bytes) -> bytes | None:
-    """None if pixels are missing. They are if they depend on what follows the last scan."""
+    """The JPEG with a sound end, or None if pixels are missing and so depend on what follows the last scan."""
     segments = list(_segments(jpeg))
     if not (scans := [segment for segment in segments if segment.marker == _START_OF_SCAN]):
         return None
@@ -111,7 +111,7 @@ def _cover_every_bit(scans: list[_Segment], frame: bytes) -> bool:
 
 
 def _restarts_in(scan: _Segment, frame: bytes, interval: int) -> int:
-    """When it is whole. The decoder passes over all padding once a restart is missing."""
+    """How many restart markers a whole scan has. The decoder passes over all padding once one is missing."""
     if not interval:
         return 0
     sampling = {component: divmod(both, 16) for component, both in zip(frame[6::3], frame[7::3], strict=False)}

@@ -26,7 +26,7 @@ _SRGB_MAX_ERROR = 10
 
 
 def conversion_of(picture: Image.Image, data: bytes | None) -> Conversion | None:
-    """None if its colours are sRGB's already. It decodes no pixels. `data` is the picture's file, if at hand."""
+    """None if the picture is in sRGB already. No pixels are decoded. `data` is the picture's file, if at hand."""
     info, data = picture.info, data or b""
     header = data[: data.find(b"IDAT")] if picture.format == "PNG" else b""
     if codes := _PNG_CODES.search(header):

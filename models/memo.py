@@ -8,9 +8,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..cache.keys import digest
-from ..configs.files import private_folder, replacing
-from ..configs.user_cache import user_cache_folder
+from ..cache.schema.keys import digest
+from ..configs.files import private_folder, replacing, user_cache_folder
 
 _FAULTS = (OSError, ValueError, RuntimeError)  # the last is for a user who has no home folder
 

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import ValidationError
 
+from ..cache.schema.model_folder import ALL_FILES
 from ..configs.errors import SetupError, describe
 from ..configs.settings import WeightFormat
-from .checkpoint import ALL_FILES, CONFIG_FILES, Checkpoint
+from .checkpoint import CONFIG_FILES, Checkpoint
 from .family import Family
 from .qwen2_5_vl import Qwen25VL
 from .qwen3_vl import Qwen3VL

@@ -16,11 +16,11 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
-from blake3 import blake3
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ..cache.file_identity import file_identity, is_settled
+from ..cache.schema.keys import weights_digest
 from ..configs.errors import RequestError, SetupError
 from ..configs.polling import polling
 from ..configs.settings import WeightFormat
@@ -60,25 +60,17 @@ class Weights:
         return sum(tensor.size if self.format == "int8" else tensor.nbytes for tensor in self._tensors.values())
 
     def digest(self, prefixes: tuple[str, ...], config: object) -> str:
-        """Of a config and the tensors under `prefixes`, wherever they lie and however they are sharded."""
-        heading = json.dumps([config, self.format], sort_keys=True)
-        tensors = {
-            json.dumps([name, tensor.dtype.name, tensor.shape]): tensor
-            for name, tensor in sorted(self._tensors.items())
-            if name.startswith(prefixes)
-        }
-        # The key has all that is hashed, with the files' identities standing for the tensors' bytes.
-        key = ["digest", heading, list(tensors), [(str(path), *file_identity(status)) for path, status in self._files]]
-        if remembered := recall(key):
+        """The digest of a config and the tensors under `prefixes`, however they are sharded."""
+        names = sorted(name for name in self._tensors if name.startswith(prefixes))
+        # The key has all that is hashed, with the files' identities standing for their tensors.
+        files = [(str(path), *file_identity(status)) for path, status in self._files]
+        if remembered := recall(key := ["digest", config, self.format, names, files]):
             return str(remembered)
-        hasher = blake3(heading.encode())
         with self.shedding():
-            for label, tensor in tensors.items():
-                hasher.update(label.encode())
-                hasher.update(tensor.reshape(-1).view("u1").data)
+            digest = weights_digest(config, self.format, ((name, self._tensors[name]) for name in names))
         if all(self._is_settled(*file) for file in self._files):
-            remember(key, hasher.hexdigest())
-        return hasher.hexdigest()
+            remember(key, digest)
+        return digest
 
     def lend(self, matrix: NDArray[Any], int8: bool) -> tuple[NDArray[Any], NDArray[np.float32] | None]:
         """Values that live as long as this object, for a graph to point at, and in int8 a scale for each row."""

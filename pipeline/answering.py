@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Self
 
-from ..cache.keys import canonical, digest
+from ..cache.schema.keys import canonical, digest
 from ..configs.borrowing import borrowable
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Detail, Precisions, Settings

@@ -14,7 +14,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
-from ..cache.keys import canonical, digest
+from ..cache.schema.keys import canonical, digest
 from ..configs.settings import Detail
 from ..media.corrections import CORRECTIONS_VERSION
 from ..media.digests import shared_correction

@@ -7,7 +7,7 @@ what it had from a server was saved under fingerprints of its own.
 import math
 from typing import Any
 
-from ..cache.keys import canonical, digest
+from ..cache.schema.keys import canonical, digest
 from ..configs.settings import Detail
 from ..media.corrections import corrections_by_name
 from .backends.protocol import ServedModel

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..cache.keys import digest
+from ..cache.schema.keys import digest
 from ..configs.errors import SetupError
 from ..configs.files import private_folder
 from . import buckets

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from pathlib import PurePosixPath
 
-from ...cache.keys import digest
+from ...cache.schema.keys import digest
 from ...media.page_ranges import PageRanges
 from ..rows import Row, printable
 

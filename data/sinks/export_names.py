@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
-from ...cache.keys import canonical, digest
+from ...cache.schema.keys import canonical, digest
 from ...storage.scratch import scratch_database
 from ..rows import Row, printable
 

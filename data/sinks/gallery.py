@@ -11,7 +11,7 @@ from functools import partial
 from importlib.resources import files as package_files
 from pathlib import Path
 
-from ...cache.keys import digest
+from ...cache.schema.keys import digest
 from ...configs.errors import RequestError
 from ...media.items import open_item
 from ...media.pages import shown_by

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from ...cache.keys import digest
+from ...cache.schema.keys import digest
 from ...configs.errors import SetupError
 from ...models.layout import Kind
 from ...storage import buckets

@@ -13,9 +13,9 @@ import pytest
 
 from prefill_pool.cache import disk
 from prefill_pool.cache.disk import DiskTier
-from prefill_pool.cache.entry import Entry, pack
+from prefill_pool.cache.schema.entry import Entry, pack
 from prefill_pool.configs.settings import Settings
-from prefill_pool.jobs.disk_cache import with_user_cache
+from prefill_pool.jobs.backends import with_user_cache
 from tests.support.disk import SmallDisk
 from tests.support.processes import COMMAND
 from tests.support.samples import write_pictures
@@ -90,7 +90,7 @@ def test_clearing_takes_files_that_were_cut_short_and_leaves_another_programs_en
 FILL = """
 import sys, numpy as np
 from prefill_pool.cache.disk import DiskTier
-from prefill_pool.cache.entry import Entry
+from prefill_pool.cache.schema.entry import Entry
 tier = DiskTier(sys.argv[1], 10**9)
 for number in range(int(sys.argv[2])):
     tier.put(f"tile:0123abcd:{number:064x}", Entry(np.zeros(40_000, np.uint8)))

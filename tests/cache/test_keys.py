@@ -3,7 +3,7 @@ from blake3 import blake3
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefill_pool.cache.keys import Producer, digest, item_digest
+from prefill_pool.cache.schema.keys import Producer, digest, item_digest
 
 fields = st.lists(st.binary(max_size=3), max_size=4)
 

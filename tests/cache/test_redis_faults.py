@@ -8,10 +8,10 @@ from pydantic import SecretStr
 
 from prefill_pool.api import Pool
 from prefill_pool.cache import redis_link
-from prefill_pool.cache.entry import Entry
 from prefill_pool.cache.inventory import holdings, named_tiers
 from prefill_pool.cache.redis_link import Link, check_url
 from prefill_pool.cache.redis_tier import RedisTier
+from prefill_pool.cache.schema.entry import Entry
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Settings
 from prefill_pool.workers.redis_access import RedisAccess

@@ -26,16 +26,24 @@ def redis_cluster(folder, program):
         yield servers
 
 
-@pytest.fixture(params=["one server", "cluster"])
-def servers(request, program, tmp_path):
+@pytest.fixture
+def servers(is_cluster, program, tmp_path):
     with contextlib.ExitStack() as stack:
-        if request.param == "cluster":
+        if is_cluster:
             yield stack.enter_context(redis_cluster(tmp_path, program))
         else:
             yield [stack.enter_context(RedisServer(program=program))]
 
 
-@pytest.mark.parametrize("program", ["redis-server", pytest.param("valkey-server", marks=pytest.mark.valkey_server)])
+@pytest.mark.parametrize(
+    ("program", "is_cluster"),
+    [
+        ("redis-server", True),
+        pytest.param("valkey-server", False, marks=pytest.mark.valkey_server),
+        pytest.param("redis-server", False, marks=pytest.mark.thorough),
+        pytest.param("valkey-server", True, marks=[pytest.mark.valkey_server, pytest.mark.thorough]),
+    ],
+)
 def test_workers_share_through_it_and_outlive_the_death_of_a_server(servers, new_rig, alone):
     url = SecretStr(servers[0].url)
     check_url(url)

@@ -6,10 +6,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from prefill_pool.cache.entry import MAGIC, Entry, pack, unpack
-from prefill_pool.cache.keys import digest
-from prefill_pool.cache.memory import MemoryTier
 from prefill_pool.cache.redis_tier import RedisTier, pipelined
+from prefill_pool.cache.schema.entry import MAGIC, Entry, pack, unpack
+from prefill_pool.cache.schema.keys import digest
+from prefill_pool.cache.store import MemoryTier
 from prefill_pool.workers.cluster.redis_service import StandIn
 from tests.support.processes import wait_for
 

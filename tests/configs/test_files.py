@@ -10,9 +10,11 @@ import pytest
 from prefill_pool.configs.files import private_folder, replacing
 from prefill_pool.data.sinks.shards import Shards
 from prefill_pool.data.sinks.tensor_file import TensorFile
-from prefill_pool.pipeline.batch import Batch
-from prefill_pool.pipeline.replies import answered_row
-from tests.asking.test_tables import write as write_table
+from prefill_pool.jobs.batch import opened_batch
+from prefill_pool.jobs.hidden_journal import hidden_journal
+from prefill_pool.pipeline.journal import Journal
+from prefill_pool.pipeline.replies import answered_reply
+from tests.data.test_tables import write as write_table
 from tests.support.samples import chat, write_batch
 
 
@@ -68,18 +70,22 @@ def test_a_replaced_file_keeps_its_owner_and_group_but_not_its_time(tmp_path):
 def test_removed_answers_are_never_more_open_than_their_output(tmp_path):
     output = tmp_path / "out"
     for given, wanted in [(0o640, 0o640), (0o600, 0o600), (0o644, 0o600)]:
-        output.write_text(json.dumps(answered_row(1, "gone", {}, "")) + "\n")
+        output.write_text(json.dumps(answered_reply(1, "gone", {})) + "\n")
         output.chmod(given)
-        with Batch(write_batch(tmp_path / "in", [chat("Hi")]), output) as batch:
-            batch.finish()
+        with (
+            opened_batch(write_batch(tmp_path / "in", [chat("Hi")]), output) as batch,
+            Journal(output, is_output=True) as journal,
+        ):
+            journal.plan(batch)
+            journal.finish()
         assert (mode(output), mode(tmp_path / "out.removed")) == (given, wanted)
 
 
 def test_a_tables_hidden_folder_is_private_even_if_it_was_not(tmp_path):
     (tmp_path / ".b.csv.ask").mkdir()
-    for name in ("a.csv", "b.csv"):
-        write_table(tmp_path / name)
-        assert mode(tmp_path / f".{name}.ask") == 0o700
+    for name in (".a.csv.ask", ".b.csv.ask"):
+        with hidden_journal(tmp_path / name):
+            assert mode(tmp_path / name) == 0o700
 
 
 def test_a_folder_for_everyone_is_not_closed(tmp_path):

@@ -1,13 +1,12 @@
 """What vLLM hands to the connector and the middleware, and its part in calling them."""
 
 import json
-from functools import partial
 from types import SimpleNamespace as Fields
 
 from prefill_pool_vllm.bodies import Rewriter
 from prefill_pool_vllm.embeddings import Embeddings
 from prefill_pool_vllm.loads import Loads
-from prefill_pool_vllm.pool.cache.redis_tier import RedisTier, pipelined
+from prefill_pool_vllm.redis_reader import RedisReader
 from prefill_pool_vllm.served import Served
 from tests.support.samples import chat, image
 
@@ -29,11 +28,15 @@ def vllm_config(folder, options=None, role="ec_consumer", model_type="idefics3",
 
 
 class Engine:
-    def __init__(self, folder, redis=None, transport=None, **config):
+    def __init__(self, folder, redis, **config):
+        """`redis` is a URL, or a client that stands for the connection."""
         served = Served(vllm_config(folder, **config))
         self.rewriter = Rewriter(served.tiling, served.secret, allows_embeds=False)
-        self.tier = RedisTier(transport or partial(pipelined, redis))
-        self.loads = Loads(Embeddings(self.tier, served.acceptable_traits()), served.secret)
+        self.reader = RedisReader(redis)
+        if not isinstance(redis, str):
+            self.reader._connect = lambda: redis
+        self.reader.check()
+        self.loads = Loads(Embeddings(self.reader, served.acceptable_traits()), served.secret)
 
     def rewritten(self, body, path=CHAT):
         return json.loads(self.rewriter.rewritten(path, json.dumps(body).encode()))

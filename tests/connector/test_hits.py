@@ -3,21 +3,27 @@
 import json
 import shutil
 import threading
+from typing import get_args
 
 import fakeredis
 import numpy as np
 import pytest
 import redis
+from ml_dtypes import bfloat16
+from safetensors.numpy import load_file, save_file
 
 from prefill_pool.cache import store
-from prefill_pool.cache.keys import kind_and_producer
-from prefill_pool.cache.redis_tier import NAMESPACE, pipelined
+from prefill_pool.cache.schema.description import ENCODER_TENSORS
+from prefill_pool.cache.schema.keys import NAMESPACE, kind_and_producer
+from prefill_pool.configs.settings import Precision
 from prefill_pool.kernels.library import usable_builds
 from prefill_pool.media.pictures import Picture
 from prefill_pool.models.layout import Tiling
-from prefill_pool_vllm import embeddings
-from prefill_pool_vllm.pool.configs.errors import SetupError
-from tests.connector.stand_ins import TOKENS, Engine
+from prefill_pool.models.registry import load_model
+from prefill_pool_vllm import embeddings, served
+from tests.connector.stand_ins import TOKENS, Engine, vllm_config
+from tests.support.odd_pictures import png_chunk, with_chunks
+from tests.support.profiles import CYAN_PRINTS_RED, SRGB, SWAPPED
 from tests.support.samples import chat, drawing, file_bytes, image
 from tests.support.tiny_model import write_tiny_model
 
@@ -51,6 +57,43 @@ def test_a_hit_is_what_the_encoder_makes_of_that_picture(pool, engine):
         wanted = np.concatenate([pool.engine.tiles.encoder.encode(tile) for tile in tiles])
         np.testing.assert_array_equal(engine.load(engine.uuid(seed)), wanted)
     assert engine.load(engine.uuid(4)) is None
+
+
+def test_what_the_pool_decodes_otherwise_than_pillow_is_a_miss(new_rig, tiny_model):
+    png, jpeg = file_bytes(drawing(1)), file_bytes(drawing(1), "JPEG")
+    alike = [file_bytes(drawing(1), format, icc_profile=SRGB) for format in ("JPEG", "PNG", "WEBP")] + [
+        jpeg + bytes(99)
+    ]
+    unlike = [file_bytes(drawing(1), format, icc_profile=SWAPPED) for format in ("JPEG", "PNG", "WEBP")]
+    unlike += [
+        file_bytes(drawing(1).convert("CMYK"), "JPEG", icc_profile=CYAN_PRINTS_RED),
+        with_chunks(png, png_chunk(b"cICP", bytes([12, 13, 0, 1]))),
+        with_chunks(png, png_chunk(b"gAMA", (100_000).to_bytes(4))),
+        jpeg[:-2] + bytes(99),
+    ]
+    (rig := new_rig()).together(*(chat(image(file), max_tokens=1) for file in alike + unlike))
+    engine = Engine(tiny_model, rig.redis)
+    assert [engine.has(engine.uuid(file)) for file in alike + unlike] == [True] * len(alike) + [False] * len(unlike)
+
+
+def test_shards_of_any_type_and_a_hub_id_give_the_pools_digest(tiny_model, tmp_path, monkeypatch):
+    folder = shutil.copytree(tiny_model, tmp_path / "copy")
+    tensors = {name: tensor.astype(bfloat16) for name, tensor in load_file(folder / "model.safetensors").items()}
+    tensors["model.vision_model.position_ids"] = np.arange(4)
+    shard_of = {name: f"model-{number % 2}.safetensors" for number, name in enumerate(tensors)}
+    for shard in set(shard_of.values()):
+        save_file({name: tensors[name] for name in tensors if shard_of[name] == shard}, folder / shard)
+    (folder / "model.safetensors").unlink()
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+    monkeypatch.setattr(served, "snapshot_download", lambda *_, **__: folder)
+    traits = served.Served(vllm_config("some/model")).acceptable_traits()[0]
+    assert traits["the digest of the encoder's weights"] == load_model(str(folder)).weights.digest(
+        ENCODER_TENSORS, None
+    )
+
+
+def test_every_precision_of_a_pool_can_be_asked_for():
+    assert get_args(served.Precision) == get_args(Precision)
 
 
 def test_salts_do_not_meet(engine):
@@ -106,16 +149,14 @@ def test_a_hit_that_is_no_longer_asked_for_is_let_go(engine, filled):
 @pytest.mark.parametrize("fault", ["dead", "frozen"])
 def test_a_lost_redis_is_waited_for_once(tiny_model, filled, monkeypatch, fault):
     monkeypatch.setattr(embeddings, "PATIENCE_S", 0.2)
-    lookups, thaw = [], threading.Event()
+    engine, lookups, thaw = Engine(tiny_model, filled), [], threading.Event()
 
-    def transport(commands):
-        lookups.extend(command for command in commands if ":item:" in command[1])
-        if not lookups:
-            return pipelined(filled, commands)
+    def get(keys):
+        lookups.extend(key for key in keys if key.startswith("item:"))
         thaw.wait(20 if fault == "frozen" else 0)
         raise redis.ConnectionError
 
-    engine = Engine(tiny_model, transport=transport)
+    engine.reader.get = get
     assert [engine.load(engine.uuid(1)) for _ in range(5)] == [None] * 5 and len(lookups) == 1
     thaw.set()
 
@@ -156,7 +197,7 @@ def test_a_pool_in_int16_serves_by_default(new_rig, tiny_model, engine):
 
 
 def test_other_weights_are_refused(tmp_path, filled):
-    with pytest.raises(SetupError, match=r"serves: the digest of the encoder's weights is [^;]*$"):
+    with pytest.raises(ValueError, match=r"serves: the digest of the encoder's weights is [^;]*$"):
         Engine(write_tiny_model(tmp_path, seed=1), filled)
 
 
@@ -171,7 +212,7 @@ def test_other_preprocessing_is_refused(tiny_model, tmp_path, filled, change, na
     file = shutil.copytree(tiny_model, tmp_path / "copy") / "preprocessor_config.json"
     Engine(file.parent, filled)
     file.write_text(json.dumps(json.loads(file.read_text()) | change))
-    with pytest.raises(SetupError, match=named):
+    with pytest.raises(ValueError, match=named):
         Engine(file.parent, filled)
 
 
@@ -179,7 +220,7 @@ def test_other_preprocessing_is_refused(tiny_model, tmp_path, filled, change, na
     ("config", "named"),
     [
         ({"options": {"precisions": ["bf16"]}}, 'precision is "f32" in the pool and "bf16" here'),
-        ({"options": {"url": ""}}, "url: unknown"),
+        ({"options": {"url": ""}}, r"url\s+Extra inputs"),
         ({"role": "ec_both"}, "ec_consumer"),
         ({"model_type": "qwen3_vl"}, "not qwen3_vl"),
         ({"processor_options": {"do_image_splitting": False}}, "--mm-processor-kwargs"),
@@ -187,5 +228,5 @@ def test_other_preprocessing_is_refused(tiny_model, tmp_path, filled, change, na
     ],
 )
 def test_what_cannot_be_served_is_refused(tiny_model, filled, config, named):
-    with pytest.raises(SetupError, match=named):
+    with pytest.raises(ValueError, match=named):
         Engine(tiny_model, filled, **config)

@@ -15,7 +15,7 @@ from prefill_pool.media.pictures import Picture
 from prefill_pool_vllm.middleware import PrefillPoolMiddleware
 from tests.connector.stand_ins import CHAT, Engine, vllm_config
 from tests.support.odd_pictures import CORRECTED, REFUSED, deep_png, png_chunk, with_chunks
-from tests.support.profiles import SRGB, SWAPPED
+from tests.support.profiles import SRGB
 from tests.support.samples import chat, drawing, file_bytes, image
 
 
@@ -109,10 +109,10 @@ def test_a_file_that_they_may_decode_differently_has_none(engine):
         file_bytes(drawing(1).convert("P"), transparency=0),
         file_bytes(drawing(1).convert("L").convert("I;16")),
         file_bytes(drawing(1), "TIFF", dpi=(200, 100)),
-        file_bytes(drawing(1), "JPEG", icc_profile=SWAPPED),
-        with_chunks(file_bytes(drawing(1)), png_chunk(b"cICP", bytes([12, 13, 0, 1]))),
+        with_chunks(file_bytes(drawing(1)), png_chunk(b"tEXt", b"note\0eXIf")),
         deep_png(np.asarray(drawing(1), "u2") * 16),
-        *(CORRECTED | REFUSED).values(),
+        *CORRECTED.values(),
+        REFUSED["raw.tif"],
         b"%PDF-1.7",
     ]
     assert [engine.uuid(file) for file in files] == [None] * len(files)

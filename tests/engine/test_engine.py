@@ -86,7 +86,7 @@ def test_nothing_leaks_from_answered_failed_and_cancelled_requests(new_rig):
         assert isinstance(futures[3].exception(), RequestError)
     assert live_tasks() <= before
     assert rig.engine.kv.blocks.available == 40
-    assert rig.engine.tiles.store._memory.used_bytes <= 100_000
+    assert rig.engine.tiles.store._memory._entries.currsize <= 100_000
 
 
 parts = st.lists(st.sampled_from(["", "Hi", "x" * 40]) | st.integers(1, 3).map(image), min_size=1, max_size=3)

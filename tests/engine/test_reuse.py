@@ -10,8 +10,8 @@ import pytest
 
 from prefill_pool.cache import claims
 from prefill_pool.cache.disk import DiskTier
-from prefill_pool.cache.entry import Entry
-from prefill_pool.cache.keys import Producer
+from prefill_pool.cache.schema.entry import Entry
+from prefill_pool.cache.schema.keys import Producer
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.engine.encoder import Encoder
 from tests.support.samples import assert_same, cached_tokens, chat, choose, drawing, encoded, file_bytes, image
@@ -155,7 +155,7 @@ def test_the_disk_keeps_to_its_cap_under_several_processes(tmp_path):
     script = f"""
 import sys, numpy as np
 from prefill_pool.cache.disk import DiskTier
-from prefill_pool.cache.entry import Entry
+from prefill_pool.cache.schema.entry import Entry
 disk = DiskTier({str(tmp_path)!r}, 2_000_000)
 for number in range(150):
     disk.put(str(number), Entry(np.full(20_000, number, np.float32)))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from prefill_pool.cache.keys import Producer, digest
+from prefill_pool.cache.schema.keys import Producer, digest
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.engine.devices import native_precisions
 from prefill_pool.engine.encoder import Encoder

@@ -12,7 +12,7 @@ from prefill_pool.api import Pool
 from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cache.inventory import clear, holdings
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.configs.user_cache import user_cache_folder
+from prefill_pool.configs.files import user_cache_folder
 from prefill_pool.models import checkpoint, hub, weights
 from prefill_pool.models.memo import recall, remember
 from prefill_pool.models.registry import load_model, load_same_model
@@ -35,8 +35,8 @@ def folder(tmp_path):
 @pytest.fixture
 def hashed(monkeypatch):
     """Grows with each digest that is worked out. Files count as settled at once."""
-    calls, real = [], weights.blake3
-    monkeypatch.setattr(weights, "blake3", lambda data: calls.append(data) or real(data))
+    calls, real = [], weights.weights_digest
+    monkeypatch.setattr(weights, "weights_digest", lambda *given: calls.append(given) or real(*given))
     monkeypatch.setattr("prefill_pool.cache.file_identity._SETTLED_NS", 0)
     return calls
 

@@ -2,14 +2,14 @@
 
 import base64
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from starlette.exceptions import HTTPException
+
 from .pixels import decodes_alike
-from .pool.cache.keys import item_digest
-from .pool.configs.errors import RequestError
-from .pool.models.layout import Tiling
+from .schema.keys import item_digest
 from .tickets import ticket_for
 
 _CHAT_PATH = "/v1/chat/completions"  # Other routes get no tickets, since some show a prompt's uuids to the client.
@@ -19,7 +19,7 @@ _MEDIA = ("image_url", "input_image", "image_pil", "audio_url", "input_audio", "
 
 @dataclass(frozen=True)
 class Rewriter:
-    tiling: Tiling
+    tiling: Mapping[str, object]
     secret: str
     allows_embeds: bool  # vLLM begins to accept them as soon as it has a connector, whatever its flags say
 
@@ -31,21 +31,21 @@ class Rewriter:
         if not isinstance(body, dict):
             return data
         if body.get("features"):
-            raise RequestError("features is not accepted, since its mm_hashes are uuids of the client's choice")
+            raise HTTPException(400, "features is not accepted, since its mm_hashes are uuids of the client's choice")
         parts, salt = list(_media_parts(body)), body.get("cache_salt") or ""
         has_options = body.get("mm_processor_kwargs") or body.get("media_io_kwargs")
         may_hit = path.endswith(_CHAT_PATH) and isinstance(salt, str) and not has_options
         for part in parts:
             if _is_of(part, _EMBEDS) and not self.allows_embeds:
-                raise RequestError("embeddings are not accepted as input: start vLLM with --enable-mm-embeds")
+                raise HTTPException(400, "embeddings are not accepted as input: start vLLM with --enable-mm-embeds")
             part.pop("uuid", None)
             if may_hit and (file := _inline_picture(part)) and decodes_alike(file):
-                part["uuid"] = ticket_for(item_digest(file, self.tiling.options), salt, self.secret)
+                part["uuid"] = ticket_for(item_digest(file, self.tiling), salt, self.secret)
         return json.dumps(body).encode() if parts else data
 
 
 def _media_parts(body: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """In any list, since each route has its own place for them. A tool's parameter that is named uuid is in none."""
+    """Searches every list, since each route has its own place for parts. A tool's parameter named uuid is in none."""
     unvisited: list[object] = [body]
     while unvisited:
         node = unvisited.pop()

@@ -8,8 +8,7 @@ from vllm.distributed.ec_transfer.ec_connector.base import ECConnectorBase, ECCo
 
 from .embeddings import Embedding, Embeddings
 from .loads import Loads, Request
-from .pool.cache.redis_link import Link, check_url
-from .pool.cache.redis_tier import NAMESPACE, RedisTier
+from .redis_reader import RedisReader
 from .served import Served
 
 
@@ -24,8 +23,8 @@ class PrefillPoolConnector(ECConnectorBase):  # type: ignore[misc]
         self._device, self._dtype = vllm_config.device_config.device, vllm_config.model_config.dtype
         if role is ECConnectorRole.SCHEDULER:
             served = Served(vllm_config)
-            check_url(served.options.redis, trials=[("GET", f"{NAMESPACE}tile:"), ("EXISTS", NAMESPACE)])
-            redis = RedisTier(Link(served.options.redis).send)
+            redis = RedisReader(served.options.redis.get_secret_value())
+            redis.check()
             self._loads = Loads(Embeddings(redis, served.acceptable_traits()), served.secret)
 
     def ensure_cache_available(self, request: Request, num_computed_tokens: int) -> bool:

@@ -3,12 +3,10 @@
 import asyncio
 from typing import Any
 
-from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .bodies import Rewriter
-from .pool.configs.errors import RequestError
 from .served import Served
 
 
@@ -36,7 +34,4 @@ class PrefillPoolMiddleware:
         if not self._rewriter:  # vLLM gives its configuration to the app only after it has added the middleware
             served = Served(state.vllm_config)
             self._rewriter = Rewriter(served.tiling, served.secret, state.args.enable_mm_embeds)
-        try:
-            return self._rewriter.rewritten(path, data)
-        except RequestError as error:
-            raise HTTPException(error.status, error.message) from None
+        return self._rewriter.rewritten(path, data)

@@ -7,7 +7,7 @@ keeps the salts apart there, and keeps a client from writing a uuid that the con
 import hmac
 import re
 
-from .pool.cache.keys import digest
+from .schema.keys import digest
 
 
 def ticket_for(item_digest: str, salt: str, secret: str) -> str:

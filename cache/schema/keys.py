@@ -6,14 +6,17 @@ Changing what a function hashes orphans users' entries: do that only to correct 
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from blake3 import blake3
 from numpy.typing import NDArray
 
 Key = str  # "kind:producer:hash"; the first two are only there for people who look into a cache
+
+NAMESPACE = "prefill-pool:"  # before every key in Redis
 
 FORMAT_VERSION = "1"
 PREPROCESSING_VERSION = "1"
@@ -41,6 +44,15 @@ def canonical(value: object) -> str:
 def item_digest(file_bytes: bytes, options: Mapping[str, object], correction: str = "") -> str:
     """`correction` names what a release got wrong about such a file, and so retires what was made of it then."""
     return digest("item digest", file_bytes, canonical(options), *filter(None, [correction]))
+
+
+def weights_digest(config: object, weight_format: str, tensors: Iterable[tuple[str, NDArray[Any]]]) -> str:
+    """The digest of a part of a model. `tensors` come as they are stored, in the order of their names."""
+    hasher = blake3(json.dumps([config, weight_format], sort_keys=True).encode())
+    for name, tensor in tensors:
+        hasher.update(json.dumps([name, tensor.dtype.name, tensor.shape]).encode())
+        hasher.update(tensor.reshape(-1).view("u1").data)
+    return hasher.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -76,7 +88,7 @@ class Producer:
     def block_keys(
         self, salt: str, token_ids: Sequence[int], items: Sequence[tuple[str, int, int]], block_size: int
     ) -> list[Key]:
-        """For each full block of one prompt. `items` are its own: each one's digest, start and end."""
+        """A key for each full block of one prompt. `items` are the digest, start and end of each of its items."""
         tokens = np.array(token_ids, "<u4")
         spans = [(self.item_key(salt, item_digest), start, end) for item_digest, start, end in items]
         # KV that may stem from a lender's tiles must never reach a pool at a named precision.
@@ -119,17 +131,17 @@ def price_key(producer: str, device: str) -> Key:
 
 
 def label_key(producer: str) -> Key:
-    """Of the model's name, which only people read."""
+    """The key of the model's name, which only people read."""
     return f"label:{producer[:8]}"
 
 
 def description_key(traits: Mapping[str, object]) -> Key:
-    """It can be short, since a reader compares the traits themselves."""
+    """This key can be short, since a reader compares the traits themselves."""
     return f"label:encoder:{digest('description', canonical(traits))[:16]}"
 
 
 def kind_and_producer(key: str) -> tuple[str, str] | None:
-    """None for what is no entry of ours."""
+    """The first two parts of a key, or None if it is another program's."""
     if re.fullmatch(RECORD_PREFIX + r"(head|page:\d+|price:[0-9a-f]{16})", key):
         return "record", ""
     if re.fullmatch(r"label:encoder:(latest|[0-9a-f]{16})", key):

@@ -1,1 +1,0 @@
-../../../../cache/description.py

@@ -1,1 +1,0 @@
-../../../../cache/file_identity.py

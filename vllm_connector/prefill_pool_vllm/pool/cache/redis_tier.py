@@ -1,1 +1,0 @@
-../../../../cache/redis_tier.py

@@ -1,1 +1,0 @@
-../../../../configs/settings.py

@@ -1,1 +1,0 @@
-../../../../configs/toml_files.py

@@ -1,1 +1,0 @@
-../../../../configs/user_cache.py

@@ -1,1 +1,0 @@
-../../../../media/avif_boxes.py

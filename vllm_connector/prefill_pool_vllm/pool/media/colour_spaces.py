@@ -1,1 +1,0 @@
-../../../../media/colour_spaces.py

@@ -1,1 +1,0 @@
-../../../../media/jpeg_ends.py

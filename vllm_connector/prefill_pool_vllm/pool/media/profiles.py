@@ -1,1 +1,0 @@
-../../../../media/profiles.py
