@@ -58,7 +58,7 @@ def local_path(url: str) -> str:
 
 
 def split_bucket(url: str) -> tuple[str, str]:
-    """As ("s3://bucket", "its/key"), without a slash at the end. A key is literal: nothing in it is an escape."""
+    """Gives ("s3://bucket", "its/key"), without a slash at the end. A key is literal: nothing in it is an escape."""
     bucket, _, key = url[5:].partition("/")
     if not is_bucket(url):
         raise ValueError("it does not start with s3://, gs:// or az://")

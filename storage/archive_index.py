@@ -50,7 +50,7 @@ class ArchiveIndex:
         return found[0] if len(found) == 1 else None
 
     def members(self) -> Iterator[Member]:
-        """In the archive's order."""
+        """All members, in the archive's order."""
         for start in range(0, self.entries, _PAGE_ROWS):
             yield from self._select("place >= ? AND place < ? ORDER BY place", start, start + _PAGE_ROWS)
 
@@ -58,7 +58,7 @@ class ArchiveIndex:
         return bool(self._select("name >= ? AND name < ? LIMIT 1", _stored(f"{folder}/"), _stored(f"{folder}0")))
 
     def members_under(self, folder: str) -> Iterator[Member]:
-        """In the order of their names."""
+        """The members in a folder and below it, in the order of their names."""
         after, end = f"{folder}/", _stored(f"{folder}0")  # 0 is the character after the slash.
         while page := self._select("name > ? AND name < ? ORDER BY name LIMIT ?", _stored(after), end, _PAGE_ROWS):
             yield from page
@@ -93,7 +93,7 @@ class ArchiveIndex:
         self.has_links |= member.target is not None
 
     def _insert(self, member: Member, place: int) -> bool:
-        """False if its name is taken."""
+        """Returns False if the member's name is taken."""
         name, *fields, fault, target = member
         usual_name = None if (usual := _usual_spelling(name)) == name else usual
         row = (self._number, place, _stored(usual_name), _stored(name), *fields, _stored(fault), _stored(target))
@@ -102,14 +102,13 @@ class ArchiveIndex:
 
 
 def _usual_spelling(name: str) -> str:
-    """With composed accents and with slashes. The zip format says that a name which is not UTF-8 is in cp437."""
+    """The name with composed accents and slashes. The zip format says that one which is not UTF-8 is in cp437."""
     return unicodedata.normalize("NFC", decode_name(name.encode(errors="surrogateescape"), "cp437")).replace("\\", "/")
 
 
 def _stored(text: str | None) -> bytes | None:
-    return (
-        None if text is None else text.encode(errors="surrogatepass")
-    )  # A name need not be UTF-8, as SQLite's text is.
+    """SQLite's text must be UTF-8, and a name need not be."""
+    return None if text is None else text.encode(errors="surrogatepass")
 
 
 def _loaded(value: object) -> object:

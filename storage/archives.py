@@ -44,6 +44,8 @@ _COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bzip2", b"\xfd7zXZ": "xz", b"\x28
 
 
 class _Known(NamedTuple):
+    """An archive's index, and which requests it may serve."""
+
     members: ArchiveIndex
     version: Hashable
     checked_s: float  # when the archive was last seen to be at that version
@@ -65,7 +67,7 @@ _lock = threading.Lock()
 
 
 def member_names(archive_url: str, encoding: str | None = None) -> Iterator[str]:
-    """Its files, in its order and each under a name of its own. The URL may be a path, a file: URL or an object's.
+    """An archive's files in order, each under a name of its own. The URL may be a path, a file: URL or an object's.
 
     Raises StorageError. Where the archive is cut or damaged, the names that it still shows come first.
     """
@@ -78,7 +80,7 @@ def member_names(archive_url: str, encoding: str | None = None) -> Iterator[str]
 
 
 def text_encoding(name: str) -> str:
-    """Python's own name for it. Raises ValueError if there is none."""
+    """Python's own name for a text encoding. Raises ValueError if there is none."""
     try:
         "".encode(name)  # This refuses codecs that are not for text, such as zlib.
     except LookupError:
@@ -99,7 +101,7 @@ def has_member(archive: Archive, name: str, asked_at_s: float) -> bool:
 def read_member(
     archive: Archive, name: str, asked_at_s: float, held: ArchiveIndex | None
 ) -> tuple[bytes, ArchiveIndex] | None:
-    """Its bytes, and the index that led to them. None if the index that is `held` is still the latest."""
+    """A member's bytes, and the index that led to them. None if the index that is `held` is still the latest."""
     name, encoding = _split_encoding(name)
 
     def read(index: ArchiveIndex, snapshot: Snapshot) -> tuple[bytes, ArchiveIndex] | None:

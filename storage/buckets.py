@@ -51,7 +51,7 @@ def list_objects(prefix_url: str) -> Iterator[str]:
 
 
 def _listing(prefix_url: str, bucket: str) -> Iterator[tuple[str, int]]:
-    """Each key with its size."""
+    """Each key under the prefix, with its size."""
     keys, last_key = None, None
 
     def start(store: "ObjectStore", prefix: str) -> Iterator[tuple[str, int]]:
@@ -102,7 +102,7 @@ def fetch(url: str, held: Version | None = None) -> tuple[bytes, Version] | None
 
 
 def read_range(url: str, version: Version, start: int, size_bytes: int) -> bytes:
-    """Fewer bytes only at the object's end. Raises Changed if the object is no longer at that version."""
+    """Gives fewer bytes only at the object's end. Raises Changed if the object is no longer at that version."""
 
     def get(store: "ObjectStore", key: str) -> bytes:
         result = store.get(key, options={"range": (start, end), "if_match": version.etag})
@@ -115,7 +115,7 @@ def read_range(url: str, version: Version, start: int, size_bytes: int) -> bytes
 
 
 def download(url: str, path: Path) -> None:
-    """Of any size. The path gets one whole version of the object, or stays as it was."""
+    """Copies an object of any size. The path gets one whole version of it, or stays as it was."""
     with failing_as("download", url), replacing(path) as draft, draft.open("wb") as file:
         version = stat(url)
         for start in range(0, version.size_bytes, _PIECE_BYTES):

@@ -7,19 +7,22 @@ import asyncio
 import logging
 import os
 import threading
+import time
 import zlib
 from collections.abc import AsyncIterator
 from email.utils import parsedate_to_datetime
 from functools import cache
 from http.cookiejar import CookieJar, DefaultCookiePolicy
+from itertools import islice
 from typing import NamedTuple
 
 import httpx
 
 from ..configs.errors import RequestError
-from .limits import MAX_INFLATED_BYTES, check_size
+from .limits import check_inflated_size, check_size
+from .retries import attempts
 
-_ATTEMPTS = 3
+_ATTEMPTS, _FIRST_PAUSE_S = 3, 0.5
 _MAX_REDIRECTS = 5
 _SILENCE_TIMEOUT_S = 15
 _DOWNLOAD_TIMEOUT_S = 120  # for all attempts and redirects together
@@ -35,40 +38,41 @@ logging.getLogger("httpx").addFilter(lambda record: record.threadName != _THREAD
 
 
 class Version(NamedTuple):
-    """By which a server can say that its content is still the same."""
+    """What a server is sent, so that it can say that its content is still the same."""
 
     url: httpx.URL  # after redirects
     etag: bytes
 
 
-class Download(NamedTuple):
-    data: bytes
-    version: Version | None
+Download = tuple[bytes, Version | None]
 
 
 def download(url: str, name: str, allowed_hosts: tuple[str, ...] | None, held: Version | None) -> Download | None:
-    """None if the version that is `held` is still the latest.
+    """The bytes and their version, or None if the version that is `held` is still the latest.
 
     Raises ValueError where the URL or its answer is at fault, and RequestError where the network is.
     """
     loop, client = _loop_and_client(os.getpid())
-    attempts = asyncio.wait_for(_retry(client, url, allowed_hosts, held), _DOWNLOAD_TIMEOUT_S)
-    try:
-        return asyncio.run_coroutine_threadsafe(attempts, loop).result()
-    except httpx.InvalidURL:  # Its text would quote the start of a password as the port.
-        raise ValueError("it is not a valid URL. In a password, write / as %2F, ? as %3F and # as %23") from None
-    except TimeoutError:
-        cause = f"Timeout after {_DOWNLOAD_TIMEOUT_S} s"
-    except httpx.HTTPStatusError as error:
-        cause = f"the server answered {error.response.status_code}"
-    except httpx.HTTPError as error:
-        cause = type(error).__name__  # its text would repeat the whole URL
+    deadline_s = time.monotonic() + _DOWNLOAD_TIMEOUT_S
+    for _ in islice(attempts(_FIRST_PAUSE_S), _ATTEMPTS):
+        attempt = asyncio.wait_for(_follow_redirects(client, url, allowed_hosts, held), deadline_s - time.monotonic())
+        try:
+            return asyncio.run_coroutine_threadsafe(attempt, loop).result()
+        except httpx.InvalidURL:  # Its text would quote the start of a password as the port.
+            raise ValueError("it is not a valid URL. In a password, write / as %2F, ? as %3F and # as %23") from None
+        except TimeoutError:
+            cause = f"Timeout after {_DOWNLOAD_TIMEOUT_S} s"
+            break
+        except httpx.HTTPStatusError as error:
+            cause = f"the server answered {error.response.status_code}"
+        except httpx.HTTPError as error:
+            cause = type(error).__name__  # its text would repeat the whole URL
     raise RequestError(f"cannot download {name}: {cause}", 502, "media_error")
 
 
 @cache
 def _loop_and_client(pid: int) -> tuple[asyncio.AbstractEventLoop, httpx.AsyncClient]:
-    """Each process has its own, since a fork copies no thread.
+    """Each process has its own loop and client, since a fork copies no thread.
 
     The client keeps connections, but no cookies: they would pass from one user's request to another's.
     """
@@ -77,17 +81,6 @@ def _loop_and_client(pid: int) -> tuple[asyncio.AbstractEventLoop, httpx.AsyncCl
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
     return loop, client
-
-
-async def _retry(
-    client: httpx.AsyncClient, url: str, allowed_hosts: tuple[str, ...] | None, held: Version | None
-) -> Download | None:
-    for attempt in range(1, _ATTEMPTS):
-        try:
-            return await _follow_redirects(client, url, allowed_hosts, held)
-        except httpx.HTTPError:
-            await asyncio.sleep(0.25 * 2**attempt)
-    return await _follow_redirects(client, url, allowed_hosts, held)
 
 
 async def _follow_redirects(
@@ -102,7 +95,7 @@ async def _follow_redirects(
             if condition and response.status_code == 304:
                 return None
             if not response.next_request:
-                return Download(await _read_response(response), _version(target, response.headers))
+                return await _read_response(response), _version(target, response.headers)
             target = response.next_request.url
     raise ValueError(f"more than {_MAX_REDIRECTS} redirects")
 
@@ -149,10 +142,7 @@ async def _inflated(response: httpx.Response) -> AsyncIterator[bytes]:
                 piece, packed = inflater.decompress(packed), inflater.unused_data
             except zlib.error:
                 raise ValueError("it is not compressed as its Content-Encoding says, or is damaged") from None
-            if (size_bytes := size_bytes + len(piece)) > MAX_INFLATED_BYTES:
-                raise ValueError(
-                    f"it is larger than the limit of {MAX_INFLATED_BYTES >> 20} MiB for a compressed reply"
-                )
+            check_inflated_size(size_bytes := size_bytes + len(piece), "reply")
             yield piece
     if not inflater.eof:
         raise ValueError("its compressed data are cut short")

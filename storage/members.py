@@ -39,7 +39,7 @@ class Snapshot:
         return self._read(start, min(size_bytes, self.size_bytes - start)) if 0 <= start < self.size_bytes else b""
 
     def scan(self, start: int, size_bytes: int) -> bytes:
-        """For a walk through headers. It reads far ahead while they lie close together, and skips large members."""
+        """Reads for a walk through headers: far ahead while they lie close together, but skipping large members."""
         end = self._start + len(self._buffer)
         if start < self._start or min(start + size_bytes, self.size_bytes) > end:
             is_close = bool(self._buffer) and start - end < self._ahead_bytes // 4

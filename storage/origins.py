@@ -65,20 +65,16 @@ class RemoteOrigin:
             if not (self._content and asked_at_s < self._began_s):
                 if self._failure and waiting_since_s < self._failed_s:  # or else each would sit out its own timeouts
                     raise copy.copy(self._failure)
-                self._download()
+                began_s = time.monotonic()
+                try:
+                    if changed := self._fetch(self._version):
+                        self._content, self._version = content_of(changed[0]), changed[1]
+                except (ValueError, RequestError) as error:
+                    self._failure, self._failed_s = copy.copy(error), time.monotonic()  # without the traceback's bytes
+                    raise
+                self._began_s = began_s
             assert self._content
             return self._content
-
-    def _download(self) -> None:
-        began_s = time.monotonic()
-        try:
-            changed = self._fetch(self._version)
-        except (ValueError, RequestError) as error:
-            self._failure, self._failed_s = copy.copy(error), time.monotonic()  # without the traceback's bytes
-            raise
-        if changed:
-            self._content, self._version = content_of(changed[0]), changed[1]
-        self._began_s = began_s
 
 
 class MemberOrigin:
@@ -88,7 +84,7 @@ class MemberOrigin:
         self._index: ArchiveIndex | None = None
 
     def read(self, archive: Archive, asked_at_s: float) -> Content:
-        """It is given its archive each time, so that it keeps no downloaded one in memory."""
+        """The archive is given each time, so that this origin keeps no downloaded one in memory."""
         with self._lock:
             if changed := read_member(archive, self._name, asked_at_s, self._index):
                 self._content, self._index = content_of(changed[0]), changed[1]

@@ -96,7 +96,7 @@ class S3Bucket:
         return {**settings, **for_s3}
 
     def _profile_credentials(self) -> "S3Credential":
-        """Never the machine's role in their place, which would be another identity."""
+        """The profile's keys. The machine's role never stands in for them, since it would be another identity."""
         fault = f"the AWS profile {self._profile or 'default'} gives no credentials"
         try:
             if not hasattr(self._credentials, "refresh_needed"):  # Plain keys are read again, since tools renew them.
@@ -123,7 +123,7 @@ class S3Bucket:
         return self._client_for(self.region, keys["access_key_id"], keys["secret_access_key"], keys["token"])
 
     def _new_client(self, region: str | None, *keys: str | None) -> Any:
-        """It goes where obstore goes, as the same identity, and repeats nothing by itself."""
+        """A client that goes where obstore goes, as the same identity, and repeats nothing by itself."""
         from botocore import UNSIGNED
         from botocore.config import Config
 

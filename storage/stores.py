@@ -2,7 +2,6 @@
 
 import math
 import os
-import random
 import re
 import threading
 import time
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, TypeVar
 from ..configs.errors import RequestError
 from .addresses import is_bucket, split_bucket
 from .redaction import without_secrets
+from .retries import attempts
 from .s3 import S3Bucket
 from .store_faults import Changed as Changed
 from .store_faults import Fault, diagnose
@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 _PATIENCE_S = 60.0
 _CREDENTIALS_PATIENCE_S = 3.0  # nearly always they were forgotten
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.1, 3.0
+_FIRST_PAUSE_S = 0.06
 _SILENCE_TIMEOUT_S = 15.0
 _VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # how their names start, by scheme
 _ENDPOINT = re.compile(
@@ -45,7 +45,7 @@ class StorageError(RequestError):
 
 
 class _Outage:
-    """Shared by all calls to a bucket, so that a dead store is waited for once, and not once for each line."""
+    """A store's failures. All calls to a bucket share them, so that a dead store is waited for only once."""
 
     def __init__(self) -> None:
         self.began_s, self.seen_s, self.rests_until_s, self.cause = math.inf, -math.inf, -math.inf, ""
@@ -65,6 +65,7 @@ class _Outage:
 
 @contextmanager
 def failing_as(verb: str, url: str) -> Iterator[None]:
+    """Turns the block's errors into a StorageError that says "cannot VERB URL: CAUSE"."""
     try:
         yield
     except OSError as error:
@@ -83,10 +84,9 @@ def call(verb: str, url: str, action: "Callable[[ObjectStore, str], T]") -> T:
         variables, s3 = _variables(bucket), s3_bucket(bucket)
         region = s3 and s3.region
         store, outage = _connect(bucket, verb == "write", variables, region)
-    asked_at_s, pause_s = time.monotonic(), _FIRST_PAUSE_S
-    if asked_at_s < outage.rests_until_s:
+    if (asked_at_s := time.monotonic()) < outage.rests_until_s:
         raise _error(verb, url, outage.cause, 502)
-    while True:
+    for _ in attempts(_FIRST_PAUSE_S):
         tried_at_s = time.monotonic()
         try:
             result = action(store, key)
@@ -104,17 +104,16 @@ def call(verb: str, url: str, action: "Callable[[ObjectStore, str], T]") -> T:
                 return call(verb, url, action)
         if fault.status != 502:
             outage.end()
-            raise _error(verb, url, fault.cause, fault.status)
+            break
         patience_s = _CREDENTIALS_PATIENCE_S if fault.lacks_credentials else _PATIENCE_S
         outage.note(tried_at_s, fault.cause, patience_s)
         if time.monotonic() - min(asked_at_s, outage.began_s) > patience_s:
-            raise _error(verb, url, fault.cause, fault.status)
-        time.sleep(pause_s * random.uniform(0.5, 1))
-        pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
+            break
+    raise _error(verb, url, fault.cause, fault.status)
 
 
 def s3_bucket(bucket: str) -> S3Bucket | None:
-    """None for a bucket in another cloud."""
+    """The bucket as AWS's own library reaches it, or None for a bucket in another cloud."""
     with _s3_lock:  # All threads must share one, since it learns the region.
         return _s3_bucket(bucket, _variables(bucket)) if bucket.startswith("s3:") else None
 
@@ -130,7 +129,7 @@ def _s3_bucket(bucket: str, variables: _Variables) -> S3Bucket:
 
 @lru_cache(maxsize=64)
 def _connect(bucket: str, writes: bool, variables: _Variables, region: str | None) -> "tuple[ObjectStore, _Outage]":
-    """`region` only keys the cache."""
+    """A bucket's client, and the record of its failures. `region` only keys the cache."""
     from obstore.exceptions import BaseError
     from obstore.store import from_url
 
@@ -155,7 +154,7 @@ def _connect(bucket: str, writes: bool, variables: _Variables, region: str | Non
 
 
 def _check_variable(name: str, value: str) -> None:
-    """The client would panic on these, and may print them."""
+    """Refuses the values on which the client would panic, and which it may print."""
     if re.fullmatch(r"AWS_ENDPOINT(_URL(_S3)?)?|AZURE_(STORAGE_)?ENDPOINT", name) and not _ENDPOINT.fullmatch(value):
         raise ValueError(f"{name} must be a URL like http://HOST:PORT or https://HOST")
     if re.fullmatch(r"AWS_(ACCESS_KEY_ID|SESSION_TOKEN|(DEFAULT_)?REGION)", name) and re.search("[^!-~]", value):
@@ -163,7 +162,7 @@ def _check_variable(name: str, value: str) -> None:
 
 
 def _redacted(error: Exception, variables: _Variables) -> str:
-    """For a fault that was found before any request: its first line, with names in place of the variables' values."""
+    """The first line of an error from before any request, with the variables' names in place of their values."""
     text = str(error)
     for name, value in sorted(variables, key=lambda variable: -len(variable[1])):
         text = text.replace(value, f"${name}") if len(value) > 3 else text

@@ -45,7 +45,7 @@ def tar_members(archive: Snapshot, encoding: str | None) -> Iterator[Member | Ha
 
 
 def _next_header(archive: Snapshot, start: int) -> int | None:
-    """None at the end. Zeros mark it, unless another tar was joined on after them."""
+    """The next header's offset, or None at the end. Zeros mark the end, unless another tar was joined on after them."""
     offset = start
     while (block := archive.scan(offset, _BLOCK)) == _ZEROS:
         run = archive.scan(offset, _RECORD_BYTES)

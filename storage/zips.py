@@ -92,7 +92,7 @@ def read_zip_member(archive: Snapshot, member: Member) -> bytes:
 
 
 def _unpack(packed: memoryview, member: Member) -> bytes:
-    """Stops soon after the size that the member claims."""
+    """Decompresses a member, and stops soon after the size that it claims."""
     max_bytes = member.size_bytes + 1
     if member.method == _DEFLATE:
         return zlib.decompressobj(-zlib.MAX_WBITS).decompress(packed, max_bytes)
@@ -118,7 +118,7 @@ def _inflate64(packed: memoryview, max_bytes: int) -> bytes:
 
 
 def _find_directory(archive: Snapshot) -> tuple[int, int, int]:
-    """Its start and end, and how many bytes stand before the zip, as in one that unpacks itself."""
+    """The directory's start and end, and how many bytes stand before the zip, as in one that unpacks itself."""
     tail_start = max(0, archive.size_bytes - (_END_64.size + _LOCATOR_BYTES + _END.size + 0xFFFF))
     tail = archive.read(tail_start, archive.size_bytes)
     place = len(tail) - _END.size + 1

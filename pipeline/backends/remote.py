@@ -3,16 +3,16 @@
 import contextlib
 import json
 import os
-import time
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
 import httpx
 
 from ...configs.errors import RequestError, SetupError
+from ...storage.retries import attempts
 
 _ANSWER_TIMEOUT_S = 3600  # An answer may wait behind many others on a slow machine.
-_BUSY_WAITS_S = (0.1, 0.25, 0.5, 1, 2, *[4] * 75)  # Five minutes in all.
+_FIRST_PAUSE_S, _BUSY_PATIENCE_S = 0.1, 300  # while the server's queue is full
 _NOT_THE_REQUESTS_FAULT = (401, 403, 404, 429, 503)
 
 
@@ -38,8 +38,7 @@ class Remote:
     def answer(self, path: str, body: dict[str, Any]) -> tuple[dict[str, Any], dict[str, int]]:
         """The response, and what it adds to the stats. Raises `RequestError` if only this request has failed."""
         with self._explaining():
-            for wait_s in (0, *_BUSY_WAITS_S):
-                time.sleep(wait_s)
+            for _ in attempts(_FIRST_PAUSE_S, _BUSY_PATIENCE_S):
                 response = self._client.post(path, json=body, timeout=_ANSWER_TIMEOUT_S)
                 if response.status_code != 429:
                     break
