@@ -32,7 +32,7 @@ _VIDEO_START = re.compile(
 
 
 def correction_of(data: bytes) -> str:
-    """Empty for nearly every file. It decodes only pictures of more than 8 bits a sample, whose header cannot tell."""
+    """The names of a file's corrections, nearly always none. Only pictures of over 8 bits a sample are decoded."""
     try:
         return ", ".join(name for name, applies in _corrections(data).items() if applies)
     except Exception:  # A damaged header makes Pillow raise nearly anything, and the file is refused for it later.
@@ -40,7 +40,7 @@ def correction_of(data: bytes) -> str:
 
 
 def corrections_by_name(names: str) -> list[str]:
-    """For a fingerprint that stands in while files cannot be read, when only their endings hint at their kinds.
+    """Corrections for a fingerprint that stands in while files cannot be read, guessed from the files' endings.
 
     `names` is a name or URL, or JSON that holds some. Empty unless one may be of a corrected kind.
     """

@@ -18,7 +18,7 @@ _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "
 
 
 def has_deep_colour(picture: Image.Image) -> bool:
-    """It can tell only until the pixels are loaded."""
+    """Whether the file has 16 bits for each colour. This shows only until the pixels are loaded."""
     if not isinstance(picture, ImageFile.ImageFile) or picture.mode not in ("RGB", "RGBA") or not picture.tile:
         return False
     return picture.format in ("PNG", "TIFF") and bool(_DEEP_LAYOUT.fullmatch(_layout(picture, picture.tile[0])))
@@ -30,7 +30,7 @@ def has_raw_planes(picture: Image.Image) -> bool:
 
 
 def in_bits_in_use(picture: Image.Image, data: bytes) -> Image.Image | None:
-    """None if its high bytes are right. Either way, it loads the picture, which is one that `has_deep_colour`."""
+    """Loads a picture that `has_deep_colour`, and scales it to the bits in use. None if its high bytes are right."""
     high = _loaded(picture, low_bytes=False)
     if not may_leave_bits_unused(high[..., :3], 255):
         return None

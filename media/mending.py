@@ -14,7 +14,7 @@ _BEARING_ON_COLOURS = (b"sRGB", b"gAMA", b"cHRM")  # A profile and cICP are read
 
 
 def mended(data: bytes) -> bytes | None:
-    """None where no remedy is known."""
+    """The file as Pillow would take it, or None where no remedy is known."""
     if data.startswith(_PNG_START):
         return _without_bad_metadata(data)
     return with_end_mended(data) if data.startswith(JPEG_START) else None
@@ -41,7 +41,7 @@ def _has_right_checksum(chunk: memoryview) -> bool:
 
 
 def _is_sound_text(kind: bytes, chunk: memoryview) -> bool:
-    """Such text is worth keeping, since it may hold the picture's orientation."""
+    """Undamaged text is worth keeping, since it may hold the picture's orientation."""
     limit = PngImagePlugin.MAX_TEXT_CHUNK
     if len(chunk) > limit or not _has_right_checksum(chunk):
         return False

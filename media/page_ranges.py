@@ -19,7 +19,7 @@ class PageRanges:
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Of `all`, or of a text such as `1-3,7,10-`."""
+        """Reads `all`, or a text such as `1-3,7,10-`."""
         if text.strip().lower() == "all":
             return cls(((1, sys.maxsize),))
         if not (parts := [part.strip() for part in text.split(",") if part.strip()]):
@@ -37,7 +37,7 @@ class PageRanges:
         return cls.parse(",".join(str(_page_number(page)) for page in pages))
 
     def within(self, count: int) -> Iterator[int]:
-        """Those that a document of `count` pages has, each once and in the document's order."""
+        """The wanted pages that a document of `count` pages has, each once and in the document's order."""
         given = 0
         for first, last in self.ranges:
             yield from range(max(first, given + 1), min(last, count) + 1)

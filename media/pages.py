@@ -47,11 +47,11 @@ def is_pdf(data: bytes) -> bool:
 
 
 def page_count(content: Content, name: str) -> int:
-    """1 for what is no document."""
+    """A file that is no PDF or TIFF has one page."""
     if not (is_pdf(content.data) or is_tiff(content.data)):
         return 1
     with _explaining(name):
-        return _document(content).page_count()
+        return _document(content).opened().page_count
 
 
 def shown_by(lease: Lease, name: str) -> Shown:
@@ -73,37 +73,20 @@ def text_layer(lease: Lease) -> str | None:
     """The text that a PDF holds for its page, which may differ from what the page shows. Other files have none."""
     if is_pdf(lease.content.data):
         with contextlib.suppress(ValueError, OSError):  # No answer depends on it.
-            return _document(lease.content).text(lease.page or 1)
+            if isinstance(pdf := _document(lease.content).opened(), Pdf):
+                return pdf.text(lease.page or 1)
     return None
 
 
 class _Document:
-    """Remembers what is wrong, too: finding that out can take as long as the time limit."""
+    """A PDF or TIFF with its latest pages. It remembers faults too, since finding one can take the whole time limit."""
 
     def __init__(self, data: bytes) -> None:
         self._data, self._lock = data, threading.Lock()
         self._opened: Pdf | Tiff | str | None = None
         self._pages: LRUCache[int, bytes | str] = LRUCache(_REMEMBERED_PAGES)
 
-    def page_count(self) -> int:
-        return self._open().page_count
-
-    def picture_file(self, page: int) -> bytes:
-        opened = self._open()
-        with self._lock:
-            if page not in self._pages:
-                try:
-                    self._pages[page] = _lossless_file(opened.draw(page))
-                except ValueError as error:
-                    self._pages[page] = str(error)
-            if isinstance(drawn := self._pages[page], str):
-                raise ValueError(drawn)
-            return drawn
-
-    def text(self, page: int) -> str | None:
-        return opened.text(page) if isinstance(opened := self._open(), Pdf) else None
-
-    def _open(self) -> Pdf | Tiff:
+    def opened(self) -> Pdf | Tiff:
         with self._lock:
             if self._opened is None:
                 try:
@@ -116,6 +99,18 @@ class _Document:
         if self._opened.page_count > MAX_PAGES:
             raise ValueError(f"it has more pages than the limit of {MAX_PAGES:,}: split it")
         return self._opened
+
+    def picture_file(self, page: int) -> bytes:
+        opened = self.opened()
+        with self._lock:
+            if page not in self._pages:
+                try:
+                    self._pages[page] = _lossless_file(opened.draw(page))
+                except ValueError as error:
+                    self._pages[page] = str(error)
+            if isinstance(drawn := self._pages[page], str):
+                raise ValueError(drawn)
+            return drawn
 
 
 class _Latest:

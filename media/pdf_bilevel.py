@@ -80,7 +80,7 @@ def _ends_with_its_pixels(decoded: Callable[[bytes], bytes | None], jbig2: bytes
 
 
 def _segments(jbig2: bytes) -> Iterator[tuple[int, int, int]]:
-    """The type of each, and where its data starts and ends."""
+    """The type of each JBIG2 segment, and where its data starts and ends."""
     end = 0
     while jbig2[end : end + 11].strip(b"\0\r\n "):
         number, flags, referred = struct.unpack_from(">IBI", jbig2, end)
@@ -114,7 +114,7 @@ def _has_only_valid_codes(fax: bytes, size: tuple[int, int], compression: int, i
 
 
 def _pixels(filter: str, options: dict[str, Any], size: tuple[int, int], data: bytes) -> bytes | None:
-    """As pdfium decodes them in a file of their own. None if it cannot."""
+    """A picture's pixels as pdfium decodes them in a file of their own, or None if it cannot."""
     with pikepdf.new() as alone:
         picture = alone.make_stream(data, Subtype=pikepdf.Name.Image, Width=size[0], Height=size[1], ImageMask=True)
         picture.Filter, picture.DecodeParms = (

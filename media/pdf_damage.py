@@ -4,6 +4,7 @@ This runs in the process of `pdf_child.py`.
 """
 
 import contextlib
+import io
 import re
 import warnings
 from collections import Counter
@@ -12,6 +13,7 @@ from typing import Any
 
 import pikepdf
 from pikepdf import Array, Dictionary, Name, Stream
+from pypdfium2 import raw  # type: ignore[import-untyped]
 
 from .pdf_streams import is_picture, is_whole, listed
 
@@ -29,6 +31,8 @@ _NONSYMBOLIC = 32  # a flag of a font
 _MAX_SPELLCHECKED_BYTES = 1 << 20  # Listing every operator of a large map would take longer than drawing it.
 _LEAST_BINARY_OPERATORS = 3  # Producers leave a stray byte or two.
 _LEAST_ZERO_FILL = bytes(64)
+_MAX_TREE_DEPTH = 256
+_MAX_OBJECT_NUMBER = 4 << 20  # pdfium's
 _CONTENT = "this page's content is damaged or missing"
 
 warnings.filterwarnings("ignore", module=r"pikepdf\.")  # It warns of operands that no operator follows.
@@ -42,7 +46,7 @@ class Inspection:
         self.needs_original_font = False  # Some text names glyphs by their numbers in a font that the file lacks.
 
     def of_page(self, page: Any, scopes: list[Any]) -> Iterator[str]:
-        """Each fault in words for the user. `scopes` are the dictionaries of resources, the nearest first."""
+        """A message for each fault. `scopes` are the dictionaries of resources, the nearest first."""
         streams = listed(page.get("/Contents"))
         if all(isinstance(stream, Stream) and is_whole(stream, stream.read_raw_bytes()) for stream in streams):
             yield from self._of_content(streams, scopes)
@@ -50,7 +54,7 @@ class Inspection:
             yield _CONTENT
         for annotation in listed(page.get("/Annots")):
             if isinstance(appearances := _entry(annotation, "/AP"), Dictionary):
-                if is_lost(appearances, "/N"):
+                if _is_lost(appearances, "/N"):
                     yield "an annotation on this page is missing from the file"
                 if isinstance(normal := appearances.get("/N"), Dictionary):
                     normal = normal.get(str(annotation.get("/AS", "/Off")))
@@ -81,7 +85,7 @@ class Inspection:
         noun = _NOUNS.get(category)
         if isinstance(found, Stream) or (found is not None and category != "/XObject"):
             yield from self._of_resource(found, noun or "a colour or mask", scopes)
-        elif noun and (category != "/Font" or any(is_lost(table, name) for table in tables)):
+        elif noun and (category != "/Font" or any(_is_lost(table, name) for table in tables)):
             yield f"{noun} on this page is missing from the file"  # A font that was never declared is Helvetica.
 
     def _of_resource(self, resource: Any, noun: str, scopes: list[Any]) -> Iterator[str]:
@@ -99,7 +103,64 @@ class Inspection:
             yield from self._of_resource(part, noun, scopes)
 
 
-def is_lost(dictionary: Any, key: Any) -> bool:
+class Structure:
+    """A PDF's objects, which pdfium does not show, as qpdf reads them."""
+
+    def __init__(self, data: bytes, document: Any) -> None:
+        """The two libraries mend a wrong index differently. pdfium's way counts, so then qpdf reads pdfium's copy."""
+        if raw.FPDF_DocumentHasValidCrossReferenceTable(document):
+            with contextlib.suppress(pikepdf.PdfError, pikepdf.PasswordError):
+                self._read(data)
+                if not self._was_mended():
+                    return
+        document.save(copy := io.BytesIO(), flags=raw.FPDF_REMOVE_SECURITY)
+        # qpdf drops an object whose number is above a third of the file's size.
+        body, keyword, end = copy.getvalue().rpartition(b"startxref")
+        self._read(body.ljust(3 * _MAX_OBJECT_NUMBER) + keyword + end)
+
+    def why_pages_mislead(self) -> str | None:
+        """Some files have a page only to tell other viewers that they need Adobe's."""
+        root: Any = self._pdf.Root
+        if "/Collection" in root and self._pdf.attachments:
+            return "it is a portfolio, whose pages are only a cover sheet: extract the files in it, and give those"
+        form = root.get("/AcroForm")
+        if not (isinstance(form, Dictionary) and "/XFA" in form):
+            return None
+        if root.get("/NeedsRendering") is True or (len(self._pages) == 1 and not listed(form.get("/Fields"))):
+            return "it is an XFA form, whose page is only a placeholder: print it to a PDF from Adobe's viewer"
+        return None
+
+    def damage(self, number: int, inspection: Inspection) -> Iterator[str]:
+        """What the page needs and the file has lost, each in words for the user."""
+        page, scopes = self._pages[number - 1] if number <= len(self._pages) else (None, [])
+        # A blank page may say null, and qpdf reads a reference to a lost object as null too.
+        if page is None or (_is_lost(page, "/Contents") and not re.search(rb"/Contents\s+null", self._data)):
+            yield _CONTENT
+        yield from inspection.of_page(page, scopes)
+        if self._was_mended():  # Then qpdf has found an object that pdfium looks for in vain.
+            yield "a part of this page is not where the file's index says"
+
+    def _read(self, data: bytes) -> None:
+        self._data, self._pdf = data, pikepdf.open(io.BytesIO(data), inherit_page_attributes=False)
+        self._pages = list(_pages(self._pdf.Root.get("/Pages"), []))
+
+    def _was_mended(self) -> bool:
+        return any(re.search("reconstruct|number of objects", warning) for warning in self._pdf.get_warnings())
+
+
+def _pages(node: Any, inherited: list[Any]) -> Iterator[tuple[Any, list[Any]]]:
+    """Each page with the resources in its reach. qpdf's own list skips a lost page, where pdfium counts it."""
+    if not isinstance(node, Dictionary) or len(inherited) > _MAX_TREE_DEPTH:
+        yield None, []
+        return
+    scopes = [node.get("/Resources"), *inherited]
+    if "/Kids" not in node:
+        yield node, scopes
+    for kid in listed(node.get("/Kids")):
+        yield from _pages(kid, scopes)
+
+
+def _is_lost(dictionary: Any, key: Any) -> bool:
     """Whether the entry is there, and leads nowhere."""
     return any(name == key and value is None for name, value in dictionary.items())
 

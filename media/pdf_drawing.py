@@ -5,10 +5,8 @@ from typing import Any
 
 from pypdfium2 import PdfBitmap, PdfDocument, PdfiumError, PdfSysfontBase, raw  # type: ignore[import-untyped]
 
-from .pdf_annotations import Annotations
-from .pdf_damage import Inspection
-from .pdf_gaps import missing_fonts, undecoded_pictures
-from .pdf_structure import Structure
+from .pdf_damage import Inspection, Structure
+from .pdf_gaps import Annotations, missing_fonts, undecoded_pictures
 
 _LONGEST_EDGE_PIXELS = 2048  # what SmolVLM and granite-docling resize to
 _LEAST_STRIP_WIDTH_PIXELS = 1024  # or else a till receipt would be too narrow to read
@@ -53,7 +51,7 @@ class Document:
         self._pdfium.close()
 
     def draw(self, number: int) -> tuple[int, int, bytes]:
-        """The width, the height and the BGR pixels. It changes the state of both libraries, so call it in a fork."""
+        """The width, the height and the BGR pixels. Call it in a fork: it changes the state of both libraries."""
         try:
             page = self._pdfium[number - 1]
         except PdfiumError:

@@ -3,17 +3,16 @@
 import atexit
 import contextlib
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import threading
 import weakref
 from collections.abc import Iterator
-from typing import BinaryIO, cast
+from typing import Any
 
 from PIL import Image
-
-from . import pdf_child
 
 # Processor time, so that a busy machine fails no page that an idle one draws.
 MAX_CPU_S = 10.0
@@ -42,59 +41,66 @@ class Pdf:
             fault = f"{self._slow_pages_in_a_row} of its pages in a row took longer than the limit of {MAX_CPU_S:g} s"
             raise ValueError(f"{fault}, so this one was not tried: ask for it without them")
         try:
-            size, pixels = self._ask("drawing this page", f"draw {page} {MAX_CPU_S}")
+            width, height, pixels = self._ask("drawing this page", "draw", page, MAX_CPU_S)
         except _TooSlow:
             self._slow_pages_in_a_row += 1
             raise
         self._slow_pages_in_a_row = 0
-        width, height = map(int, size.split())
         return Image.frombytes("RGB", (width, height), pixels, "raw", "BGR")
 
     def text(self, page: int) -> str:
-        return self._ask("reading this page's text", f"text {page} {_MAX_TEXT_CPU_S}")[1].decode()
+        return str(self._ask("reading this page's text", "text", page, _MAX_TEXT_CPU_S))
 
-    def _ask(self, doing: str, words: str) -> tuple[str, bytes]:
+    def _ask(self, doing: str, *request: object) -> Any:
         with _child_for(self._token) as child:
             if child.holds is not self._token:
                 child.open(self._token, self._data)
-            return child.ask(doing, words)
+            return child.ask(doing, *request)
 
 
 class _Child:
+    """One process that runs `pdf_child.py`. It starts at the first request, and again after it has ended."""
+
     def __init__(self) -> None:
-        self.holds: object = None
+        self.holds: object = None  # the token of its document
         self.in_use = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
 
     def open(self, token: object, data: bytes) -> int:
         self.holds = None
-        count, _ = self.ask("opening it", f"open {MAX_CPU_S} {MAX_MEMORY_BYTES}", data)
+        page_count: int = self.ask("opening it", "open", data, MAX_CPU_S, MAX_MEMORY_BYTES)
         self.holds = token
-        return int(count)
+        return page_count
 
     def close_document(self) -> None:
         self.holds = None
-        if self._process:
-            with contextlib.suppress(OSError):
-                pdf_child.send(cast(BinaryIO, self._process.stdin), "close")
+        with contextlib.suppress(OSError):
+            self._send("close")
 
-    def ask(self, doing: str, words: str, payload: bytes = b"") -> tuple[str, bytes]:
+    def ask(self, doing: str, *request: object) -> Any:
+        """`doing` says in a message what the request was for."""
         process = self._process = self._process or _start()
+        assert process.stdout
         try:
-            pdf_child.send(cast(BinaryIO, process.stdin), words, payload)
-            verb, rest, payload = pdf_child.receive(cast(BinaryIO, process.stdout))
-        except (EOFError, BrokenPipeError):
-            status = process.wait()
+            self._send(*request)
+            outcome, value = pickle.load(process.stdout)
+        except (EOFError, pickle.UnpicklingError, BrokenPipeError):
+            process.communicate()  # which ends its input, and waits
             self.end()
-            if status >= 0 or -status in (signal.SIGKILL, signal.SIGTERM):
+            if (status := process.returncode) >= 0 or -status in (signal.SIGKILL, signal.SIGTERM):
                 raise OSError(f"the process that draws PDFs ended with status {status}") from None
             raise _why_ended(doing, status) from None
-        except BaseException:  # After an interrupt, its next reply would answer the wrong question.
+        except BaseException:  # After an interrupt, its next answer would be to the wrong request.
             self.end()
             raise
-        if verb in ("refused", "ended"):
-            raise ValueError(rest) if verb == "refused" else _why_ended(doing, int(rest))
-        return rest, payload
+        if outcome != "done":
+            raise ValueError(" ".join(value.split())) if outcome == "refused" else _why_ended(doing, value)
+        return value
+
+    def _send(self, *request: object) -> None:
+        if self._process and self._process.stdin:
+            pickle.dump(request, self._process.stdin)
+            self._process.stdin.flush()
 
     def end_if_dead(self) -> None:
         if self._process and self._process.poll() is not None:
@@ -109,9 +115,9 @@ class _Child:
 
 
 def _start() -> subprocess.Popen[bytes]:
-    """It ends when its input does. In a session of its own, a Ctrl-C that is meant for a notebook's cell misses it."""
+    """A child ends when its input does. It has its own session, so a Ctrl-C meant for a notebook's cell misses it."""
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", pdf_child.__name__],
+        [sys.executable, "-P", "-m", f"{__package__}.pdf_child"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(os.path.isabs, map(str, sys.path)))},
@@ -147,7 +153,7 @@ def _child_for(token: object) -> Iterator[_Child]:
 
 
 def _take_child(token: object) -> _Child | None:
-    """The one that holds this document, or else one that holds none, a new one, or the least recently used."""
+    """The child that holds this document, or else one that holds none, a new one, or the least recently used."""
     for wanted in (token, None):
         for child in _children:
             if child.holds is wanted and child.in_use.acquire(blocking=False):

@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 MAX_PIXELS = 178_000_000  # just under where Pillow itself refuses
+TOO_MANY_PIXELS = f"it has more pixels than the limit of {MAX_PIXELS:,}: scale it down"
 
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 warnings.filterwarnings("ignore", module=r"PIL\.")  # what it warns of is either read all the same or refused here
@@ -32,7 +33,7 @@ warnings.filterwarnings("ignore", module=r"PIL\.")  # what it warns of is either
 
 @dataclass(frozen=True)
 class Picture:
-    """A `models.layout.Item`."""
+    """A picture's file as a `models.layout.Item`."""
 
     data: bytes
     name: str
@@ -40,7 +41,7 @@ class Picture:
 
     @cached_property
     def size(self) -> tuple[int, int]:
-        """From the header alone."""
+        """The upright width and height, from the header alone."""
         return self.read(_upright_size)
 
     def frames(self) -> Iterator[Image.Image]:
@@ -52,7 +53,7 @@ class Picture:
         yield rgb
 
     def preview(self, least_pixels: int) -> Image.Image:
-        """Like its frame, but smaller where that is quicker to decode."""
+        """The picture as `frames` gives it, but smaller where that is quicker to decode."""
 
         def drafted(picture: Image.Image, data: bytes) -> Image.Image:
             picture.draft(None, (least_pixels, least_pixels))
@@ -109,7 +110,7 @@ def _explaining(name: str) -> Iterator[None]:
         yield
     except Exception as error:  # damaged files make decoders raise nearly anything
         too_large = isinstance(error, Image.DecompressionBombError)  # whose own words speak of an attack
-        cause = f"it has more pixels than the limit of {MAX_PIXELS:,}: scale it down" if too_large else error
+        cause = TOO_MANY_PIXELS if too_large else error
         raise RequestError(f"cannot read {name}: {cause}", code="media_error") from None
 
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 from ..configs.errors import RequestError
 from .camera_raw import is_camera_raw
-from .pictures import MAX_PIXELS, Picture, picture_bytes
+from .pictures import MAX_PIXELS, TOO_MANY_PIXELS, Picture, picture_bytes
 
 
 class _Form(NamedTuple):
@@ -39,7 +39,7 @@ def is_tiff(data: bytes) -> bool:
 
 class Tiff:
     def __init__(self, data: bytes, max_pages: int) -> None:
-        """It counts no further than one past `max_pages`."""
+        """Pages are counted no further than one past `max_pages`."""
         self._data, self._form = data, _FORMS[data[:4]]
         self._directories = list(self._find_pages(max_pages + 1))
         # Camera RAW has directories for its previews, and is refused as one picture.
@@ -54,7 +54,7 @@ class Tiff:
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
         except Image.DecompressionBombError:
-            raise ValueError(f"it has more pixels than the limit of {MAX_PIXELS:,}: scale it down") from None
+            raise ValueError(TOO_MANY_PIXELS) from None
         except Exception:  # damaged files make Pillow raise nearly anything
             raise ValueError("this page is damaged, cut off, or of a kind of TIFF that is not read") from None
         try:
@@ -88,7 +88,7 @@ class Tiff:
         return bool(value & _REDUCED_OR_MASK) if tag == _NEW_SUBFILE_TYPE else value == _REDUCED
 
     def _number(self, kind: str, at: int) -> int | None:
-        """None past the end of the file."""
+        """The number at that offset, or None past the end of the file."""
         if at + struct.calcsize(self._form.order + kind) > len(self._data):
             return None
         return int(struct.unpack_from(self._form.order + kind, self._data, at)[0])

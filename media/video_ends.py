@@ -36,7 +36,7 @@ def _matroska_is_cut(data: bytes) -> bool:
 
 
 def _fragment_is_cut(data: bytes) -> bool:
-    """Of an MP4 in fragments. Any other has an index of all its frames, which tells more exactly."""
+    """Checks an MP4 in fragments. Any other MP4 has an index of all its frames, which tells more exactly."""
     at, has_fragments = 0, False
     for _ in range(_MAX_PARTS):
         size, kind = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]

@@ -75,7 +75,7 @@ class _Index:
 
 @dataclass(frozen=True)
 class Video:
-    """A `models.layout.Item`. Besides the file's bytes, it holds a frame or two at a time."""
+    """A video's file as a `models.layout.Item`. Besides the file's bytes, it holds a frame or two at a time."""
 
     data: bytes
     name: str
@@ -96,7 +96,7 @@ class Video:
         return self._frames_at(self.sampling.times_s)
 
     def corrections(self) -> dict[str, bool]:
-        """As in `corrections.py`, from the header."""
+        """Which of the corrections in `corrections.py` apply to this video, by its header."""
         with self._opened() as (container, stream):
             return {
                 "cut short": is_cut_short(self.data, container.format.name),
@@ -207,7 +207,7 @@ def _colour_space(tagged: Any) -> ColourSpace | None:
 
 
 def _is_only_dolby_vision(stream: Any) -> bool:
-    """Its other profiles, which phones record, are also plain HDR."""
+    """Dolby Vision's other profiles, which phones record, are also plain HDR."""
     return stream.codec_context.codec_tag in ("dvh1", "dvhe") and not _colour_space(stream.codec_context)
 
 

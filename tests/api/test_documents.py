@@ -95,7 +95,7 @@ def test_a_document_is_read_hashed_and_sent_once_and_each_page_is_drawn_once(poo
 def test_a_document_is_let_go_when_nobody_has_asked_for_a_while(rig, folder):
     rig.answer(chat(image(f"{folder}/a.pdf#page=1")))
     held = weakref.ref(rig.reader.lease(str(folder / "a.pdf")).content)
-    holders = [child for child in pdf_process._children if child.holds is pages._document(held())._open()._token]
+    holders = [child for child in pdf_process._children if child.holds is pages._document(held()).opened()._token]
     pages._latest.forget()
     gc.collect()
     assert held() is None and [child.holds for child in holders] == [None]
