@@ -1,37 +1,25 @@
 """What the pages of PDFs and TIFFs look like, and how bad ones fail."""
 
 import io
-import os
 import random
-import signal
 import struct
-import subprocess
-import sys
-import time
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image, TiffImagePlugin
 
-from prefill_pool.configs.errors import RequestError, SetupError
-from prefill_pool.media import pages, pdf_process
-from prefill_pool.media.pages import PageRanges, page_count, shown_by
-from prefill_pool.media.pictures import Picture
+from prefill_pool.configs.errors import RequestError
+from prefill_pool.media import pages
+from prefill_pool.media.pages import page_count
 from prefill_pool.storage.content import Content, content_of
-from prefill_pool.storage.reader import Lease
-from tests.support.documents import ENDLESS, numbered_pdf, pdf, stream, text, tiff
+from tests.support.documents import numbered_pdf, pdf, stream, text, tiff
+from tests.support.pages import BLUE, FORM, SQUARE, WHITE, page_file, pixels, quarters
 from tests.support.samples import drawing, file_bytes
 
 pytestmark = pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")
 
-SQUARE = "0 0 1 rg 0 0 306 396 re f"  # the lower left quarter, in blue
-BLUE, WHITE = (0, 0, 255), (255, 255, 255)
 CHINESE = (
     "/Subtype/Type0/BaseFont/STSong-Light/Encoding/{}/DescendantFonts[<</Type/Font/Subtype/CIDFontType2"
     "/BaseFont/STSong-Light/CIDSystemInfo<</Registry(Adobe)/Ordering({})/Supplement 2>>>>]"
@@ -41,22 +29,6 @@ CYRILLIC = (
 )
 TIBETAN = CYRILLIC.replace("afii10017", "uni0F40")  # which neither DejaVu nor Liberation has
 PORTFOLIO = "/Collection<<>>/Names<</EmbeddedFiles<</Names[(a.pdf)<</Type/Filespec/F(a.pdf)/EF<</F 4 0 R>>>>]>>>>"
-FORM = "/Subtype/Form/BBox[0 0 612 792]/Resources<</Font<</F 3 0 R>>>>"
-
-
-def page_file(document, page=None):
-    content = document if isinstance(document, Content) else Content(document, "")
-    return shown_by(Lease(content, page=page), "x").content.data
-
-
-def pixels(document, page=None):
-    (picture := next(Picture(page_file(document, page), "x").frames())).info.clear()  # which `==` would compare
-    return picture
-
-
-def quarters(picture):
-    """Upper left, upper right, lower left, lower right."""
-    return [picture.getpixel((picture.width * x // 4, picture.height * y // 4)) for y in (1, 3) for x in (1, 3)]
 
 
 def with_picture(data, filter):
@@ -212,85 +184,6 @@ def test_only_a_page_that_is_there_can_be_named():
             page_file(data, 3)
 
 
-def test_a_page_that_takes_too_long_fails_alone_until_three_have_in_a_row(monkeypatch):
-    wanted = page_file(pdf(SQUARE))
-    document = Content(pdf(ENDLESS, SQUARE, ENDLESS, ENDLESS, ENDLESS, SQUARE), "")
-    monkeypatch.setattr(pdf_process, "MAX_CPU_S", 0.3)
-    for page in (1, 1, 1, 2, 3, 4, 5):
-        if page == 2:
-            assert page_file(document, page) == wanted
-        else:
-            with pytest.raises(RequestError, match=r"drawing this page takes longer than the limit of 0\.3 s"):
-                page_file(document, page)
-    with pytest.raises(RequestError, match="3 of its pages in a row"):
-        page_file(document, 6)
-
-
-def test_a_page_that_takes_too_much_memory_fails_alone(monkeypatch):
-    monkeypatch.setattr(pdf_process, "MAX_MEMORY_BYTES", 96 << 20)
-    bomb = stream(zlib.compress(b"0 0 m 1 1 l S " * 1_000_000, 1), FORM + "/Filter/FlateDecode")
-    document = Content(pdf("/X Do", SQUARE, resources="/XObject<</X 4 0 R>>", objects=[bomb]), "")
-    with pytest.raises(RequestError, match="more memory than the limit of 96 MiB"):
-        page_file(document, 1)
-    assert quarters(pixels(document, 2))[2] == BLUE
-
-
-def renderers(parent=None):
-    children = psutil.Process(parent).children()
-    return [it for it in children if it.status() != psutil.STATUS_ZOMBIE and "pdf_child" in " ".join(it.cmdline())]
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 100
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-
-
-def test_a_slow_page_holds_up_no_other_document_and_a_killed_process_is_replaced(monkeypatch):
-    monkeypatch.setattr(pdf_process, "MAX_CPU_S", 100)
-    document = Content(pdf(ENDLESS, SQUARE), "")
-    with ThreadPoolExecutor() as threads:
-        slow = threads.submit(page_file, document, 1)
-        wait_until(lambda: any(renderer.children() for renderer in renderers()))
-        [busy] = [renderer for renderer in renderers() if renderer.children()]
-        wanted = page_file(pdf(SQUARE))
-        assert not slow.done()
-        os.killpg(busy.pid, signal.SIGKILL)
-        assert slow.exception().status == 500  # It is not the file's fault.
-    assert page_file(document, 2) == wanted
-
-
-def test_more_documents_than_processes_get_each_their_own_pages(monkeypatch):
-    monkeypatch.setattr(pdf_process, "_MAX_CHILDREN", 2)
-    monkeypatch.setattr(pdf_process, "_children", [])
-    shapes = [[(f"/MediaBox[0 0 {10 * it + page} 16384]") for page in (1, 2, 3)] for it in range(5)]
-    documents = [Content(pdf(*(("", shape) for shape in own)), "") for own in shapes]
-    asked = [(it, page) for page in (1, 2, 3) for it in range(5)]
-    with ThreadPoolExecutor(4) as threads:
-        widths = list(threads.map(lambda pair: pixels(documents[pair[0]], pair[1]).width, asked))
-    assert widths == [10 * it + page for it, page in asked] and len(pdf_process._children) == 2
-    pdf_process._end_children()
-
-
-def test_the_process_ends_with_a_parent_that_is_killed_in_the_middle_of_a_page(tmp_path):
-    (path := tmp_path / "a.pdf").write_bytes(pdf(ENDLESS))
-    program = "import sys; from prefill_pool.media import pdf_process as p; p.MAX_CPU_S = 1000\n"
-    program += "p.Pdf(open(sys.argv[1], 'rb').read()).draw(1)"
-    with subprocess.Popen([sys.executable, "-c", program, path]) as parent:
-        wait_until(lambda: any(renderer.children() for renderer in renderers(parent.pid)))
-        offspring = psutil.Process(parent.pid).children(recursive=True)
-        parent.kill()
-
-    def has_ended(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
-    wait_until(lambda: all(map(has_ended, offspring)))
-
-
 def varied_pages():
     grey = np.asarray(drawing(4).convert("L"))
     return [
@@ -366,53 +259,6 @@ def test_too_many_pages_are_refused(monkeypatch):
             page_count(Content(data, ""), "x")
 
 
-@pytest.mark.parametrize(
-    ("given", "wanted"),
-    [
-        ("1-3,7", [1, 2, 3, 7]),
-        (" 7 , 1 \u2013 3, 2,", [1, 2, 3, 7]),
-        ("7-", [7, 8]),
-        ("7-999999999999999999,20", [7, 8]),
-        ("All", [*range(1, 9)]),
-        (range(7, 10**30), [7, 8]),
-        (np.array([3, 1, 3]), [1, 3]),
-    ],
-)
-def test_pages_are_taken_as_people_write_them(given, wanted):
-    assert list(PageRanges.of(given).within(8)) == wanted
-
-
-@pytest.mark.parametrize("given", ["", "0", "3-1", "-3", "1 2", "1-2-3", "1.5", "9" * 5000, [], [0], [True], [1.0], 3])
-def test_what_names_no_pages_is_refused(given):
-    with pytest.raises(SetupError, match=r"^pages"):
-        PageRanges.of(given)
-
-
-@given(st.lists(st.tuples(st.integers(1, 30), st.integers(0, 9)), min_size=1), st.integers(1, 30))
-def test_ranges_give_what_a_set_of_their_pages_gives(ranges, count):
-    wanted = {page for first, more in ranges for page in range(first, first + more + 1) if page <= count}
-    parsed = PageRanges.parse(",".join(f"{first}-{first + more}" for first, more in ranges))
-    assert list(parsed.within(count)) == sorted(wanted)
-
-
-ROUNDS = [1, pytest.param(30, marks=pytest.mark.thorough)]
-
-
-@pytest.mark.parametrize("rounds", ROUNDS)
-def test_any_text_is_ranges_or_a_clear_error(rounds):
-    chance, taken = random.Random(1), 0
-    for _ in range(2000 * rounds):
-        try:
-            ranges = PageRanges.parse(
-                "".join(chance.choices("0123499,,-- \u2013\u0663\xb2a\n\0", k=chance.randrange(9)))
-            )
-        except SetupError:
-            continue
-        assert (found := list(ranges.within(50))) == sorted(set(found) & set(range(1, 51)))
-        taken += 1
-    assert taken
-
-
 def mutated(data, chance):
     data = bytearray(data)
     for _ in range(chance.randint(1, 4)):
@@ -422,7 +268,7 @@ def mutated(data, chance):
     return bytes(data[: chance.randrange(8, len(data))] if chance.random() < 0.1 else data)
 
 
-@pytest.mark.parametrize("rounds", ROUNDS)
+@pytest.mark.parametrize("rounds", [1, pytest.param(30, marks=pytest.mark.thorough)])
 @pytest.mark.parametrize(("kind", "count"), [("pdf", 20), ("tiff", 150)])
 def test_a_mutated_document_gives_pages_or_a_clear_error(kind, count, rounds):
     chance, outcomes = random.Random(2), set()

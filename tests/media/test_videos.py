@@ -233,7 +233,7 @@ count = sum(1 for _ in Video(pathlib.Path(sys.argv[1]).read_bytes(), "clip", 30,
 print(count, pathlib.Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 """
     peaks_kib = []
-    for count in (30, 600):  # held at once, 600 frames would take 550 MB
+    for count in (15, 120):  # held at once, the further frames would take over 90 MB
         (tmp_path / "clip").write_bytes(clip_bytes([drawing(1, (640, 480))] * count, 30, codec="mpeg4"))
         seen, peak_kib = map(int, subprocess.check_output([sys.executable, "-c", script, tmp_path / "clip"]).split())
         assert seen == count

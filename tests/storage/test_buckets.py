@@ -1,42 +1,24 @@
 import logging
 import random
-import subprocess
-import sys
 import threading
 from itertools import chain, repeat
+from types import SimpleNamespace
 
 import pytest
 
-from prefill_pool.configs.errors import RequestError, SetupError
-from prefill_pool.configs.settings import load_settings
-from prefill_pool.pipeline.batch_buckets import local_files
-from prefill_pool.server.job import server_reader
-from prefill_pool.storage import buckets, limits, stores
-from prefill_pool.storage.archives import member_names
+from prefill_pool.configs.errors import SetupError
+from prefill_pool.jobs.batch import answer_batch
+from prefill_pool.storage import buckets, retries, stores
 from prefill_pool.storage.bucket_output import BucketOutput
 from prefill_pool.storage.buckets import StorageError
-from prefill_pool.storage.reader import ALLOW_ALL, MediaReader, Unreadable, is_local, media_name
-from tests.support.archive_bytes import tar_bytes, zip_bytes
-from tests.support.mock_s3 import TOKEN, MockS3
+from prefill_pool.storage.reader import Unreadable, is_local, media_name
+from tests.support.mock_s3 import TOKEN
 from tests.support.s3 import KEY, SECRET
+from tests.support.samples import chat, write_batch
 
-SAMPLE = {"mp4": 2 << 20, "json": 100}  # sizes in bytes
+pytestmark = pytest.mark.usefixtures("store")
+
 ODD_KEYS = ["a b.jpg", " a ", "100%.jpg", "%2e%2e/%41", "x#page=2", "what?.jpg", "a+b&c=d.jpg", "größe/写真.jpg"]
-
-
-@pytest.fixture(autouse=True)
-def store(monkeypatch):
-    """For every test, since a client without an endpoint and keys would look for the cloud's."""
-    monkeypatch.setattr(stores, "_FIRST_PAUSE_S", 0.005)
-    stores._connect.cache_clear()
-    stores._s3_bucket.cache_clear()
-    with MockS3(monkeypatch) as store:
-        yield store
-
-
-@pytest.fixture
-def reader(tmp_path):
-    return MediaReader(ALLOW_ALL, tmp_path)
 
 
 def in_turn(*faults):
@@ -104,20 +86,29 @@ def test_throttling_a_cut_answer_and_a_short_absence_are_outlived(store, reader)
     restart.join()
 
 
-@pytest.mark.parametrize("fault, most_requests", [((503, "SlowDown"), 30), ("silent", 10)])
-def test_a_dead_store_is_waited_for_once_and_used_again_when_it_is_back(store, monkeypatch, fault, most_requests):
-    monkeypatch.setattr(stores, "_PATIENCE_S", 0.4)
-    monkeypatch.setattr(stores, "_SILENCE_TIMEOUT_S", 0.15)
-    store.objects["a"], store.interfere = b"bytes", lambda *_: fault
+@pytest.mark.parametrize("failure_s, later_attempts", [(0, 19), (15, 0)], ids=["quick to fail", "slow to fail"])
+def test_a_dead_store_is_waited_for_once_and_used_again_when_it_is_back(store, monkeypatch, failure_s, later_attempts):
+    passed_s = []
+    for module in (stores, retries):
+        monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: sum(passed_s), sleep=passed_s.append))
+    store.objects["a"], store.interfere = b"bytes", lambda *_: passed_s.append(failure_s) or (503, "SlowDown")
     for line in range(20):
-        with pytest.raises(StorageError, match=f"s3://bucket/{line}: the store (keeps thr|is unreachable)") as caught:
+        with pytest.raises(StorageError, match=f"s3://bucket/{line}: the store keeps throttling") as caught:
             buckets.fetch(f"s3://bucket/{line}")
-        assert caught.value.status == 502 and (line == 0 or store.count("GET", str(line)) <= 1)
-        store.stopped.wait(0.02)  # past the rest that follows a quick failure
-    assert store.count("GET", "0") > 1 and len(store.requests) <= most_requests
+        assert caught.value.status == 502 and 60 < sum(passed_s) < 80
+    assert len(store.requests) - store.count("GET", "0") == later_attempts and store.count("GET", "0") > 1
     store.interfere = in_turn()
-    store.stopped.wait(0.25)
+    passed_s.append(30)
     assert buckets.fetch("s3://bucket/a")[0] == b"bytes"
+
+
+def test_a_store_that_stays_silent_is_given_up(store, monkeypatch):
+    monkeypatch.setattr(stores, "_PATIENCE_S", 0.02)
+    monkeypatch.setattr(stores, "_SILENCE_TIMEOUT_S", 0.1)
+    store.interfere = lambda *_: "silent"
+    with pytest.raises(StorageError, match="the store is unreachable") as caught:
+        buckets.fetch("s3://bucket/a")
+    assert caught.value.status == 502
 
 
 @pytest.mark.parametrize(
@@ -259,11 +250,20 @@ def test_an_upload_has_the_content_type_of_its_ending(store, monkeypatch, tmp_pa
     assert store.content_types == wanted
 
 
+def start_batch(folder):
+    """Goes as far as opening the output, and raises InterruptedError where the model would start."""
+
+    def open_backend():
+        raise InterruptedError
+
+    answer_batch(write_batch(folder / "in", [chat("Hello")]), "s3://bucket/out.jsonl", open_backend)
+
+
 def test_an_output_that_may_be_written_but_not_looked_for_names_the_missing_right(store, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
     store.interfere = lambda method, key: (403, "AccessDenied") if method == "HEAD" else None
-    with pytest.raises(SetupError, match="s3:ListBucket"), local_files(tmp_path / "in", "s3://bucket/out.jsonl"):
-        pass
+    with pytest.raises(SetupError, match="s3:ListBucket"):
+        start_batch(tmp_path)
 
 
 @pytest.mark.parametrize("exists", [False, True])
@@ -273,88 +273,7 @@ def test_the_answers_for_a_bucket_are_private_on_this_machine(store, monkeypatch
     if exists:
         journal.parent.mkdir(parents=True)
         journal.touch(0o644)
-    with local_files(tmp_path / "in", "s3://bucket/out.jsonl"):
-        assert [path.stat().st_mode & 0o777 for path in [journal, *journal.parents[:3]]] == [0o600, *[0o700] * 3]
+    with pytest.raises(InterruptedError):
+        start_batch(tmp_path)
+    assert [path.stat().st_mode & 0o777 for path in [journal, *journal.parents[:3]]] == [0o600, *[0o700] * 3]
     assert journal.parents[2] == tmp_path / "prefill-pool"
-
-
-def test_an_object_is_downloaded_once_for_its_pages_and_again_when_it_changed(store, reader, monkeypatch):
-    store.objects["a.pdf"], job = b"first", reader.for_job()
-    leases = [each.lease(f"s3://bucket/a.pdf#page={page}") for each in (job, reader) for page in (1, 2, 3)]
-    assert [(lease.content.data, lease.page) for lease in leases] == [(b"first", page) for page in (1, 2, 3)] * 2
-    assert store.count("GET", "a.pdf") == 1
-    store.objects["a.pdf"] = b"other"
-    assert reader.read("s3://bucket/a.pdf#page=1") == b"other"
-    monkeypatch.setattr(limits, "MAX_MEDIA_BYTES", 5)
-    store.objects["a.pdf"] = b"larger"
-    with pytest.raises(RequestError, match="larger than the limit"):
-        reader.read("s3://bucket/a.pdf")
-
-
-@pytest.mark.parametrize("pack", [tar_bytes, zip_bytes])
-def test_an_archive_is_indexed_in_a_few_requests_and_a_member_read_in_one(store, reader, pack):
-    members = {f"{number}.jpg": random.Random(number).randbytes(700) for number in range(1000)}
-    store.objects["x"], job = pack(members), reader.for_job()
-    assert list(member_names("s3://bucket/x")) == list(members)
-    assert store.count("GET", "x") <= 4
-    store.requests, store.sent_bytes = [], 0
-    for page in (1, 2):
-        assert all(job.read(f"s3://bucket/x#member={n}.jpg#page={page}") == members[f"{n}.jpg"] for n in range(10))
-    assert (store.count("GET", "x"), store.count("HEAD", "x")) == (10, 0) and store.sent_bytes < 20_000
-
-
-def test_indexing_a_tar_skips_its_large_members(store):
-    store.objects["x.tar"] = tar_bytes({f"{n}.{kind}": bytes(size) for n in "abc" for kind, size in SAMPLE.items()})
-    assert len(list(member_names("s3://bucket/x.tar"))) == 6 and store.sent_bytes < 100_000
-
-
-@pytest.mark.parametrize("heeds_if_match", [True, False])
-def test_a_member_never_comes_from_one_version_by_the_index_of_another(store, reader, heeds_if_match):
-    store.objects["x.tar"], store.heeds_if_match = tar_bytes({"a": b"old a", "b": b"old b"}), heeds_if_match
-    job = reader.for_job()
-    assert job.read("s3://bucket/x.tar#member=a") == b"old a"
-    store.objects["x.tar"] = tar_bytes({"b": b"new b", "a": b"new a", "c": b"new c"})
-    assert job.read("s3://bucket/x.tar#member=b") == b"new b"
-    store.objects["x.tar"] = tar_bytes({"a": b"newest"})
-    assert reader.read("s3://bucket/x.tar#member=a") == b"newest"
-
-
-def test_an_object_that_is_really_so_named_wins_and_a_store_may_hide_what_is_absent(store, reader):
-    store.objects = {"x.zip": zip_bytes({"a": b"member", "b": b"member"}), "x.zip#member=a": b"object"}
-    store.interfere = lambda _, key: None if key in store.objects else (403, "AccessDenied")
-    assert [reader.read(f"s3://bucket/x.zip#member={name}#page=2") for name in "ab"] == [b"object", b"member"]
-
-
-def test_a_server_reads_only_under_its_prefixes(store, tmp_path):
-    store.objects = dict.fromkeys(["in/x.zip", "one.zip", "inner/x.zip", "x.zip"], zip_bytes({"a": b"member"}))
-    reader = server_reader(load_settings(media_prefixes=["S3://bucket/in/", "s3://bucket/one.zip"]), tmp_path)
-    for key in ("in/x.zip", "one.zip"):
-        assert reader.read(f"s3://bucket/{key}#member=a#page=1") == b"member"
-    store.requests.clear()
-    keys = ["inner/x.zip", "x.zip", "in/../x.zip", "in//x.zip", "/in/x.zip", "in/./x.zip", "one.zip.old"]
-    for url in [*(f"s3://bucket/{key}" for key in keys), "s3://bucket2/in/x.zip", "s3://bucket"]:
-        for ending in ("", "#page=1", "#member=a", "#member=../in/x.zip"):
-            with pytest.raises(RequestError, match=r"media_prefixes does not allow|doubled slash|names no bucket"):
-                reader.read(url + ending)
-    with pytest.raises(RequestError, match="media_prefixes does not allow"):
-        server_reader(load_settings(), tmp_path).read("s3://bucket/in/x.zip")
-    assert not store.requests
-
-
-@pytest.mark.parametrize("prefix", ["bucket/in", "s3://", "s3://bucket//in", "s3://bucket/in/..", "s3://a:b@bucket"])
-def test_a_prefix_that_could_match_nothing_is_refused_at_once(prefix):
-    with pytest.raises(SetupError, match=r"media_prefixes\.0: write it as s3://BUCKET/FOLDER"):
-        load_settings(media_prefixes=[prefix])
-
-
-def test_the_client_is_loaded_only_for_a_bucket(store, tmp_path):
-    (tmp_path / "x.zip").write_bytes(data := zip_bytes({"a": b"member"}))
-    store.objects["x.zip"] = data
-    script = """
-import pathlib, sys
-from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
-for url in ("x.zip", "s3://bucket/x.zip"):
-    MediaReader(ALLOW_ALL, pathlib.Path(sys.argv[1])).read(url + "#member=a#page=1")
-    print("obstore" in sys.modules)
-"""
-    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True).split() == ["False", "True"]

@@ -30,7 +30,8 @@ ENCODED = {  # by path: the Content-Encoding, and the body
 
 
 @pytest.fixture
-def site():
+def site(monkeypatch):
+    monkeypatch.setattr(downloads, "_FIRST_PAUSE_S", 0.001)
     visits = Counter()
 
     class Handler(BaseHTTPRequestHandler):
@@ -116,7 +117,7 @@ def test_an_encoded_reply_gives_its_files_bytes(site, tmp_path, path):
     ],
 )
 def test_a_reply_that_cannot_be_inflated_is_refused_in_little_memory(site, tmp_path, monkeypatch, path, cause):
-    monkeypatch.setattr(downloads, "MAX_INFLATED_BYTES", 8 << 20)
+    monkeypatch.setattr(limits, "MAX_INFLATED_BYTES", 8 << 20)
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match=cause):

@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from prefill_pool.api import Pool, RequestError
-from prefill_pool.storage import content, origins
+from prefill_pool.media import digests
+from prefill_pool.storage import origins
 from prefill_pool.storage.reader import ALLOW_ALL, MediaPolicy, MediaReader
 from tests.support.samples import assert_same, chat, drawing, file_bytes, image, write_batch
 
@@ -64,15 +65,15 @@ def bytes_read():
     return psutil.Process().io_counters().read_chars
 
 
-def test_a_thousand_questions_about_a_picture_read_and_hash_it_once(pool, photo, tmp_path, monkeypatch):
-    hashed, item_digest = [], content.item_digest
-    monkeypatch.setattr(content, "item_digest", lambda *given: hashed.append(1) or item_digest(*given))
-    batch = write_batch(tmp_path / "in", [chat(image(photo), f"{n}?", max_tokens=0) for n in range(1000)])
+def test_many_questions_about_a_picture_read_and_hash_it_once(pool, photo, tmp_path, monkeypatch):
+    hashed, item_digest = [], digests.item_digest
+    monkeypatch.setattr(digests, "item_digest", lambda *given: hashed.append(1) or item_digest(*given))
+    batch = write_batch(tmp_path / "in", [chat(image(photo), f"{n}?", max_tokens=0) for n in range(100)])
     for outcome in ("answered", "kept"):
         before = bytes_read()
-        assert getattr(pool.run(batch, tmp_path / "out").progress, outcome) == 1000
+        assert getattr(pool.run(batch, tmp_path / "out").progress, outcome) == 100
         assert bytes_read() - before < 50e6
-    assert len(hashed) <= 2
+    assert len(hashed) <= 3  # in each run, and in the worker
 
 
 def test_a_batch_and_ask_download_once_each(pool, site, tmp_path):

@@ -1,22 +1,25 @@
 """Pages and members in URLs, and what is sent to a server for them."""
 
 import base64
-import json
+import contextlib
 import random
 from pathlib import Path
 
 import pytest
 
-from prefill_pool.cli import submit
-from prefill_pool.cli.uploads import Upload
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.pipeline.backends.remote import NotFound
-from prefill_pool.pipeline.batch import Batch
-from prefill_pool.pipeline.planner import kinship
+from prefill_pool.pipeline.backends.server import ServerBackend
+from prefill_pool.pipeline.backends.server_batch import ServerBatch
+from prefill_pool.pipeline.batch_file import BatchFile
+from prefill_pool.pipeline.journal import Journal
+from prefill_pool.pipeline.planner import shared_prefix
+from prefill_pool.pipeline.requests import Request, media_urls
 from prefill_pool.storage import downloads, origins
 from prefill_pool.storage.content import content_of
 from prefill_pool.storage.reader import ALLOW_ALL, MediaPolicy, MediaReader, media_name
 from tests.support.archive_bytes import tar_bytes, zip_bytes
+from tests.support.samples import write_batch
 from tests.support.site import serving
 
 FILES = {
@@ -66,15 +69,6 @@ def body(url):
     return {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
 
 
-def batch_about(folder, urls):
-    lines = [
-        json.dumps({"custom_id": str(place), "url": "/v1/chat/completions", "body": body(url)})
-        for place, url in enumerate(urls)
-    ]
-    (folder / "in.jsonl").write_text("\n".join(lines))
-    return Batch(folder / "in.jsonl", folder / "out.jsonl")
-
-
 def test_what_is_really_so_named_wins(reader):
     assert {url: outcome(reader, url) for url in MEANINGS} == MEANINGS
     as_urls = {f"{reader.base.as_uri()}/{url.strip()}": meaning for url, meaning in MEANINGS.items()}
@@ -118,8 +112,12 @@ def test_a_web_archive_is_downloaded_once_for_its_members_and_their_pages(reader
 
 def test_lines_about_a_document_run_together_in_the_order_of_its_pages(tmp_path):
     urls = ["a#page=10", "x.tar#member=b#page=2", "a#page=9", "c", "x.tar#member=b#page=1", "a#page=10", "a#page=1"]
-    with batch_about(tmp_path, urls) as batch:
-        assert [line.number for line in batch.indexed_lines(by_kin=True)] == [7, 3, 1, 6, 5, 2, 4]
+    with (
+        contextlib.closing(BatchFile(write_batch(tmp_path / "in", map(body, urls)))) as batch,
+        Journal(None) as journal,
+    ):
+        journal.plan(batch)
+        assert list(journal.planned(is_saved=False)) == [7, 3, 1, 6, 5, 2, 4]
 
 
 class FileServer:
@@ -127,10 +125,14 @@ class FileServer:
 
     def __init__(self, folder):
         folder.mkdir()
-        self.folder, self.received = folder, []
+        self.folder, self.received, self.lookups = folder, [], 0
         self.reader = MediaReader(MediaPolicy(folders=(), hosts=(), uploads=folder), Path("/"))
 
     def call(self, method, path):
+        if path == "/v1/models":
+            model = {"fingerprint": "", "equivalent_fingerprints": [], "model_fingerprints": [], "media": ["image"]}
+            return {"data": [model | {"detail": "auto", "max_queued_requests": 2}]}
+        self.lookups += 1
         if not (self.folder / Path(path).name).exists():
             raise NotFound(path)
         return {"expires_at": float("inf")}
@@ -140,33 +142,51 @@ class FileServer:
         (self.folder / f"file-{content_of(data).checksum}").write_bytes(data)
 
 
-def test_a_server_finds_what_the_client_would_and_gets_each_document_once(reader, monkeypatch):
-    urls = [*MEANINGS, "absent#page=2", "a.pdf#page=0", "x.zip#member=absent", "a.pdf#member=a"]
+@pytest.fixture
+def server(tmp_path):
+    return FileServer(tmp_path / "uploads")
+
+
+@pytest.fixture
+def as_sent(reader, server, monkeypatch):
+    """Gives the URL that a batch's line has when it reaches the server."""
+    sent = []
+    monkeypatch.setattr(ServerBackend, "_snapshot", lambda _: None)
+    monkeypatch.setattr(ServerBatch, "add", lambda _batch, _request, body, _fields: sent.extend(media_urls(body)))
+    backend = ServerBackend(server)
+
+    def as_sent(url):
+        backend.prepare(Request(1, "id", body=body(url), delivery="verbatim"), reader).send({})
+        return sent.pop()
+
+    return as_sent
+
+
+def test_a_server_finds_what_the_client_would_and_gets_each_document_once(reader, server, as_sent):
+    urls = [*MEANINGS]
     urls += [f"{document}#page={page}" for page in range(10, 50) for document in ("a.pdf", "x.zip#member=a.pdf")]
-    server, sends = FileServer(reader.base / "uploads"), count_calls(monkeypatch, Upload, "send")
-    with (
-        batch_about(reader.base, [*urls, "s3://bucket/x.tar#member=a"]) as batch,
-        (reader.base / "sent").open("w+b") as file,
-    ):
-        submit._write_uploadable(batch, server, file)
-        file.seek(0)
-        *sent, in_bucket = [json.loads(line)["body"]["messages"][0]["content"][0]["image_url"]["url"] for line in file]
-    assert in_bucket == "s3://bucket/x.tar#member=a" and len(sends) < 15
+    sent = list(map(as_sent, urls))
+    assert as_sent("s3://bucket/x.tar#member=a") == "s3://bucket/x.tar#member=a"
     assert sorted(server.received) == sorted({data for data, _ in MEANINGS.values()})
+    assert server.lookups == len(server.received)
     assert [outcome(server.reader, url) for url in sent] == [outcome(reader, url) for url in urls]
     assert [media_name(url) for url in sent[2:5]] == urls[2:5]
+    for url in ["absent#page=2", "a.pdf#page=0", "x.zip#member=absent", "a.pdf#member=a"]:
+        with pytest.raises(RequestError) as caught:
+            as_sent(url)
+        assert caught.value.message == outcome(reader, url)
 
 
 @pytest.mark.parametrize("rounds", [1000, pytest.param(60_000, marks=pytest.mark.thorough)])
-def test_any_url_is_read_or_refused_and_means_the_same_once_uploaded(reader, rounds):
-    chance, server, kinds = random.Random(0), FileServer(reader.base / "uploads"), set()
+def test_any_url_is_read_or_refused_and_means_the_same_once_uploaded(reader, server, as_sent, rounds):
+    chance, kinds = random.Random(0), set()
     starts = [*FILES, *MEANINGS, "", "data:,a", f"file://{reader.base}/x.zip", "file-1#"]
     pieces = ["#page=", "#member=", "#", "#page=1", "7", "a.pdf", "./", "/", " ", "%", "%23", "\0", "\udc80", "é" * 200]
     for _ in range(rounds):
         url = chance.choice(starts) + "".join(chance.choices(pieces, k=chance.randrange(5)))
         kinds.add(type(found := outcome(reader, url)))
-        assert outcome(server.reader, Upload.read(url, reader).send(server)) == found, url
-        assert kinship(body(url)).page >= 0 and len(media_name(url)) < 500
+        assert isinstance(found, str) or outcome(server.reader, as_sent(url)) == found, url
+        assert shared_prefix(body(url))[2] >= 0 and len(media_name(url)) < 500
         # This reader may read no bucket, so nothing is asked of any store.
         assert "cannot read s3://" in outcome(server.reader, f"s3://{url}")
     assert kinds == {str, tuple}
