@@ -13,7 +13,6 @@
 // they are rounded. Rounding adds at most 1/2 to each, so with up to 2^19 tokens they stay under 2^20 together.
 // Every sum is then under 2,047 * 2^20, which is under 2^31. For queries and keys, see quantise.c.
 static const float LARGEST_VALUE = 2047, TOTAL_WEIGHT = 780000;
-static const float SMALLEST_STEP = 1e-18f;
 
 enum { TOKENS_A_TASK = 64, TILES_A_TASK = 4 };
 

@@ -42,7 +42,7 @@ class Sequences(NamedTuple):
 
 
 def zeros(*shape: int) -> NDArray[np.uint8]:
-    """Aligned to a page, and in huge pages where the system has them. Memory is taken only as it is written to."""
+    """Zero bytes, aligned to a page and in huge pages if the system has them. Memory is taken as it is written to."""
     memory = mmap.mmap(-1, max(1, math.prod(shape)), flags=mmap.MAP_PRIVATE)
     with contextlib.suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -103,7 +103,7 @@ class Kernels:
         return attention
 
     def block_bytes(self, attention: library.Attention) -> int:
-        """Of one layer's keys and values, for `BLOCK_TOKENS` tokens."""
+        """The size of one layer's keys and values, for `BLOCK_TOKENS` tokens."""
         return int(attention.kv_heads * self._library.kv_block_bytes(attention.head_size, attention.bits))
 
     def linear(self, layer: library.Linear, x: Floats, y: Floats, adds: bool = False) -> None:
@@ -133,7 +133,7 @@ class Kernels:
         caches: NDArray[np.uint8] | None = None,
         kept: Integers | None = None,
     ) -> None:
-        """In place. Without `caches`, which is [layers, blocks, bytes], keys and values last for one layer."""
+        """Overwrites `x`. Without `caches`, which is [layers, blocks, bytes], keys and values last for one layer."""
         first, tokens, stack = layers[0], len(sequences.positions), (library.Layer * len(layers))(*layers)
         if caches is None:
             size_bytes = (int(sequences.blocks.max()) + 1) * self.block_bytes(first.attention)
@@ -163,7 +163,7 @@ class Kernels:
         return step
 
     def _buffer(self, name: str, size_bytes: int) -> int:
-        """Kept from call to call, since fresh pages would cost a tenth of a tile's time."""
+        """A buffer's address. It is kept from call to call, since fresh pages would cost a tenth of a tile's time."""
         if len(self._buffers.get(name, ())) < size_bytes:
             self._buffers[name] = zeros(size_bytes)
         return _address(self._buffers[name])

@@ -58,7 +58,7 @@ class Step(Structure):
 
 
 def cpu_flags() -> set[str]:
-    """Empty on any system but Linux."""
+    """The CPU's instruction sets, as Linux names them. Other systems give none."""
     hidden = _HIDDEN_FLAGS.get(os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper(), ())
     return {flag for flag in _all_cpu_flags() if not flag.startswith(hidden)}
 

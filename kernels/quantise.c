@@ -10,8 +10,6 @@
 // That is under 2^31. In 8 bits, a product is at most 127^2 * 2^17, which is under 2^31 too. The 128 that is added to
 // one side can make a partial sum wrap around, but the offset takes out just as much, modulo 2^32.
 static const float LENGTH = 46000;
-// Smaller values would lose their squares to underflow, and with them their part of the length. So they become 0.
-static const float SMALLEST_STEP = 1e-18f;
 
 void load_row(float *row, const float *values, int count) {
     memcpy(row, values, count * sizeof(float));

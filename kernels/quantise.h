@@ -6,6 +6,8 @@
 
 // A row of floats is padded with zeros to a multiple of this, which is a whole chunk in 8 bits.
 enum { ROW_PADDING = 64 };
+// Smaller values would lose their squares to underflow, and with them their part of a row's length. So they become 0.
+static const float SMALLEST_STEP = 1e-18f;
 
 INLINE int padded(int count) { return divided_up(count, ROW_PADDING) * ROW_PADDING; }
 

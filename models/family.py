@@ -23,28 +23,28 @@ class Family(Protocol):
 
     @property
     def placeholders(self) -> Mapping[Kind, Placeholder]:
-        """For each kind of item that the model takes."""
+        """A placeholder for each kind of item that the model takes."""
 
     @property
     def tile_markers(self) -> frozenset[str]:
         """Special tokens, each repeated in the prompt for all positions that a tile fills."""
 
     def vision_digest(self) -> str:
-        """Of all that decides a layout or an embedding, apart from the item and its tiling."""
+        """A digest of all that decides a layout or an embedding, apart from the item and its tiling."""
 
     def tiling(self, kind: Kind, asked: Tiling, detail: Detail) -> Tiling: ...
 
     def layout(self, item: Item, tiling: Tiling) -> Layout:
-        """Must not ask for frames."""
+        """Where the item's tiles lie in a prompt. This must not decode any frame."""
 
     def tiles(self, item: Item, tiling: Tiling) -> Iterator[Pixels]:
-        """In the prompt's order."""
+        """The pixels of the item's tiles, in the prompt's order."""
 
     def decoder_inputs(self, kind: Kind, layout: Layout) -> dict[str, Any]:
         """What another engine's decoder needs beside an item's embedding, under vLLM's names and fit for JSON."""
 
     def blank_tile(self) -> Pixels:
-        """To warm up with."""
+        """A tile to warm the encoder up with."""
 
     def encoder_graph(self, precision: Precision, kernels: Kernels | None = None) -> ov.Model:
         """From `encoder_inputs` to a [1, tokens, decoder.input_width] embedding. Some precisions come with kernels."""

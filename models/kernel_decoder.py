@@ -12,7 +12,7 @@ from ..kernels.calls import Kernels, Sequences
 from ..kernels.operation import Output, kernel_node
 from .attention import Window
 from .decoder import Decoder
-from .kernel_layers import LayerNames, Norm, packed_layer, packed_norm
+from .kernel_layers import LayerNames, NormConfig, packed_layer, packed_norm
 from .layers import Layers, parameter
 
 _NAMES = LayerNames(
@@ -36,7 +36,7 @@ def sequence_inputs(windows: Sequence[Window]) -> dict[str, NDArray[np.int32]]:
 class KernelDecoder:
     def __init__(self, decoder: Decoder, kernels: Kernels) -> None:
         self._decoder, self._kernels, config = decoder, kernels, decoder.config
-        self._tensors, norm = Layers(decoder.weights, decoder.prefix, kernels), Norm("rms", config.rms_norm_eps)
+        self._tensors, norm = Layers(decoder.weights, decoder.prefix, kernels), NormConfig("rms", config.rms_norm_eps)
         self._layers = []
         for layer in (self._tensors.under(f"layers.{index}") for index in range(config.num_hidden_layers)):
             names = (name for name in ("self_attn.q_norm", "self_attn.k_norm") if layer.has(f"{name}.weight"))

@@ -8,7 +8,7 @@ from ..kernels import calls, library
 from .layers import Layers
 
 
-class Norm(NamedTuple):
+class NormConfig(NamedTuple):
     kind: Literal["layer", "rms"]
     epsilon: float
 
@@ -24,12 +24,12 @@ class LayerNames(NamedTuple):
     down: str
 
 
-def packed_norm(layer: Layers, name: str, norm: Norm) -> calls.Norm:
+def packed_norm(layer: Layers, name: str, norm: NormConfig) -> calls.Norm:
     shift = layer.tensor(f"{name}.bias") if layer.has(f"{name}.bias") else None
     return calls.Norm(*norm, layer.tensor(f"{name}.weight"), shift)
 
 
-def packed_layer(layer: Layers, names: LayerNames, norm: Norm, attention: library.Attention) -> library.Layer:
+def packed_layer(layer: Layers, names: LayerNames, norm: NormConfig, attention: library.Attention) -> library.Layer:
     """Its linear layers have as many bits as the attention's queries and keys."""
 
     def matrix(*parts: str) -> calls.Floats:
@@ -53,7 +53,7 @@ def packed_layer(layer: Layers, names: LayerNames, norm: Norm, attention: librar
 
 
 def _shrink_huge_channels(up: calls.Floats, up_bias: calls.Floats, down: calls.Floats) -> None:
-    """In place, and without changing what the MLP computes.
+    """Rescales the weights in place, without changing what the MLP computes.
 
     A channel of a gated MLP can reach 28,000 where the others are under 1, and the rounding of the weights that read it
     then drowns them all. Such a channel has long rows in `up`. So it is made smaller there, and its weights in `down`

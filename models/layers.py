@@ -31,7 +31,7 @@ def parameter(name: str, shape: list[int], dtype: object = np.float32) -> Node:
 
 
 def graph_to(output: Node) -> ov.Model:
-    """With all parameters that it depends on."""
+    """The graph that computes `output`, with all parameters that it depends on."""
     seen, pending = dict[int, Node](), [output]
     while pending:
         if (node := pending.pop()).get_instance_id() not in seen:
@@ -41,7 +41,7 @@ def graph_to(output: Node) -> ov.Model:
 
 
 def shared_tensor(array: NDArray[Any]) -> ov.Tensor:
-    """Over the same memory. OpenVINO does not know numpy's bfloat16, so the type goes apart from the bytes."""
+    """A tensor over the array's memory. OpenVINO does not know numpy's bfloat16, so the type is given apart."""
     return ov.Tensor(array.view(np.uint8), ov.Shape(array.shape), ELEMENT_TYPES[array.dtype.name])
 
 
@@ -62,10 +62,9 @@ class Layers:
 
     def bias(self, name: str) -> NDArray[np.float32]:
         """Zeros for a layer that has none."""
-        stored = (
-            self.tensor(f"{name}.bias") if self.has(f"{name}.bias") else np.zeros(len(self.tensor(f"{name}.weight")))
-        )
-        return stored.astype(np.float32)
+        if self.has(f"{name}.bias"):
+            return self.tensor(f"{name}.bias").astype(np.float32)
+        return np.zeros(len(self.tensor(f"{name}.weight")), np.float32)
 
     def matmul(self, x: Node, matrix: NDArray[Any], int8: bool = False) -> Node:
         """`matrix` is [outputs, inputs], and stays in its stored type: widening it would double a worker's memory."""

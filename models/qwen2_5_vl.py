@@ -10,11 +10,11 @@ from numpy.typing import NDArray
 
 from ..configs.settings import Precision
 from .checkpoint import Checkpoint
-from .kernel_layers import LayerNames, Norm
+from .kernel_layers import LayerNames, NormConfig
 from .layers import Layers, Node, parameter
 from .layout import Layout, Pixels, Sampling
 from .qwen_vl import NORM_EPSILON, QwenVL, VisionConfig
-from .tower import TowerShape, Windows, tower_for
+from .tower import PatchWindows, TowerShape, tower_for
 from .weights import Weights
 
 _NAMES = LayerNames("norm1", ("attn.qkv",), "attn.proj", "norm2", ("mlp.gate_proj", "mlp.up_proj"), "mlp.down_proj")
@@ -62,8 +62,8 @@ class Qwen25VL(QwenVL):
     def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
         vision, size = self._vision, self._window_side**2
         members, seats = parameter("members", [-1, size], np.int32), parameter("seats", [-1], np.int32)
-        windows = Windows(size, members, parameter("mask", [-1, 1, 1, size]), seats)
-        shape = TowerShape(_NAMES, Norm("rms", NORM_EPSILON), vision.hidden_size, vision.num_heads, rotation)
+        windows = PatchWindows(size, members, parameter("mask", [-1, 1, 1, size]), seats)
+        shape = TowerShape(_NAMES, NormConfig("rms", NORM_EPSILON), vision.hidden_size, vision.num_heads, rotation)
         tower = tower_for(layers, precision, shape)
         x = tower.enter(x)
         for is_full, indices in groupby(range(vision.depth), vision.fullatt_block_indexes.__contains__):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..configs.settings import Precision
 from .checkpoint import Checkpoint
-from .kernel_layers import LayerNames, Norm
+from .kernel_layers import LayerNames, NormConfig
 from .layers import Layers, Node, parameter
 from .layout import Layout, Pixels, Sampling
 from .qwen_vl import NORM_EPSILON, VIDEO, QwenVL, VisionConfig
@@ -52,7 +52,7 @@ class Qwen3VL(QwenVL):
 
     def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
         vision, features, first = self._vision, list[Node](), 0
-        shape = TowerShape(_NAMES, Norm("layer", NORM_EPSILON), vision.hidden_size, vision.num_heads, rotation)
+        shape = TowerShape(_NAMES, NormConfig("layer", NORM_EPSILON), vision.hidden_size, vision.num_heads, rotation)
         tower = tower_for(layers, precision, shape)
         x = tower.enter(op.add(x, parameter("positions", [1, -1, vision.hidden_size])))
         for last in sorted({*vision.deepstack_visual_indexes, vision.depth - 1}):

@@ -17,7 +17,7 @@ def frequencies(theta: float, count: int) -> NDArray[np.float64]:
 
 
 def rotary_inputs(angles: NDArray[Any]) -> dict[str, NDArray[np.float32]]:
-    """From [..., head_size / 2]. Computed outside the graph, where a 16-bit precision cannot round the angles."""
+    """The cosines and sines of [..., head_size / 2] angles. In the graph, a 16-bit precision would round those."""
     return {name: np.tile(wave(angles).astype(np.float32), 2) for name, wave in [("cos", np.cos), ("sin", np.sin)]}
 
 
@@ -29,7 +29,7 @@ class Rotary(BaseModel, frozen=True, extra="forbid"):
     mrope_interleaved: bool = False
 
     def positions(self, length: int, tiles: Iterable[tuple[int, Layout]]) -> Positions:
-        """Of a whole sequence, from where each tile starts, so that any chunk of it can be run on any prefix."""
+        """The positions of a whole sequence, given where its tiles start, so that any chunk can run on any prefix."""
         positions = np.repeat(np.arange(length, dtype=np.int32)[:, None], 3, axis=1)
         end = origin = moment = 0
         for start, layout in tiles if self.mrope_section else ():
@@ -42,7 +42,7 @@ class Rotary(BaseModel, frozen=True, extra="forbid"):
         return positions
 
     def inputs(self, positions: Positions, head_size: int) -> dict[str, NDArray[np.float32]]:
-        """Each is [tokens, 1, 1, head_size]."""
+        """The decoder's inputs `cos` and `sin`, each [tokens, 1, 1, head_size]."""
         angles = positions[:, self._axes(head_size // 2)] * frequencies(self.rope_theta, head_size // 2)
         return rotary_inputs(angles[:, None, None])
 

@@ -7,7 +7,7 @@ import openvino.opset13 as op
 from pydantic import BaseModel
 
 from ..configs.settings import Precision
-from .kernel_layers import LayerNames, Norm
+from .kernel_layers import LayerNames, NormConfig
 from .layers import Layers, Node, floats, integers
 from .tower import TowerShape, tower_for
 
@@ -29,8 +29,8 @@ class SiglipConfig(BaseModel, frozen=True):
 
 def siglip(layers: Layers, config: SiglipConfig, precision: Precision, pixels: Node) -> Node:
     """Normalised [edge, edge, 3] pixels to [1, patches, hidden]."""
-    shape = TowerShape(_NAMES, Norm("layer", config.layer_norm_eps), config.hidden_size, config.num_attention_heads)
-    tower = tower_for(layers, precision, shape)
+    norm = NormConfig("layer", config.layer_norm_eps)
+    tower = tower_for(layers, precision, TowerShape(_NAMES, norm, config.hidden_size, config.num_attention_heads))
     x = tower.enter(_embed_patches(layers.under("embeddings"), config, pixels))
     x = tower.run([layers.under(f"encoder.layers.{index}") for index in range(config.num_hidden_layers)], x)
     return layers.layer_norm("post_layernorm", tower.leave(x), config.layer_norm_eps)

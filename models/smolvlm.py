@@ -172,7 +172,7 @@ def _video_text(sampling: Sampling) -> str:
 
 
 def _in_words(number: int) -> str:
-    """Below a thousand."""
+    """Spells a number below a thousand."""
     if number < 20:
         return _SMALL_NUMBERS[number]
     if number < 100:

@@ -45,7 +45,7 @@ class Tokenizer:
         return first.isalnum() or b"\xc3" <= first <= b"\xda"  # UTF-8 begins so from Latin's accents to Arabic.
 
     def token_bytes(self, token_id: int) -> bytes:
-        """May be only part of a character."""
+        """The token's text in UTF-8, which may be only part of a character."""
         if token_id in self._added:
             return self._added[token_id].content.encode()
         return bytes(_BYTE_OF[character] for character in self._compiled.id_to_token(token_id) or "")
