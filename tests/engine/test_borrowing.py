@@ -13,7 +13,7 @@ from prefill_pool.engine.devices import Device
 from prefill_pool.kernels.library import usable_builds
 from prefill_pool.pipeline.backends import kernel_notices
 from prefill_pool.pipeline.backends.session import Session
-from prefill_pool.pipeline.batch_lines import Line
+from prefill_pool.pipeline.requests import Request
 from prefill_pool.server.metrics import Metrics
 from tests.support.samples import assert_same, cached_tokens, chat, encode, encoded, image, tensor_of, url_of
 
@@ -47,8 +47,8 @@ def test_what_auto_makes_of_borrowed_tiles_reaches_no_named_precision(rig, new_r
     assert (encoded(exact), cached_tokens(exact)) == (encoded(wanted), 0)
 
     def keeps(reader, writer):
-        row = {"fingerprint": writer.prepare(BODY).fingerprint, "response": {"body": wanted}}
-        return bool(reader.pipeline.answered_at(Line("id", url_of(BODY), BODY), reader.prepare(BODY), row))
+        reply = {"fingerprint": writer.prepare(BODY).fingerprint, "response": {"body": wanted}}
+        return bool(reader.pipeline.answered_at(Request(1, "id", url_of(BODY), BODY), reader.prepare(BODY), reply))
 
     assert keeps(auto, rig) and keeps(auto, named) and not keeps(named, auto) and not keeps(rig, auto)
 

@@ -7,7 +7,8 @@ import pytest
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.engine.drafts import Drafter
 from prefill_pool.models.registry import Model
-from prefill_pool.pipeline.batch_lines import Line
+from prefill_pool.pipeline.fingerprints import Fingerprints
+from prefill_pool.pipeline.requests import Request
 from tests.support.documents import pdf, text
 from tests.support.rig import Rig
 from tests.support.samples import assert_same, chat, image, numbers, url_of, words
@@ -108,8 +109,9 @@ def test_a_prediction_may_come_in_parts_and_enters_no_fingerprint(shared_rig):
     parts = [{"type": "text", "text": "ab"}, {"type": "text", "text": "c"}]
     plain, predicted = shared_rig.prepare(spelling()), shared_rig.prepare(predicting(spelling(), parts))
     assert predicted.tasks[0].prompt.prediction == "abc" and predicted.fingerprint == plain.fingerprint
-    lines = (Line("a", url_of(body), body) for body in (spelling(), predicting(spelling(), parts)))
-    assert len({*map(shared_rig.pipeline.line_fingerprint, lines)}) == 1
+    requests = (Request(1, "a", url_of(body), body) for body in (spelling(), predicting(spelling(), parts)))
+    one, other = (Fingerprints(request, "high") for request in requests)
+    assert one.line == other.line and one.content() == other.content() is not None
     with pytest.raises(RequestError, match="prediction"):
         shared_rig.prepare(spelling(prediction={"type": "content", "content": 5}))
 

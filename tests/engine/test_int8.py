@@ -10,7 +10,7 @@ from prefill_pool.engine.devices import Device, native_precisions
 from prefill_pool.engine.encoder import Encoder
 from prefill_pool.kernels import library
 from prefill_pool.models.registry import load_model
-from prefill_pool.pipeline.backends.int8_notices import mentioning_int8
+from prefill_pool.pipeline.backends.int8_notices import Int8Hint
 from prefill_pool.workers.protocol import PoolConfig
 from tests.support.random_qwen import write_qwen2_5_vl, write_qwen3_vl
 from tests.support.samples import REAL_MODEL, assert_same, cached_tokens, choose, drawing, encoded, image, numbers
@@ -84,9 +84,8 @@ LONG_AND_COLD = Progress(total=1000, answered=10, tiles=130, tiles_encoded=130, 
     ],
 )
 def test_a_long_cold_run_mentions_int8_once_where_it_would_gain(progress, precision, offers_int8, mentions, caplog):
-    config, seen = PoolConfig(Settings(precision=precision), None, "", Precisions("f32", "f32"), offers_int8), []
-    watch = mentioning_int8(config, seen.append)
+    hint = Int8Hint(PoolConfig(Settings(precision=precision), None, "", Precisions("f32", "f32"), offers_int8))
     with caplog.at_level(logging.WARNING):
-        watch(progress)
-        watch(progress)
-    assert (caplog.text.count("--precision int8"), seen) == (mentions, [progress] * 2)
+        hint.watch(progress)
+        hint.watch(progress)
+    assert caplog.text.count("--precision int8") == mentions

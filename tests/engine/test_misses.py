@@ -15,10 +15,10 @@ from prefill_pool.cache import record
 from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cache.inventory import clear, holdings
 from prefill_pool.cache.redis_tier import RedisTier, pipelined
-from prefill_pool.cli.ask_rounds import added_stats
 from prefill_pool.cli.display import print_reuse
-from prefill_pool.pipeline.runner import Progress
+from prefill_pool.pipeline.progress import Progress
 from prefill_pool.server.metrics import Metrics
+from prefill_pool.workers.advice import without_detail_advice
 from tests.support.samples import chat, image, write_batch
 from tests.support.tiny_model import write_tiny_model
 
@@ -203,13 +203,10 @@ def test_the_record_is_listed_and_cleared_with_the_cache(run_on_disk, tmp_path):
     assert misses(run_on_disk(pictures(1))) == {"new": TILES}
 
 
-def test_rounds_add_up_and_are_not_advised_against_their_own_details(rig):
-    bodies = [chat(image(1, detail="low"))], [chat("Who?", image(1)), chat("What?", image(1))]
-    rounds = [stats_of(rig, *each) for each in bodies]
-    added = added_stats(rounds)
-    assert misses(added) == misses(rounds[0]) + misses(rounds[1]) and unshared(added) == PICTURE_TOKENS
-    assert "detail 'low'" in rounds[1]["advice"][0] and added["advice"] == rounds[1]["advice"][1:] != []
-    assert added["saved"] == rounds[1]["saved"]
+def test_rounds_are_not_advised_against_their_own_details(rig):
+    stats = stats_of(rig, chat(image(1, detail="low")), chat("Who?", image(1)), chat("What?", image(1)))
+    about_detail, *others = stats["advice"]
+    assert "detail 'low'" in about_detail and without_detail_advice(stats["advice"]) == others != []
 
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.thorough) for seed in range(1, 6))])

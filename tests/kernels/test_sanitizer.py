@@ -11,10 +11,13 @@ from prefill_pool.kernels.library import usable_builds
 from setup import BUILDS, COMMON
 
 ROOT = Path(__file__).parents[2]
+# The build for AVX-VNNI reads and writes memory just as that for AVX2 does, and has 8 bits besides.
+COVERED = {"avx2"} if "avx_vnni" in usable_builds() else set()
+NAMES = [pytest.param(name, marks=[pytest.mark.thorough] * (name in COVERED)) for name in usable_builds()]
 
 
 @pytest.mark.gcc
-@pytest.mark.parametrize("name", usable_builds())
+@pytest.mark.parametrize("name", NAMES)
 def test_no_kernel_leaves_its_memory_or_overflows(name, tmp_path):
     # Unrolled and optimised, the instrumented code would take a minute to compile.
     checks = ["-fsanitize=address,signed-integer-overflow,shift-exponent", "-fno-sanitize-recover=all"]
