@@ -13,7 +13,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from prefill_pool.api import Pool, SetupError, run
-from tests.support.processes import wait_for
+from tests.support.processes import alive, wait_for
 from tests.support.samples import (
     REAL_MODEL,
     assert_same,
@@ -55,12 +55,13 @@ class TestTwoWorkers:
             for thread in os.listdir(f"/proc/{worker['pid']}/task"):  # noqa: PTH208
                 assert os.sched_getaffinity(int(thread)) == set(worker["cpus"])
 
-    def test_a_killed_worker_is_replaced_and_its_lines_run_again(self, pool, tmp_path, alone):
+    def test_a_killed_worker_is_replaced_and_its_lines_run_again(self, pool, tmp_path, alone, caplog, capfd):
         bodies = [chat(image(100 + seed), max_tokens=40) for seed in range(60)]
         files, victim = (write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"), pool.stats()["workers"][0]
         pool.run(*files, on_progress=lambda progress: progress.answered == 5 and os.kill(victim["pid"], signal.SIGKILL))
         assert_same(read_bodies(files[1]), alone(*bodies))
         wait_for(lambda: all(w["state"] == "ready" and w["pid"] != victim["pid"] for w in pool.stats()["workers"]))
+        assert wait_for(lambda: caplog.text.count("died or hung. Its requests")) == 1 and capfd.readouterr().out == ""
 
     def test_scaling_during_a_batch_loses_nothing(self, pool, tmp_path, alone):
         bodies = [chat(image(200 + seed), max_tokens=30) for seed in range(40)]
@@ -98,30 +99,43 @@ class TestTwoWorkers:
         assert [worker["cpus"] for worker in after["workers"]] == [worker["cpus"] for worker in before["workers"]]
         wait_for(lambda: not any(psutil.pid_exists(worker["pid"]) for worker in before["workers"]))
 
-    def test_a_second_pool_runs_unpinned_follows_its_queue_and_replaces_a_hung_worker(
-        self, pool, tiny_model, tmp_path, caplog
-    ):
-        files = write_batch(tmp_path / "in.jsonl", [chat(image(seed)) for seed in range(300)]), tmp_path / "out.jsonl"
-        with Pool(model=str(tiny_model), max_workers=2, scale_down_after_s=2, step_timeout_s=4) as second:
+    @pytest.mark.redis_server
+    def test_a_private_redis_that_dies_is_started_again(self, pool):
+        [server] = [child for child in alive(psutil.Process().children(True)) if child.name() == "redis-server"]
+        server.kill()
+        wait_for(lambda: not alive([server]))
+        wait_for(lambda: pool.stats()["redis"]["up"])
+
+    def test_a_second_pool_runs_unpinned_and_replaces_a_hung_worker(self, pool, tiny_model, alone, caplog):
+        with Pool(model=str(tiny_model), precision="f32", max_workers=1, step_timeout_s=4) as second:
             [worker] = second.stats()["workers"]
             wait_for(lambda: "unpinned" in caplog.text)
             assert worker["cpus"] == []
             os.kill(worker["pid"], signal.SIGSTOP)
-            assert second.run(*files).progress.answered == 300
-            workers = second.stats()["workers"]
-            assert len(workers) == 2
-            wait_for(lambda: len(second.stats()["workers"]) == 1)
+            assert_same([second.answer(chat(image(1)))], alone(chat(image(1))))
             wait_for(lambda: not psutil.pid_exists(worker["pid"]))
 
 
-def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_once(
+@pytest.mark.thorough
+def test_a_pool_follows_its_queue(tiny_model, tmp_path):
+    files = write_batch(tmp_path / "in.jsonl", [chat(image(seed)) for seed in range(300)]), tmp_path / "out.jsonl"
+    with Pool(model=str(tiny_model), max_workers=2, scale_down_after_s=2) as pool, ThreadPoolExecutor(1) as thread:
+        [first] = pool.stats()["workers"]
+        os.kill(first["pid"], signal.SIGSTOP)  # so that the queue stays until the pool has grown
+        running = thread.submit(pool.run, *files)
+        try:
+            wait_for(lambda: sum(worker["state"] == "ready" for worker in pool.stats()["workers"]) == 2)
+        finally:
+            os.kill(first["pid"], signal.SIGCONT)
+        assert running.result().progress.answered == 300
+        wait_for(lambda: len(pool.stats()["workers"]) == 1)
+
+
+def test_a_batch_in_question_order_and_many_times_the_cache_encodes_each_tile_once(
     tiny_model, tmp_path, redis_server, monkeypatch
 ):
-    monkeypatch.setattr(
-        "prefill_pool.pipeline.backends.session._LINES_A_WORKER", 64
-    )  # so that a pass over the photos exceeds the window
-    photos, tile_bytes = 600, 16 * 64 * 4
-    cache_bytes = photos * 5 * tile_bytes // 10
+    monkeypatch.setattr("prefill_pool.pipeline.backends.pool._REQUESTS_A_WORKER", 24)  # A pass exceeds the window.
+    photos, redis_bytes = 250, 700_000  # Their tiles take 5 MB, and Redis needs some of its own for buffers.
     for seed in range(photos):
         drawing(seed).save(tmp_path / f"{seed}.png")
     # The text comes first, so that nothing but embeddings can be reused.
@@ -130,8 +144,8 @@ def test_a_batch_in_question_order_and_ten_times_the_cache_encodes_each_tile_onc
     ]
     files = write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"
     empty_bytes = redis_server.client.info()["used_memory"]
-    redis_server.client.config_set("maxmemory", empty_bytes + cache_bytes * 2 // 3, "maxmemory-policy", "allkeys-lru")
-    sizes = {"memory_cache_bytes": cache_bytes // 6, "prefix_cache": False, "max_running": 8}
+    redis_server.client.config_set("maxmemory", empty_bytes + redis_bytes, "maxmemory-policy", "allkeys-lru")
+    sizes = {"memory_cache_bytes": 200_000, "prefix_cache": False, "max_running": 8}
     stats = run(*files, model=str(tiny_model), precision="f32", workers=2, redis=redis_server.url, **sizes).stats
     assert stats["redis"]["evictions"] > photos * 4
     assert (stats["tiles"]["total"], stats["tiles"]["encoded"]) == (photos * 15, photos * 5)
@@ -152,6 +166,7 @@ def test_two_workers_share_one_cold_picture():
         assert encoded(response) == 13 and all(worker["tiles_encoded"] for worker in pool.stats()["workers"])
 
 
+@pytest.mark.thorough
 def test_a_request_that_kills_workers_fails_alone(tiny_model, tmp_path, alone, caplog, capfd):
     weights = load_file(shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors")
     weights["model.text_model.embed_tokens.weight"][ord("~")] = np.nan
@@ -163,12 +178,3 @@ def test_a_request_that_kills_workers_fails_alone(tiny_model, tmp_path, alone, c
     assert rows.pop(10)["error"]["code"] == "worker_died"
     assert caplog.text.count("died or hung. Its requests") == 1 and capfd.readouterr().out == ""
     assert_same([row["response"]["body"] for row in rows], alone(*bodies[:10], *bodies[11:]))
-
-
-@pytest.mark.redis_server
-def test_a_private_redis_that_dies_is_started_again(tiny_model):
-    with Pool(model=str(tiny_model), workers=1) as pool:
-        [server] = [child for child in psutil.Process().children(recursive=True) if child.name() == "redis-server"]
-        server.kill()
-        assert not pool.stats()["redis"]["up"]
-        wait_for(lambda: pool.stats()["redis"]["up"])

@@ -80,9 +80,11 @@ def flush_redis(run, dice):
 
 
 def damage_redis(run, dice):
+    """The driver stands still meanwhile, so that its run does not end before the next fault."""
     run.mend_redis()
     client = run.redis.client
     keys = client.keys()
+    send([run.process], signal.SIGSTOP)
     for key in dice.sample(keys, min(len(keys), 1000)):
         value, other = client.mget(key, dice.choice(keys))
         value, place = value or b"?", dice.randrange(len(value or b"?"))
@@ -91,6 +93,7 @@ def damage_redis(run, dice):
             client.set(key, damaged)
         else:
             client.pipeline().delete(key).rpush(key, "another type").execute()
+    send([run.process], signal.SIGCONT)
     return bool(keys)
 
 
@@ -107,15 +110,5 @@ def kill_the_driver_twice(run, dice):
     return bool(alive([run.process])) and kill_the_driver(run, dice)
 
 
-FAULTS = [
-    kill_a_worker,
-    hang_a_worker,
-    kill_a_claims_holder,
-    kill_redis,
-    freeze_redis,
-    fill_redis,
-    flush_redis,
-    damage_redis,
-    kill_the_driver,
-    kill_the_driver_twice,
-]
+FAULTS_WITHOUT_RAY = [kill_redis, freeze_redis, fill_redis, flush_redis, damage_redis, kill_the_driver]
+FAULTS = [kill_a_worker, hang_a_worker, kill_a_claims_holder, *FAULTS_WITHOUT_RAY, kill_the_driver_twice]

@@ -14,19 +14,20 @@ from pathlib import Path
 
 import psutil
 
-from tests.chaos.faults import FAULTS
+from prefill_pool import api
+from tests.chaos.faults import FAULTS, FAULTS_WITHOUT_RAY
 from tests.support.processes import COMMAND, RedisServer, alive, wait_for
 from tests.support.samples import assert_same, chat, choose, drawing, image, messages, read_rows, write_batch
 from tests.support.tiny_model import write_tiny_model
 
 # Small steps, so that faults land inside prompts and rows come one by one.
-SETTINGS = {"precision": "f32", "workers": 2, "chunk_tokens": 24, "max_running": 4, "step_timeout_s": 6}
+SETTINGS = {"precision": "f32", "chunk_tokens": 24, "max_running": 4, "step_timeout_s": 6}
 
 
 class Run:
     """The `run` command on one output, across its deaths."""
 
-    def __init__(self, folder, name, redis, settings=SETTINGS):
+    def __init__(self, folder, name, redis, settings):
         self.output, self.redis, self._log = folder / f"{name}.out", redis, folder / f"{name}.log"
         self._command = [COMMAND, "run", folder / "in.jsonl", "-o", self.output, "--model", folder / "model"]
         self._environment = os.environ | {f"PREFILL_POOL_{key.upper()}": str(value) for key, value in settings.items()}
@@ -110,13 +111,13 @@ def write_requests(folder, count, dice):
     write_batch(folder / "in.jsonl", bodies)
 
 
-def inject(run, faults, requests, dice):
+def inject(run, kinds, faults, requests, dice):
     """Spread over the first two thirds of the rows, since some will be in flight."""
     landed, deck = Counter(), []
     for attempt in range(5 * faults):
         if landed.total() == faults or not run.await_rows(max(run.rows + 1, landed.total() * requests * 0.66 / faults)):
             break
-        deck = deck or dice.sample(FAULTS, len(FAULTS))
+        deck = deck or dice.sample(kinds, len(kinds))
         if deck[-1](run, dice):
             landed[deck.pop().__name__] += 1
             print(f"{run.rows} rows: {landed.total()} faults in {attempt + 1} tries", file=sys.stderr)
@@ -146,19 +147,20 @@ def compare(rows, wanted, row_ids):
     }
 
 
-def storm(folder, faults, requests, seed):
+def storm(folder, faults, requests, seed, on_ray=True):
     dice = random.Random(seed)
+    kinds, workers = (FAULTS, {"workers": 2}) if on_ray else (FAULTS_WITHOUT_RAY, {"in_process": True})
     write_tiny_model(folder / "model")
     write_requests(folder, requests, dice)
+    api.run(folder / "in.jsonl", folder / "calm.out", model=str(folder / "model"), precision="f32", in_process=True)
+    wanted = read_rows(folder / "calm.out")
     with RedisServer() as redis:
-        calm, run = Run(folder, "calm", redis, {"precision": "f32", "in_process": True}), Run(folder, "storm", redis)
-        calm.start()
-        wanted = calm.finish()
+        run = Run(folder, "storm", redis, SETTINGS | workers)
         redis.stop()
         run.break_redis(mend=redis.start, for_s=20)  # down at the start
         run.start()
         try:
-            landed = inject(run, faults, requests, dice)
+            landed = inject(run, kinds, faults, requests, dice)
             return landed, compare(run.finish(), wanted, run.row_ids)
         finally:
             with contextlib.suppress(psutil.Error, subprocess.SubprocessError):

@@ -1,14 +1,22 @@
 import pytest
 
-from tests.chaos.faults import FAULTS
+from tests.chaos.faults import FAULTS, FAULTS_WITHOUT_RAY
 from tests.chaos.storm import compare, storm
 from tests.support.samples import assert_same
 
 
+@pytest.mark.redis_server
+def test_one_fault_of_each_kind_in_redis_and_the_driver_does_no_harm(tmp_path):
+    landed, harm = storm(tmp_path, faults=len(FAULTS_WITHOUT_RAY), requests=240, seed=1, on_ray=False)
+    assert harm == {"lost": 0, "doubled": 0, "wrong": 0}
+    assert landed.keys() >= {fault.__name__ for fault in FAULTS_WITHOUT_RAY}
+
+
+@pytest.mark.thorough
 @pytest.mark.ray
 @pytest.mark.redis_server
 @pytest.mark.timeout(500)
-def test_one_fault_of_each_kind_does_no_harm(tmp_path):
+def test_one_fault_of_each_kind_does_no_harm_on_ray(tmp_path):
     landed, harm = storm(tmp_path, faults=len(FAULTS), requests=600, seed=1)
     assert harm == {"lost": 0, "doubled": 0, "wrong": 0}
     assert landed.keys() >= {fault.__name__ for fault in FAULTS}

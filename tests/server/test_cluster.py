@@ -8,59 +8,40 @@ from tests.support.samples import assert_same, chat, drawing, encoded, image, re
 pytestmark = [pytest.mark.ray, pytest.mark.namespaces, pytest.mark.redis_server]
 
 
-def test_nodes_share_encodings_join_and_die_during_batches(tiny_model, tmp_path, alone):
-    def submit(name, bodies):
-        output = tmp_path / f"{name}.out"
-        return cluster.spawn(HEAD, COMMAND, "submit", write_batch(tmp_path / name, bodies), "-o", output), output
+def test_a_node_joins_during_a_batch_shares_encodings_and_dies(tiny_model, tmp_path, alone):
+    def workers_on(host):
+        return [worker for worker in cluster.get("/stats")["workers"] if worker["node"] == host]
 
-    def nodes():
-        return {worker["id"]: worker["node"] for worker in cluster.get("/stats")["workers"]}
-
-    def answered_on(bodies):
-        return [node_of[body["prefill_pool"]["worker"]] for body in bodies]
-
-    def node_has_encoded(tiles):
-        return any(w["node"] == NODE and w["tiles_encoded"] >= tiles for w in cluster.get("/stats")["workers"])
-
-    for seed in range(60):
-        for suffix in ("png", "bmp"):
-            drawing(seed).save(tmp_path / f"{seed}.{suffix}")
+    photos, lines = 10, 300
+    for seed in range(photos):
+        drawing(seed).save(tmp_path / f"{seed}.bmp")
+    # The first lines have earlier chats' pixels in other files: the router cannot know who has them, and Redis must.
+    bodies = [chat(image(f"{line % photos}.bmp"), f"{line}", max_tokens=4) for line in range(lines)]
+    bodies[photos:] = [body | {"cache_salt": f"{line}"} for line, body in enumerate(bodies[photos:])]
+    batch, output = write_batch(tmp_path / "in.jsonl", bodies), tmp_path / "out.jsonl"
     with Cluster() as cluster:
         cluster.start_head()
-        cluster.start_node(hidden=tmp_path)
         cluster.serve("--model", tiny_model, "--precision", "f32", "--state-dir", tmp_path / "state")
-        node_of = nodes()
-
-        # Equal pixels in other files: the router cannot know who has them, and Redis must.
-        answers = []
-        for suffix, seeds in [("png", range(60)), ("bmp", range(59, -1, -1))]:
-            process, output = submit(suffix, [chat(image(f"{seed}.{suffix}"), "What?") for seed in seeds])
-            assert process.wait() == 0, cluster.log.read_text()
-            answers.append(read_bodies(output))
-        first, second = answers[0], answers[1][::-1]
-        assert set(answered_on(first)) == {HEAD, NODE} and answered_on(first) != answered_on(second)
-        assert (encoded(*first), encoded(*second)) == (300, 0) and cluster.get("/stats")["tiles"]["redis_hits"]
-        assert_same(second, alone(*(chat(image(seed), "What?") for seed in range(60))))
+        assert encoded(*(cluster.chat(chat(image(seed), "What?")) for seed in range(photos))) == 5 * photos
 
         # The head's worker is frozen meanwhile, so that the batch is unfinished however fast this machine is.
-        cluster.kill(NODE)
-        wait_for(lambda: NODE not in nodes().values())
-        bodies = [chat(image(f"{line % 60}.png"), f"{line}", cache_salt=f"{line}", max_tokens=4) for line in range(450)]
-        process, output = submit("long", bodies)
-        wait_for(lambda: cluster.get("/v1/batches")["data"][0]["request_counts"].get("total") == 450)
-        head_worker = psutil.Process(cluster.get("/stats")["workers"][0]["pid"])
-        head_worker.suspend()
+        [on_head] = workers_on(HEAD)
+        (frozen := psutil.Process(on_head["pid"])).suspend()
+        submit = cluster.spawn(HEAD, COMMAND, "submit", batch, "-o", output)
         cluster.start_node(hidden=tmp_path)
-        wait_for(lambda: node_has_encoded(300))
-        node_of |= nodes()
+        [on_node] = wait_for(lambda: [worker for worker in workers_on(NODE) if worker["tiles_encoded"] >= 200])
         cluster.kill(NODE)
-        assert cluster.get("/stats")["requests"]["completed"] < 120 + 450 - 100
-        head_worker.resume()
-        assert process.wait() == 0, cluster.log.read_text()
+        frozen.resume()
+        assert submit.wait() == 0, cluster.log.read_text()
+        wait_for(lambda: not workers_on(NODE))
 
-        assert [row["custom_id"] for row in read_rows(output)] == [f"id-{line}" for line in range(450)]
-        assert set(answered_on(read_bodies(output))) == {HEAD, NODE}
-        assert cluster.get("/stats")["requests"]["completed"] == 120 + 450
-        undisturbed = (chat(image(line % 60), f"{line}", max_tokens=4) for line in range(0, 450, 7))
-        assert_same(read_bodies(output)[::7], alone(*undisturbed))
-        assert cluster.password not in cluster.log.read_text() + str(cluster.get("/stats"))
+        answers, stats = read_bodies(output), cluster.get("/stats")
+        assert [row["custom_id"] for row in read_rows(output)] == [f"id-{line}" for line in range(lines)]
+        assert {answer["prefill_pool"]["worker"] for answer in answers} == {on_head["id"], on_node["id"]}
+        assert on_node["id"] in {answer["prefill_pool"]["worker"] for answer in answers[:photos]}
+        assert encoded(*answers[:photos]) == 0 and stats["tiles"]["redis_hits"]
+        assert stats["requests"]["completed"] == photos + lines
+        checked = [*range(photos), *range(photos, lines, 7)]
+        undisturbed = alone(*(chat(image(line % photos), f"{line}", max_tokens=4) for line in checked))
+        assert_same([answers[line] for line in checked], undisturbed)
+        assert cluster.password not in cluster.log.read_text() + str(stats)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +14,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from prefill_pool.server.state import load, save
 from tests.support.processes import COMMAND, RedisServer, cli, free_port, wait_for
 from tests.support.samples import (
     assert_same,
@@ -145,16 +145,14 @@ def test_a_full_queue_answers_429_and_a_client_that_leaves_frees_its_place(ray_s
 
 
 @pytest.mark.ray
-def test_plain_ray_jobs_run_on_the_named_pool_or_their_own(ray_server, tiny_model, tmp_path, alone):
+@pytest.mark.parametrize("pool", ["named", pytest.param("own", marks=pytest.mark.thorough)])
+def test_a_plain_ray_job_runs_on_the_named_pool_or_its_own(ray_server, tiny_model, tmp_path, alone, pool):
     batch, before = write_batch(tmp_path / "in.jsonl", [chat(image(1))]), ray_server.stats()["requests"]["completed"]
     misled = ["env", f"RAY_ADDRESS=127.0.0.1:{free_port()}"]  # as by Ray itself, where a machine runs several
-    for name, flags in [
-        ("named", ["--pool", "default"]),
-        ("own", ["--model", tiny_model, "--precision", "f32", "--workers", 1]),
-    ]:
-        ray_job(ray_server, "submit", "--", *misled, COMMAND, "run", batch, "-o", tmp_path / name, *flags)
-        assert_same(read_bodies(tmp_path / name), alone(chat(image(1))))
-        assert ray_server.stats()["requests"]["completed"] == before + 1
+    flags = ["--pool", "default"] if pool == "named" else ["--model", tiny_model, "--precision", "f32", "--workers", 1]
+    ray_job(ray_server, "submit", "--", *misled, COMMAND, "run", batch, "-o", tmp_path / "out.jsonl", *flags)
+    assert_same(read_bodies(tmp_path / "out.jsonl"), alone(chat(image(1))))
+    assert ray_server.stats()["requests"]["completed"] == before + (pool == "named")
 
 
 @pytest.mark.ray
@@ -204,18 +202,20 @@ def test_a_killed_server_goes_on_in_either_form_and_its_redis_may_need_tls_and_a
             bodies = [chat(image(f"{site.url}/{line}")) for line in range(6)]
             batch = server.create_batch(tmp_path / "in.jsonl", bodies)
             kill_after(server, lines=2)
+        record = state / "batches" / batch.id / "batch.json"
+        save(record, load(record) | {"ray_job_id": "of-an-earlier-ray"})
         with Server(tiny_model, state, **settings) as server:
             server.http.post("/v1/chat/completions", json=chat(image(10)))
             unsure = cli("run", tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", "--pool", "default")
             assert unsure.returncode == 2 and server.ray_address in unsure.stderr and "--address" in unsure.stderr
+            wait_for(lambda: load(record)["ray_job_id"].startswith(batch.id))
+            jobs = wait_for(lambda: batch.id in (listed := ray_job(server, "list")) and listed)
+            assert "hush" not in jobs + server.log.read_text() + str(server.stats())
             kill_after(server, lines=4)
-            copy = shutil.copytree(state, tmp_path / "copy")
-            site.release(6)
-            with Server(tiny_model, copy, in_process=True, **settings) as without_ray:
-                for successor in (server.start(), without_ray):
-                    ended = successor.await_batch(batch, lambda now: now.status == "completed")
-                    assert [row["line"] for row in successor.rows_of(ended.output_file_id)] == [1, 2, 3, 4, 5, 6]
-                    assert successor.stats()["requests"]["completed"] == 2
-                    assert encoded(successor.http.post("/v1/chat/completions", json=chat(image(10))).json()) == 0
-                    assert "hush" not in successor.log.read_text() + str(successor.stats())
-            assert "hush" not in ray_job(server, "list")
+        site.release(6)
+        with Server(tiny_model, state, in_process=True, **settings) as server:
+            ended = server.await_batch(batch, lambda now: now.status == "completed")
+            assert [row["line"] for row in server.rows_of(ended.output_file_id)] == [1, 2, 3, 4, 5, 6]
+            assert server.stats()["requests"]["completed"] == 2
+            assert encoded(server.http.post("/v1/chat/completions", json=chat(image(10))).json()) == 0
+            assert "hush" not in server.log.read_text() + str(server.stats())

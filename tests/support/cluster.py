@@ -87,12 +87,10 @@ class Cluster:
         wait_for(is_up)
 
     def get(self, path):
-        headers = {"Authorization": f"Bearer {self.key}"}
-        return (
-            self._inside.submit(httpx.get, f"http://{HEAD}:8000{path}", headers=headers, timeout=60, verify=False)
-            .result()
-            .json()
-        )
+        return self._call("GET", path)
+
+    def chat(self, body):
+        return self._call("POST", "/v1/chat/completions", json=body)
 
     def kill(self, host):
         def none_left():
@@ -103,6 +101,10 @@ class Cluster:
             return not pids
 
         wait_for(none_left)
+
+    def _call(self, method, path, **options):
+        options |= {"headers": {"Authorization": f"Bearer {self.key}"}, "timeout": 60, "verify": False}
+        return self._inside.submit(httpx.request, method, f"http://{HEAD}:8000{path}", **options).result().json()
 
     def _start_ray(self, host, wrapper, *flags):
         sizes = ["--num-cpus", 1, "--object-store-memory", 10**9]

@@ -32,7 +32,7 @@ def test_it_refuses_to_scale(pool):
 
 def test_a_restart_forgets_its_memory_and_loses_no_request(pool, alone, monkeypatch):
     pool.answer(chat(image(1)))
-    old = pool._client.loop.engine
+    old = pool._workers.session.client.loop.engine
     monkeypatch.setattr(old, "step", lambda: False)  # so that only the new engine can answer
     with ThreadPoolExecutor(1) as thread:
         waiting = thread.submit(pool.answer, chat(image(1)))

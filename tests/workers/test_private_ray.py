@@ -107,6 +107,16 @@ def test_among_several_rays_only_the_last_that_ray_start_made_is_joined_unnamed(
         assert inits[-1] == "[::ffff:127.0.0.1]:7001"  # which Ray does not swap for the machine's outer address
 
 
+def test_a_ray_job_starts_its_own_pool_on_the_ray_that_it_runs_under_whatever_address_it_was_told(inits, monkeypatch):
+    raylet = SimpleNamespace(name=lambda: "raylet", cmdline=lambda: ["raylet", "--gcs-address=127.0.0.1:7001"])
+    monkeypatch.setattr(psutil.Process, "parents", lambda _: [raylet])
+    monkeypatch.setattr(psutil, "process_iter", list)
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:7002")
+    with ray_connection(None):
+        assert inits == ["127.0.0.1:7001"]
+
+
 def test_a_ray_that_fails_to_start_is_a_setup_error_and_leaves_no_folder(inits, monkeypatch):
     folders = []
 
