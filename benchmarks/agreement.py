@@ -11,11 +11,11 @@ import numpy as np
 from benchmarks.harness import print_table
 from benchmarks.labelled import GROUPS, group, shuffled
 from prefill_pool.api import Pool
-from prefill_pool.data.questions import Answer, Question
+from prefill_pool.data.questions import Question
 from prefill_pool.jobs.agreement.cascade import Replies
 from prefill_pool.jobs.agreement.risk import margin_of
+from tests.support.cascades import replay, some
 from tests.support.samples import REAL_MODEL
-from tests.support.surveys import replay, some
 
 QUESTIONS = [
     Question(name="person", text="Is there a person?", choices=("Yes", "No")),
@@ -54,11 +54,13 @@ def answer(pool, photos):
     for question in QUESTIONS:
         began_s = time.perf_counter()
         with ThreadPoolExecutor(len(photos)) as threads:
-            responses = list(threads.map(pool.answer, [question.body(str(photo), "image") for photo in photos]))
+            responses = list(threads.map(pool.answer, [question.body(str(photo), "image", "auto") for photo in photos]))
         seconds = (time.perf_counter() - began_s) / len(photos)
         for row, response in zip(rows, responses, strict=True):
             row["tiles"] = response["prefill_pool"]["items"][0]["tiles"]
-            row["scores"][question.name] = Answer.given(row["file"], question, response).scores
+            row["scores"][question.name] = {
+                it["choice"]: it["prob"] for it in response["choices"][0]["choice_logprobs"]
+            }
             row["seconds"][question.name] = seconds
     return rows
 

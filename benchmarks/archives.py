@@ -54,7 +54,7 @@ def without_model(archive):
 
 def read_all(archive):
     reader = MediaReader(ALLOW_ALL, Path.cwd()).for_job()
-    for item in Sources.find([archive]):
+    for item in Sources([archive]):
         reader.read(item.url)
 
 

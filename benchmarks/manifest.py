@@ -1,74 +1,91 @@
-"""Whether `ask` takes time in proportion to a manifest's rows, and no more memory for more of them. Needs Linux.
+"""What `ask` takes for a large job, with the tiny model in one process. It needs Linux.
 
-`python -m benchmarks.manifest` asks the tiny model. With `tables`, it only reads rows and writes them.
+`python -m benchmarks.manifest` answers every row. With `resume`, all rows but the last have an answer already, and with
+`resume folder` the rows are a folder's files.
 """
 
 import csv
+import json
+import multiprocessing
 import os
 import sys
 import tempfile
+import threading
 import time
 from pathlib import Path
 
-from prefill_pool.data.questions import Answer, Question
-from prefill_pool.data.sinks.layout import Records
-from prefill_pool.data.sinks.table_file import Table
-from prefill_pool.data.sources.find import Sources
-from prefill_pool.jobs.survey import Finding
+from prefill_pool.api import Pool
+from prefill_pool.data.questions import Question
+from prefill_pool.jobs.ask import Ask
+from prefill_pool.pipeline.fingerprints import Fingerprints
 from tests.support.processes import COMMAND
-from tests.support.samples import write_pictures
+from tests.support.samples import read_rows, write_pictures
 from tests.support.tiny_model import write_tiny_model
 
 PICTURES = [f"{number}.png" for number in range(100)]
-QUESTION = Question(text="{sku}?", choices=("y", "n"))  # No two rows have the same prompt.
+QUESTION = Question(text="{sku}?", choices=("y", "n"))  # No two rows of a manifest have the same prompt.
+OUTPUT, JOURNAL = "out.parquet", ".out.parquet.ask/rows.jsonl"
 
 
-def write_manifest(folder, rows):
-    with (path := folder / f"{rows}.csv").open("w", newline="") as file:
+def write_source(folder, rows, as_folder):
+    if as_folder:
+        for row in range(rows):
+            (part := folder / f"photos/{row // 1000:04}").mkdir(parents=True, exist_ok=True)
+            os.link(folder / PICTURES[row % len(PICTURES)], part / f"{row:07}.png")
+        return folder / "photos"
+    with (path := folder / "rows.csv").open("w", newline="") as file:
         csv.writer(file).writerow(["sku", "photo"])
         csv.writer(file).writerows([f"{row:07}", PICTURES[row % len(PICTURES)]] for row in range(rows))
     return path
 
 
-def measure(command, folder):
-    """Seconds, seconds of CPU, and the peak of resident memory in MB."""
-    started_s, command = time.perf_counter(), list(map(str, command))
+def save_answers(source, folder, rows):
+    """Gives all rows but the last a copy of one real answer, under their own ids and fingerprints."""
+    time.sleep(2)  # The status of a newer file is not trusted.
+    with Pool(model=str(folder / "model"), in_process=True, detail="low") as pool:
+        pool.table(folder / PICTURES[0], QUESTION.text, choices=QUESTION.choices, output=folder / OUTPUT)
+        [reply], backend = read_rows(folder / JOURNAL), pool._workers.open_backend()
+        with Ask([source], [QUESTION]).rehearsal(backend) as (requests, _), (folder / JOURNAL).open("w") as journal:
+            for number in range(1, rows):
+                own = Fingerprints(request := requests[number], backend).fields()
+                names = {"id": f"batch_req_{number:032x}", "custom_id": request.id, "line": number}
+                print(json.dumps(reply | own | names | {"content_fingerprint": f"{number:032x}"}), file=journal)
+
+
+def measure(source, folder):
+    """Seconds to the first new answer and to the end, seconds of CPU, and the peak of resident memory in MB."""
+
+    def watch():
+        while not ended.wait(0.1):
+            if journal.exists() and journal.stat().st_size > saved_bytes:
+                return first_s.append(time.perf_counter() - started_s)
+
+    flags = ["--model", folder / "model", "--in-process", "--detail", "low", "--wide", "-o", folder / OUTPUT]
+    command = list(map(str, [COMMAND, "ask", source, QUESTION.text, "--choices", "y,n", *flags]))
+    journal, ended, first_s = folder / JOURNAL, threading.Event(), []
+    saved_bytes, started_s = journal.stat().st_size if journal.exists() else 0, time.perf_counter()
+    threading.Thread(target=watch).start()
     process = os.posix_spawn(command[0], command, os.environ | {"XDG_CACHE_HOME": str(folder)})
     _, status, usage = os.wait4(process, 0)
+    ended.set()
     assert status == 0
-    return time.perf_counter() - started_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    return *first_s, time.perf_counter() - started_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
 
 
-def with_model(manifest):
-    flags = ["--model", write_tiny_model(manifest.with_name("model")), "--in-process", "--detail", "low", "--wide"]
-    return [COMMAND, "ask", manifest, QUESTION.text, "--choices", "y,n", "-o", manifest.with_suffix(".parquet"), *flags]
-
-
-def without_model(manifest):
-    return [sys.executable, "-m", __spec__.name, "pass", manifest]
-
-
-def pass_through(manifest):
-    """Reads the manifest and writes the table, with no batch between them."""
-    sources, answers = Sources.find([manifest]), {0: Answer("", QUESTION.text, "y", 1.0)}
-    table = Table(manifest.with_suffix(".parquet"), Records(sources, [QUESTION], wide=True, scores=False, parquet=True))
-    table.write(Finding(item, answers) for item in sources)
-
-
-def main(command_for, sizes):
-    print("| rows | seconds | seconds of CPU | peak memory, MB |\n| --- | --- | --- | --- |", flush=True)
-    for rows in sizes:
+def main(words):
+    print(
+        "| rows | first new answer, s | whole run, s | s of CPU | peak memory, MB |\n|---|---|---|---|---|", flush=True
+    )
+    for rows in [100_000, 1_000_000] if "resume" in words else [10_000, 100_000]:
         with tempfile.TemporaryDirectory() as name:
-            folder = write_pictures(Path(name), *PICTURES)
-            figures = measure(command_for(write_manifest(folder, rows)), folder)
+            write_tiny_model((folder := write_pictures(Path(name), *PICTURES)) / "model")
+            source = write_source(folder, rows, "folder" in words)
+            if "resume" in words:  # Elsewhere, since a new process inherits its parent's peak of memory.
+                with multiprocessing.get_context("spawn").Pool(1) as elsewhere:
+                    elsewhere.apply(save_answers, (source, folder, rows))
+            figures = measure(source, folder)
         print(f"| {rows:,} |", " | ".join(f"{figure:.0f}" for figure in figures), "|", flush=True)
 
 
 if __name__ == "__main__":
-    match sys.argv[1:]:
-        case ["pass", manifest]:
-            pass_through(Path(manifest))
-        case ["tables"]:
-            main(without_model, [100_000, 1_000_000])
-        case _:
-            main(with_model, [10_000, 100_000])
+    main(sys.argv[1:])

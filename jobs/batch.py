@@ -62,6 +62,7 @@ def _output_journal(output: Path | str) -> Iterator[Journal]:
     if in_bucket:
         in_bucket.check_writable()
         in_bucket.path.touch(0o600)
+        in_bucket.path.chmod(0o600)
     path = in_bucket.path if in_bucket else Path(output)
     with _stored(output) as stored, Journal(path, stored, is_output=True) as journal:
         yield journal

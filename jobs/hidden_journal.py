@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ..configs.files import private_folder
 from ..data.questions import Question
 from ..data.row_requests import request_id
 from ..data.rows import Row
@@ -16,15 +17,22 @@ _OWN_FILE = "rows.jsonl"
 @contextlib.contextmanager
 def hidden_journal(folder: Path | None) -> Iterator[Journal]:
     """Without a folder, nothing outlasts the block. A job that saves nothing leaves no folder."""
-    others = [it for it in reply_files(folder) if not it[0].name.startswith(_OWN_FILE)] if folder else []
-    with Journal(folder and folder / _OWN_FILE, others) as journal:
+    if not folder:
+        with Journal(None) as journal:
+            yield journal
+        return
+    missing, own = [it for it in (folder, *folder.parents) if not it.exists()], folder / _OWN_FILE
+    private_folder(folder)  # It holds every answer, whatever the mode of the output.
+    with Journal(own, [it for it in reply_files(folder) if not it[0].name.startswith(_OWN_FILE)]) as journal:
         try:
             yield journal
             journal.finish()
         finally:
-            if folder and [*folder.iterdir()] == [own := folder / _OWN_FILE] and not own.stat().st_size:
+            if missing and not own.stat().st_size:
                 own.unlink()
-                folder.rmdir()
+                for made in missing:
+                    with contextlib.suppress(OSError):  # It holds something else by now.
+                        made.rmdir()
 
 
 def reply_files(folder: Path) -> list[tuple[Path, str]]:

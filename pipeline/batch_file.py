@@ -10,7 +10,7 @@ from ..configs.errors import RequestError, SetupError
 from ..storage import buckets
 from ..storage.addresses import beside
 from ..storage.bucket_output import store_errors
-from ..storage.reader import ALLOW_ALL, UPLOAD_ID, MediaReader, is_local
+from ..storage.reader import ALLOW_ALL, MediaReader, is_local, is_upload
 from ..storage.scratch import scratch_database, scratch_errors, scratch_folder
 from .batch_lines import file_fault, open_input, parse_line, raw_lines
 from .planner import SharedPrefix, shared_prefix
@@ -74,5 +74,5 @@ class BatchFile(IndexedRequests):
 
 def _is_relative(url: str) -> bool:
     url = url.strip()
-    is_whole = url.lower().startswith(("/", "file:")) or "://" in url or UPLOAD_ID.fullmatch(url.partition("#")[0])
+    is_whole = url.lower().startswith(("/", "file:")) or "://" in url or is_upload(url)
     return bool(url) and is_local(url) and not is_whole

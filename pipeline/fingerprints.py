@@ -15,12 +15,12 @@ from dataclasses import replace
 from typing import Any
 
 from ..cache.schema.keys import canonical, digest
-from ..configs.settings import Detail
 from ..media.corrections import CORRECTIONS_VERSION
 from ..media.digests import shared_correction
 from ..media.pages import page_count
 from ..storage.addresses import page_url
-from ..storage.reader import UPLOAD_ID, Lease, MediaReader
+from ..storage.reader import Lease, MediaReader, is_upload
+from .backends.protocol import Backend
 from .bodies import without_prediction
 from .requests import Request, media_sources, with_media
 from .responses import Json
@@ -29,14 +29,15 @@ from .responses import Json
 class Fingerprints:
     """One request's. The status is taken before anything is read, so it is never newer than the bytes."""
 
-    def __init__(self, request: Request, detail: Detail) -> None:
-        """`detail` is the backend's, for pictures that name none."""
-        self._request, self._sources = request, media_sources(request.body)
-        self._detail = detail if any(source.get("detail") in (None, "auto") for source in self._sources) else ""
+    def __init__(self, request: Request, backend: Backend) -> None:
+        self._request, sources = request, media_sources(request.body)
+        leaves_detail_open = any(source.get("detail") in (None, "auto") for source in sources)
+        self._urls, self._detail = [source["url"] for source in sources], backend.detail if leaves_detail_open else ""
         self._read: dict[str, tuple[str, str]] = {}  # by URL: its id as an upload, and its correction
         self._pages: Json = {}  # of a row's document, so that a rerun need not open it to list them
         self.line = self._digest("names", request.body)
-        self.status = file_status(request.reader, (source["url"] for source in self._sources))
+        is_in_reach = all(backend.reads_here(url, request) for url in self._urls)
+        self.status = file_status(request.reader, self._urls) if is_in_reach else None
 
     def reader(self) -> MediaReader:
         """The reader for the backend, so that `content` covers the very bytes that the model gets."""
@@ -44,11 +45,10 @@ class Fingerprints:
 
     def content_body(self) -> Any:
         """The body with its media named by their bytes, or None if some were not read on this machine."""
-        urls = [source["url"] for source in self._sources]
-        if not all(url in self._read or _names_its_bytes(url) for url in urls):
+        if not all(url in self._read or is_upload(url) for url in self._urls):
             return None
         body = with_media(self._request.body, lambda it: {"url": self._read.get(it["url"], [it["url"]])[0]})
-        correction = "; ".join(filter(None, (self._read[url][1] for url in urls if url in self._read)))
+        correction = "; ".join(filter(None, (self._read[url][1] for url in self._urls if url in self._read)))
         return body | {"metadata": {"correction": correction}} if correction else body
 
     def content(self) -> str | None:
@@ -56,7 +56,7 @@ class Fingerprints:
 
     def fields(self) -> Json:
         """For a reply, once the media are read."""
-        about_media = {"line_fingerprint": self.line, "file_status": self.status} if self._sources else {}
+        about_media = {"line_fingerprint": self.line, "file_status": self.status} if self._urls else {}
         return {"content_fingerprint": self.content(), **about_media, **self._pages}
 
     def _note(self, url: str, lease: Lease) -> None:
@@ -73,7 +73,3 @@ def file_status(reader: MediaReader, urls: Iterable[str]) -> str | None:
     statuses = ["" if url.startswith("data:") else reader.status(url) for url in urls]
     known = [status for status in statuses if status is not None]
     return digest("status", CORRECTIONS_VERSION, *known)[:32] if known and known == statuses else None
-
-
-def _names_its_bytes(url: str) -> bool:
-    return url.startswith("data:") or bool(UPLOAD_ID.fullmatch(url.partition("#")[0]))

@@ -4,8 +4,8 @@ import contextlib
 import json
 import logging
 import tempfile
-from collections.abc import Generator, Iterable, Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from itertools import chain, islice, takewhile
 from pathlib import Path
 from typing import Self
 
@@ -80,22 +80,18 @@ class Journal:
     def planned(self, is_saved: bool) -> Iterator[int]:
         return self._index.planned(is_saved)
 
-    def in_order_of_work(self) -> Iterator[tuple[int, bool]]:
-        """Each request's number, and whether an answer is saved under its id. New requests come first."""
-        new, saved = self.planned(False), self.planned(True)
-        while True:
-            turn = chain(
-                ((number, False) for number in islice(new, _NEW_AT_A_TURN)),
-                ((number, True) for number in islice(saved, _SAVED_AT_A_TURN)),
-            )
-            if (first := next(turn, None)) is None:
-                return
-            yield from chain([first], turn)
-
-    def request(self, number: int, is_saved: bool) -> Request:
-        request = self._requests[number]
-        is_urgent = not is_saved and self.total - self.saved <= _FEW_NEW < self.saved and request.delivery == "batch"
-        return request._replace(delivery="live") if is_urgent else request
+    def in_order_of_work(self, wants_new: Callable[[], bool]) -> Iterator[Request]:
+        """The round's requests. The new ones come first, for as long as they are wanted."""
+        new, saved, count = self.planned(False), self.planned(True), 1
+        are_few_new = self.total - self.saved <= _FEW_NEW < self.saved
+        while count:
+            count = 0
+            for number in takewhile(lambda _: wants_new(), islice(new, _NEW_AT_A_TURN)):
+                count, request = count + 1, self._requests[number]
+                yield request._replace(delivery="live") if are_few_new and request.delivery == "batch" else request
+            for number in islice(saved, _SAVED_AT_A_TURN):
+                count += 1
+                yield self._requests[number]._replace(is_saved=True)
 
     def unchanged(self, request: Request, prints: Fingerprints, backend: Backend) -> Outcome | None:
         """The saved answer to this very request, if its files have the status that they had then. It reads no media."""
@@ -158,7 +154,7 @@ class Journal:
             self._index.settle(reply["line"], place, "kept")
 
     def finish(self) -> None:
-        """Ends the job: an output is put in order, and another journal loses its failures and outdated copies."""
+        """Ends the job: an output is put in order, and another journal loses the copies that newer ones replace."""
         with self._naming_files():
             if self._is_output:
                 self._set_aside()
@@ -168,9 +164,11 @@ class Journal:
             self._own.sync()
 
     def _unverified(self, failure: Json, backend: Backend) -> Outcome | None:
-        if not (saved := list(self._saved(failure["custom_id"]))):
+        """An answer that was set aside, or whose request has failed since on its media, is known to be outdated."""
+        replies = self._replies_to(failure["custom_id"], with_aside=False)
+        if not (saved := list(takewhile(lambda found: not found[1].get("error"), replies))):
             return None
-        prints = Fingerprints(request := self._requests[failure["line"]], backend.detail)
+        prints = Fingerprints(request := self._requests[failure["line"]], backend)
         for place, reply in saved:
             named_by = reply["model_fingerprint"] if _has_same_names(reply, prints, backend) else None
             named_by = named_by or server_answer_by_name(reply, request, backend.model)
@@ -213,8 +211,13 @@ class Journal:
         )
 
     def _saved(self, custom_id: str | None) -> Iterator[tuple[int, Json]]:
-        replies = ((place, self._read(location)) for place, location in self._index.saved(custom_id))
-        return ((place, reply) for place, reply in replies if reply["custom_id"] == custom_id)
+        return ((place, reply) for place, reply in self._replies_to(custom_id) if not reply.get("error"))
+
+    def _replies_to(self, custom_id: str | None, with_aside: bool = True) -> Iterator[tuple[int, Json]]:
+        for place, location in self._index.saved(custom_id):
+            is_wanted = with_aside or not _is_aside(self._files[location[0]])
+            if is_wanted and (reply := self._read(location))["custom_id"] == custom_id:
+                yield place, reply
 
     def _read(self, location: Location) -> Json:
         reply: Json = from_json(self._raw(location), cache_strings="keys")
@@ -225,7 +228,7 @@ class Journal:
 
     def _scan(self) -> Iterator[tuple[Location, Json]]:
         for number, file in enumerate(self._files):
-            for offset, length, reply in file.scan(is_strict=not str(file.name).endswith(".removed")):
+            for offset, length, reply in file.scan(is_strict=not _is_aside(file)):
                 yield (number, offset, length), reply
 
     def _open_own(self) -> ReplyFile:
@@ -256,6 +259,10 @@ class Journal:
 
 def removed_file(path: Path) -> Path:
     return path.with_name(f"{path.name}.removed")
+
+
+def _is_aside(file: ReplyFile) -> bool:
+    return str(file.name).endswith(".removed")
 
 
 def _has_same_names(reply: Json, prints: Fingerprints, backend: Backend) -> bool:

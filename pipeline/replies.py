@@ -16,7 +16,7 @@ from .responses import Json, error_response, new_id
 
 _REPLY_START = b'{"id": "batch_req_'
 _SYNC_INTERVAL_S = 1.0
-_TEXT_OR_NONE = str | None
+_TEXT_OR_NONE = {str, type(None)}
 
 # What became of a request. An unverified answer is kept though its media cannot be read. A deferred request waits for
 # a server's batch, and a skipped one lies past the limit.
@@ -118,7 +118,11 @@ def _is_torn(raw: bytes) -> bool:
 def _parsed(raw: bytes) -> Json | None:
     try:
         reply: Json = from_json(raw, cache_strings="keys")
-        is_ours = isinstance(reply["custom_id"], _TEXT_OR_NONE) and isinstance(reply["fingerprint"], _TEXT_OR_NONE)
-        return reply if is_ours and isinstance(reply["response"]["status_code"], int) else None
+        names = reply["id"], reply["custom_id"], reply["fingerprint"], reply.get("content_fingerprint")
+        return (
+            reply
+            if {*map(type, names)} <= _TEXT_OR_NONE and isinstance(reply["response"]["status_code"], int)
+            else None
+        )
     except (ValueError, LookupError, TypeError):
         return None

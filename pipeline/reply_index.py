@@ -15,7 +15,7 @@ from .responses import Json
 _MOST_CANDIDATES = 32  # An id has one answer for each detail, precision and version of its picture that was asked.
 
 _SCHEMA = """
-    CREATE TABLE replies (  -- Of two replies, the newer has the higher place. `id` is null for a failure.
+    CREATE TABLE replies (  -- Of two replies, the newer has the higher place. `reply_id` is null for a failure.
         place INTEGER PRIMARY KEY, file INTEGER, offset INTEGER, length INTEGER,
         id INTEGER, reply_id INTEGER, fingerprint INTEGER, content INTEGER);
     CREATE TABLE plan (
@@ -56,12 +56,12 @@ class ReplyIndex:
         self._round, self.last_earlier = self._round + 1, self._last_place()
         self._database.executescript("DELETE FROM plan; DELETE FROM orphans; DELETE FROM adopted")
         self._database.executemany(
-            "INSERT INTO plan VALUES (?1, ?2, ?3, ?4, ?5, EXISTS (SELECT 1 FROM replies WHERE id = ?2))",
+            "INSERT INTO plan VALUES (?1, ?2, ?3, ?4, ?5, EXISTS (SELECT 1 FROM replies WHERE id = ?2 AND reply_id))",
             ((number, id_ and hash(id_), *shared) for number, id_, shared in requests.index()),
         )
         self._query(
             """WITH unplanned AS MATERIALIZED
-                   (SELECT * FROM replies WHERE id NOT IN (SELECT id FROM plan WHERE is_saved) AND id IS NOT NULL)
+                   (SELECT * FROM replies WHERE id NOT IN (SELECT id FROM plan WHERE is_saved) AND reply_id)
                REPLACE INTO orphans SELECT fingerprint, reply_id, place FROM unplanned
                           UNION ALL SELECT content, reply_id, place FROM unplanned"""
         )
@@ -78,7 +78,7 @@ class ReplyIndex:
         yield from (number for (number,) in self._database.execute("SELECT number FROM plan ORDER BY number"))
 
     def saved(self, custom_id: str | None) -> list[tuple[int, Location]]:
-        """The places of the earlier answers under this id, the newest first."""
+        """The places of the earlier replies under this id, the newest first."""
         if not (custom_id and self.last_earlier):
             return []
         query = (
@@ -96,7 +96,7 @@ class ReplyIndex:
 
     def adopt(self, reply: Json) -> bool:
         """Gives an orphan to the first who asks. Equal requests that sample must not all get one and the same text."""
-        return bool(self._query("INSERT OR IGNORE INTO adopted VALUES (?) RETURNING 1", hash(reply.get("id"))))
+        return bool(self._query("INSERT OR IGNORE INTO adopted VALUES (?) RETURNING 1", hash(reply["id"])))
 
     def settle(self, number: int, place: int, fate: Fate) -> None:
         self._query("REPLACE INTO settled VALUES (?, ?, ?, ?)", number, place, fate, self._round)
@@ -115,14 +115,14 @@ class ReplyIndex:
 
     def displaced(self, aside: int) -> Iterator[Location]:
         """The answers that are no request's reply, and are not in the file `aside` yet."""
-        query = f"""SELECT file, offset, length, max(place) FROM replies WHERE id IS NOT NULL
-                    AND reply_id NOT IN (SELECT reply_id FROM {_SETTLED_REPLIES})
-                    AND reply_id NOT IN (SELECT reply_id FROM replies WHERE file = ?)
+        query = f"""SELECT file, offset, length, max(place) FROM replies WHERE reply_id
+                    AND reply_id NOT IN (SELECT reply_id FROM {_SETTLED_REPLIES} WHERE reply_id)
+                    AND reply_id NOT IN (SELECT reply_id FROM replies WHERE file = ? AND reply_id)
                     GROUP BY reply_id ORDER BY 4"""
         return (it[:3] for it in self._database.execute(query, (aside,)))
 
     def current(self, file: int) -> Iterator[Location] | None:
-        """A file's answers without the copies that newer ones have replaced. None if that is all that it holds."""
+        """A file's replies without the copies that newer ones have replaced. None if that is all that it holds."""
         query = """SELECT file, offset, length, max(place) FROM replies WHERE file = ?1 AND id IS NOT NULL
                    GROUP BY id, reply_id"""
         [(surplus,)] = self._query(
@@ -140,5 +140,6 @@ class ReplyIndex:
 
 def _entry(located: tuple[Location, Json]) -> tuple[int | None, ...]:
     location, reply = located
-    id_ = hash(reply["custom_id"]) if reply["response"]["status_code"] == 200 else None
-    return *location, id_, hash(reply.get("id")), hash(reply["fingerprint"]), hash(reply.get("content_fingerprint"))
+    id_ = None if reply.get("media_unread") else hash(reply["custom_id"])  # Such a failure says nothing lasting.
+    reply_id = hash(reply["id"]) if reply["response"]["status_code"] == 200 else None
+    return *location, id_, reply_id, hash(reply["fingerprint"]), hash(reply.get("content_fingerprint"))

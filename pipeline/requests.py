@@ -25,6 +25,7 @@ class Request(NamedTuple):
     reader: MediaReader = MediaReader(ALLOW_ALL, Path())
     fault: RequestError | None = None  # why it cannot run
     delivery: Delivery = "live"
+    is_saved: bool = False  # whether a journal has an answer under its id, which may not stand
     media_name: str | None = None  # what a table calls its picture
     wants_arrays: bool = False  # from /v1/encode, in place of base64
 

@@ -42,11 +42,9 @@ def run(
         assert isinstance(requests, IndexedRequests)
         (replies := journal).plan(requests)
         meter.begin(journal.total, journal.saved)
-        planned = ((number, is_saved) for number, is_saved in journal.in_order_of_work() if is_saved or unspent > 0)
-        work = ((journal.request(number, is_saved), is_saved) for number, is_saved in planned)
+        requests = journal.in_order_of_work(wants_new=lambda: unspent > 0)
     else:
-        replies = _Unsaved()
-        work = ((replies.expect(request), False) for request in requests)
+        requests = map((replies := _Unsaved()).expect, requests)
 
     def settle(outcome: Outcome, was_saved: bool = False) -> Iterator[Json]:
         nonlocal unspent
@@ -57,8 +55,8 @@ def run(
         meter.add(outcome, was_saved)
 
     with contextlib.closing(_InFlight(backend, journal)) as in_flight:
-        for request, is_saved in work:
-            in_flight.start(request, is_saved, may_send=unspent > 0)
+        for request in requests:
+            in_flight.start(request, may_send=unspent > 0)
             while in_flight.count and (
                 in_flight.has_outcome()
                 or max(in_flight.count, replies.held) >= window
@@ -104,13 +102,17 @@ class _InFlight:
         self._outcomes: queue.SimpleQueue[tuple[Outcome | BaseException, bool]] = queue.SimpleQueue()
         self._responses: set[Future[Json]] = set()
 
-    def start(self, request: Request, is_saved: bool, may_send: bool) -> None:
+    def start(self, request: Request, may_send: bool) -> None:
         self.count += 1
         # A local file's status is had sooner than a thread is.
-        if is_saved and not any(map(is_bucket, media_urls(request.body))) and (kept := self._unchanged(request)[1]):
-            self._outcomes.put((kept, is_saved))
+        if (
+            request.is_saved
+            and not any(map(is_bucket, media_urls(request.body)))
+            and (kept := self._unchanged(request)[1])
+        ):
+            self._outcomes.put((kept, True))
         else:
-            self._readers.submit(self._attempt, request, is_saved, may_send)
+            self._readers.submit(self._attempt, request, may_send)
 
     def has_outcome(self) -> bool:
         return not self._outcomes.empty()
@@ -132,19 +134,19 @@ class _InFlight:
     def _unchanged(self, request: Request) -> tuple[Fingerprints | None, Outcome | None]:
         if not self._journal or request.fault:
             return None, None
-        prints = Fingerprints(request, self._backend.detail)
+        prints = Fingerprints(request, self._backend)
         return prints, self._journal.unchanged(request, prints, self._backend)
 
-    def _attempt(self, request: Request, is_saved: bool, may_send: bool) -> None:
+    def _attempt(self, request: Request, may_send: bool) -> None:
         outcome: Outcome | BaseException | None
         try:
-            outcome = self._keep_or_send(request, is_saved, may_send)
+            outcome = self._keep_or_send(request, may_send)
         except Exception as error:
             outcome = _failure(request.number, request.id, error)
         if outcome:
-            self._outcomes.put((outcome, is_saved))
+            self._outcomes.put((outcome, request.is_saved))
 
-    def _keep_or_send(self, request: Request, is_saved: bool, may_send: bool) -> Outcome | None:
+    def _keep_or_send(self, request: Request, may_send: bool) -> Outcome | None:
         """None once the request is with the backend."""
         if request.fault:
             raise request.fault
@@ -162,7 +164,7 @@ class _InFlight:
         fields |= {"fingerprint": ready.fingerprint, "model_fingerprint": backend.model.fingerprints[0]}
         self._responses.add(response)
         # The callback must not keep the request's body or its media alive.
-        response.add_done_callback(partial(self._finish, request.number, request.id, fields, is_saved))
+        response.add_done_callback(partial(self._finish, request.number, request.id, fields, request.is_saved))
         if self._closed.is_set():
             response.cancel()
         return None

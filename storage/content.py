@@ -22,14 +22,14 @@ class Content:
             return self._derived[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return content_of, (self.data,)
+        return content_of, (self.data, self.checksum)
 
 
 _in_use: WeakValueDictionary[str, Content] = WeakValueDictionary()
 _in_use_lock = threading.Lock()
 
 
-def content_of(data: bytes) -> Content:
-    checksum = blake3(data).hexdigest()
+def content_of(data: bytes, checksum: str = "") -> Content:
+    checksum = checksum or blake3(data).hexdigest()
     with _in_use_lock:
         return _in_use.setdefault(checksum, Content(data, checksum))

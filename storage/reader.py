@@ -66,6 +66,10 @@ def upload_url(file_id: str, name: str, page: int | None) -> str:
     return page_url(url, page) if page else url + "#" * (split_page(url)[1] is not None)
 
 
+def is_upload(url: str) -> bool:
+    return bool(UPLOAD_ID.fullmatch(url[:100].partition("#")[0]))
+
+
 def is_local(url: str) -> bool:
     return _scheme(url) not in ("data", "http", "https") and not _ANY_SCHEME.match(url)
 
@@ -227,8 +231,7 @@ class MediaReader:
         return False
 
     def _upload(self, url: str) -> Path | None:
-        file_id = url[:100].partition("#")[0]
-        return self.policy.uploads / file_id if self.policy.uploads and UPLOAD_ID.fullmatch(file_id) else None
+        return self.policy.uploads / url.partition("#")[0] if self.policy.uploads and is_upload(url) else None
 
     def _allowed_path(self, url: str) -> Path:
         if upload := self._upload(url):

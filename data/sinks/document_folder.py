@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote, unquote_to_bytes
 from blake3 import blake3
 
 from ...configs.errors import SetupError
-from ...configs.files import private_folder, replacing
+from ...configs.files import replacing
 from ...storage import buckets
 from ...storage.addresses import is_bucket
 from ...storage.bucket_output import BucketOutput
@@ -30,8 +30,6 @@ class DocumentFolder:
             raise SetupError(f"the output {place} is not a folder")
         else:
             self.state = place / _STATE
-        self.state.parent.mkdir(parents=True, exist_ok=True)
-        private_folder(self.state)  # It holds the text of every page, whatever the modes of the files.
         self._place, self._draft = place, self.state / "draft"
         self._ledger = self.state / "files"  # a line for each file that was written: its digest, and its source
 

@@ -38,7 +38,7 @@ class TableFile:
     """It replaces only what it wrote itself, since people add notes to a spreadsheet."""
 
     def __init__(self, output: Path | str) -> None:
-        """Text is the URL of an object. This makes the hidden folder, once the output has proved usable."""
+        """Text is the URL of an object. This finds out whether the output can be written."""
         self.output, self._path, self.folder = output, local_path(output), hidden_folder(output)
         if (ending := self._path.suffix.lower()) not in WRITERS:
             raise SetupError(f"the output {output} must end in one of {', '.join(WRITERS)}")
@@ -47,9 +47,9 @@ class TableFile:
         if self._in_bucket:
             self._in_bucket.check_writable()
         self._check_replaceable()
-        private_folder(self.folder)
 
     def write(self, layout: TableLayout, rows: Iterable[AnsweredRow]) -> None:
+        private_folder(self.folder)
         with replacing(self._path, self.folder / "draft") as draft:
             self._write(layout, rows, draft, self.output)
             with self._reassuring():

@@ -146,7 +146,9 @@ def _open(given: object, listing: Listing) -> Source:
     for recognises, kind in SOURCES:
         if recognises(given):
             return kind(given, listing)
-    raise SetupError(f"a source is a path, a bucket's URL or a data frame, and not a {type(given).__name__}")
+    raise SetupError(
+        f"a source must be a path, a bucket's URL or a data frame, but one is of type {type(given).__name__}"
+    )
 
 
 def _identity(given: object) -> object:

@@ -40,6 +40,9 @@ class PipelineBackend:
 
         return Ready(lambda _: self._send(request, prepared), prepared.fingerprint, given_by)
 
+    def reads_here(self, url: str, request: Request) -> bool:
+        return True
+
     def vouch(self, request: Request, reply: Json, named_by: str | None) -> str | None:
         if named_by:
             return named_by if self._partial_check.fits_readable_media(request, reply) else None

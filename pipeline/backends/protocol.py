@@ -51,6 +51,9 @@ class Backend(Protocol):
     def prepare(self, request: Request, reader: MediaReader) -> Ready:
         """Raises RequestError if only this request fails, and SetupError if all would."""
 
+    def reads_here(self, url: str, request: Request) -> bool:
+        """Whether this machine may look at that URL of the request."""
+
     def collect(self, note: Path | None, on_wait: Callable[[Json], object]) -> Iterator[Json]:
         """The replies that `send` has put off. `note` is the file that names batches until their replies are home."""
 

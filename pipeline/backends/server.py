@@ -16,7 +16,7 @@ from cachetools import TTLCache
 from ...configs.errors import RequestError, SetupError
 from ...configs.settings import Detail
 from ...storage.addresses import split_page
-from ...storage.reader import UPLOAD_ID, Lease, MediaReader, is_local, media_name, upload_url
+from ...storage.reader import Lease, MediaReader, is_local, is_upload, media_name, upload_url
 from ...workers.stats import Snapshot
 from ..progress import Progress
 from ..requests import Request, media_urls, with_media
@@ -53,8 +53,19 @@ class ServerBackend:
         self._batch, self._lock = ServerBatch(remote), threading.Lock()
 
     def prepare(self, request: Request, reader: MediaReader) -> Ready:
-        leases = {url: reader.lease(url) for url in media_urls(request.body) if _is_read_here(url, request)}
+        leases = {}
+        for url in filter(partial(self.reads_here, request=request), media_urls(request.body)):
+            if is_local(url) or request.delivery != "verbatim":
+                leases[url] = reader.lease(url)
+            else:  # This read only checks a saved answer, and the server may reach what this machine cannot.
+                with contextlib.suppress(RequestError):
+                    reader.lease(url)
         return Ready(partial(self._send, request, leases))
+
+    def reads_here(self, url: str, request: Request) -> bool:
+        """For a batch file, a server reads the web and buckets itself, as far as its operator allows."""
+        is_for_the_server = request.delivery == "verbatim" and not (is_local(url) or url.startswith("data:"))
+        return not is_upload(url) and (request.is_saved or not is_for_the_server)
 
     def collect(self, note: Path | None, on_wait: Callable[[Json], object]) -> Iterator[Json]:
         batch, self._batch = self._batch, ServerBatch(self._remote)
@@ -68,7 +79,7 @@ class ServerBackend:
         urls = set(media_urls(request.body))
         for url in urls if len(urls) > 1 and named_by else ():
             with contextlib.suppress(RequestError):
-                if _is_read_here(url, request) and request.reader.lease(url):
+                if self.reads_here(url, request) and request.reader.lease(url):
                     return None
         return named_by
 
@@ -128,8 +139,3 @@ class ServerBackend:
 
     def _snapshot(self) -> Snapshot:
         return Snapshot.of_document(self._remote.call("GET", "/stats"))
-
-
-def _is_read_here(url: str, request: Request) -> bool:
-    """A server reads the web, buckets and its own files for a batch file, as far as its operator allows."""
-    return not UPLOAD_ID.fullmatch(url.partition("#")[0]) and (is_local(url) or request.delivery != "verbatim")

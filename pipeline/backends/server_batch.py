@@ -37,7 +37,9 @@ class ServerBatch:
         """`fields` replace the server's in the reply, since they name the media as this machine does."""
         sent_id = request.id if request.delivery == "verbatim" else str(request.number)  # Rows may share an id.
         line = json.dumps({"custom_id": sent_id, "url": request.route, "body": body})
-        own = {name: value for name, value in fields.items() if value or name == "file_status"}
+        own = {
+            name: value for name, value in fields.items() if value or (name == "file_status" and body != request.body)
+        }
         with self._lock, scratch_errors("the batch"):
             entry = request.number, line, json.dumps(own | {"custom_id": request.id})
             self._lines.execute("INSERT INTO lines VALUES (?, ?, ?)", entry)
@@ -57,7 +59,7 @@ class ServerBatch:
             for reply in (json.loads(raw) for _, raw in self._download(file_id)):
                 for (fields,) in self._lines.execute("SELECT fields FROM lines WHERE number = ?", (reply["line"],)):
                     own = json.loads(fields)
-                    yield reply | ({"custom_id": own["custom_id"]} if reply["error"] else own)
+                    yield reply | ({"custom_id": own["custom_id"]} if "model_fingerprint" not in reply else own)
         self.counts.update(batch.get("counts"))
         _write_note(note, [batch_id for batch_id in _noted(note) if batch_id != batch["id"]])
         if batch["status"] != "completed":

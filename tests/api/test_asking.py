@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -160,15 +161,18 @@ def test_a_stage_adds_what_ask_answers_however_a_column_holds_its_pictures(tiny_
 def test_it_works_in_a_notebook(tiny_model):
     cells = [
         f"from prefill_pool.api import Pool; from PIL import Image; pool = Pool(model={str(tiny_model)!r})",
-        "print(next(pool.ask(Image.new('RGB', (9, 9)), 'Which?', choices=['cat', 'cot'])).answer); pool.close()",
+        "print(next(pool.ask(Image.new('RGB', (9, 9)), 'Which?', choices=['cat', 'cot'])).answer)",
+        f"table = pool.table({str(EXAMPLES / 'shapes')!r}, 'What?', max_tokens=1); pool.close()",
     ]
     script = f"""
 from jupyter_client.manager import run_kernel
 with run_kernel() as kernel:
     for cell in {cells!r}:
-        assert kernel.execute_interactive(cell, timeout=120)["content"]["status"] == "ok"
+        reply = kernel.execute_interactive(cell, timeout=120, output_hook=lambda message: print(message["content"]))
+        assert reply["content"]["status"] == "ok"
 """
-    assert python("-c", script).split()[-1] in ("cat", "cot")
+    shown = python("-c", script)
+    assert re.search(r"'text': 'c[ao]t", shown) and '<progress value="3" max="3">' in shown
 
 
 @pytest.mark.ray

@@ -8,7 +8,7 @@ from http.server import HTTPServer, SimpleHTTPRequestHandler
 import pytest
 
 from prefill_pool.api import Pool, RequestError, SetupError
-from prefill_pool.pipeline.batch import Batch
+from prefill_pool.pipeline.journal import Journal
 from tests.support.processes import free_port
 from tests.support.samples import (
     assert_same,
@@ -129,7 +129,7 @@ def test_files_that_are_not_ours_to_write_are_left_alone(pool, files, tmp_path):
         with pytest.raises(SetupError, match=cause):
             pool.run(files[0], output)
         assert output.read_bytes() == before
-    with Batch(*files), pytest.raises(SetupError, match="another run"):
+    with Journal(files[1]), pytest.raises(SetupError, match="another run"):
         pool.run(*files)
 
 

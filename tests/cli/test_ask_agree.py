@@ -10,11 +10,10 @@ import pytest
 from typer.testing import CliRunner
 
 from prefill_pool.api import Pool, SetupError
-from prefill_pool.cli.ask import Ask
 from prefill_pool.cli.main import app
 from prefill_pool.data.questions import Question
-from prefill_pool.data.sources.find import Sources
 from tests.support.clips import clip_bytes, footage
+from tests.support.jobs import ask_here
 from tests.support.samples import drawing, read_rows, read_table, write_pictures
 from tests.support.server import ThreadServer
 from tests.support.tiny_model import write_tiny_model
@@ -85,7 +84,7 @@ def test_the_command_answers_as_a_program_does_and_a_stopped_run_asks_only_the_r
 
     seen, question = [], Question(text="Which?", choices=["a", "b"])
     with pytest.raises(KeyboardInterrupt):
-        Ask(Sources.find([photos]), [question], Path("out.csv"), None, stop_in_the_third_round, agree=0.5).here({})
+        ask_here(photos, [question], "out.csv", None, stop_in_the_third_round, agree=0.5)
     said = ask(photos, *ASKED, "-o", "out.csv", "--stats", "stats.json")
     assert_table(read_table(Path("out.csv")), expected)
     stats = json.loads(Path("stats.json").read_text())

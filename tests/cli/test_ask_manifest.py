@@ -4,16 +4,18 @@ import datetime
 import io
 import json
 from decimal import Decimal
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefill_pool.cli.ask import Ask
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.data.questions import Answer, Question
-from prefill_pool.data.sources.find import Sources
+from prefill_pool.data.questions import Question
+from prefill_pool.data.sinks.printer import print_rows
+from tests.support.jobs import answer_of
+from tests.support.jobs import ask_here as ask
 from tests.support.processes import cli
 from tests.support.samples import image, read_rows, read_table, write_pictures
 from tests.support.site import serving
@@ -39,11 +41,6 @@ def manifest(*rows):
     return path
 
 
-def ask(source, questions, output, limit=None, on_progress=lambda _: None, **options):
-    output = Path(output) if isinstance(output, str) else output
-    return Ask(Sources.find([source]), questions, output, limit, on_progress, **options).here({}).progress
-
-
 def test_a_wide_parquet_has_the_answers_of_requests_alone_with_their_types(alone, tmp_path):
     source = manifest("007,<image>,a.png", "008,=1+1,b.png", "009,Lost,")
     progress = ask(source, [KIND, WORDS, FACTS], "out.parquet", wide=True, scores=True)
@@ -59,7 +56,7 @@ def test_a_wide_parquet_has_the_answers_of_requests_alone_with_their_types(alone
         responses = alone(
             *(question.body(str(tmp_path / "shop" / row["photo"]), "image", "low") for question in questions)
         )
-        kind, words, facts = map(Answer.given, "abc", questions, responses)
+        kind, words, facts = map(answer_of, questions, responses)
         assert (row["kind"], row["kind_p_dog"]) == (kind.answer, pytest.approx(kind.scores["dog"], abs=1e-3))
         assert (row["q2"], row["q2_cut"], row["error"]) == (words.answer, True, None)
         assert {field: row[f"facts_{field}"] for field in FIELDS} == facts.value
@@ -68,7 +65,7 @@ def test_a_wide_parquet_has_the_answers_of_requests_alone_with_their_types(alone
     assert progress.first_error == "m.csv, line 4: its photo is empty"
 
 
-def test_only_new_rows_and_questions_are_asked_and_a_limit_shows_only_what_it_checked():
+def test_only_new_rows_and_questions_are_asked_and_a_limit_shows_only_what_is_answered():
     rows = ["1,=x,a.png", "2,y,b.png", "3,z,a.png"]
     ask(manifest(*rows), [KIND], "out.csv", limit=2)  # Lines about one picture run together.
     assert [(row["sku"], row["title"], row["question"]) for row in read_table(Path("out.csv"))] == [
@@ -144,7 +141,7 @@ def test_a_question_cannot_take_a_columns_name():
 
 def test_printed_answers_come_in_order_and_before_the_run_ends():
     source, stream, seen = manifest("1,x,a.png", "2,y,b.png", "3,z,a.png"), io.StringIO(), []
-    ask(source, [KIND], stream, on_progress=lambda _: seen.append(stream.getvalue()), as_json=True)
+    ask(source, [KIND], None, None, lambda _: seen.append(stream.getvalue()), partial(print_rows, stream, True))
     ask(source, [KIND], "out.jsonl")
     printed = map(json.loads, stream.getvalue().splitlines())
     assert seen[-1] and list(printed) == [pytest.approx(row, abs=1e-3) for row in read_rows(Path("out.jsonl"))]

@@ -89,8 +89,9 @@ def test_a_file_whose_pages_cannot_be_counted_is_never_answered_by_its_first(mon
     monkeypatch.setattr(documents, "page_count", stumble)
     Path("scans/one.tif").unlink()
     Path("scans/one.tif").symlink_to("unmounted")
-    _, fax, kept = ask("scans", status=1)
-    assert (fax["answer"], fax["error"], kept) == (None, "cannot read fax.tif: Stale file handle", one)
+    assert ask("scans", status=1)[-1] == one
+    _, fax, _ = ask("scans", status=1, output="new.jsonl")
+    assert (fax["answer"], fax["error"]) == (None, "cannot read fax.tif: Stale file handle")
 
 
 def test_a_subfolder_that_cannot_be_read_is_a_failed_row(monkeypatch):

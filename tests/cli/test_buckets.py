@@ -4,31 +4,39 @@ import gzip
 import json
 import signal
 import subprocess
+import sys
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
 from prefill_pool import api
-from prefill_pool.cli.ask import Ask
 from prefill_pool.cli.estimates import estimate_batch
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.questions import Question
-from prefill_pool.data.sources.find import Sources, split_arguments
+from prefill_pool.data.sources.find import split_arguments
 from prefill_pool.storage import buckets, stores
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
+from tests.support.jobs import ask_here, find
 from tests.support.packed import document, write_archive
-from tests.support.processes import COMMAND, cli, free_port, wait_for
+from tests.support.processes import cli, free_port, wait_for
 from tests.support.s3 import SECRET, S3Server, isolated
 from tests.support.samples import batch_line, chat, drawing, file_bytes, image, read_rows
 from tests.support.server import Server
 
 QUESTION = Question(text="Red?", choices=("yes", "no"))
-PICTURES, SHARDS = 660, 3
-READ_AHEAD = 512  # lines, in a run with one engine
+PICTURES, SHARDS = 150, 3
+READ_AHEAD = 32  # requests, in the runs that `driver` starts
+WITH_A_SHORT_WINDOW = f"""
+from prefill_pool.cli.main import app
+from prefill_pool.pipeline.backends import pool
+pool._REQUESTS_A_WORKER = {READ_AHEAD // 2}
+app()
+"""
 
 
 @pytest.fixture
@@ -58,7 +66,7 @@ def keys(prefix):
 
 
 def ask(source, output, on_progress=lambda _: None, **options):
-    return Ask(Sources.find([source]), [QUESTION], output, None, on_progress, **options).here({}).progress
+    return ask_here(source, [QUESTION], output, None, on_progress, **options)
 
 
 def saved_rows():
@@ -70,7 +78,7 @@ def saved_rows():
 @contextmanager
 def driver(log):
     arguments = ["ask", "s3://bucket/shards", QUESTION.text, "--choices", "yes,no", "-o", "s3://bucket/out/a.parquet"]
-    with subprocess.Popen([COMMAND, *arguments, "--scores"], stderr=log) as process:
+    with subprocess.Popen([sys.executable, "-c", WITH_A_SHORT_WINDOW, *arguments, "--scores"], stderr=log) as process:
         try:
             yield process
         finally:
@@ -133,7 +141,7 @@ def test_sources_and_outputs_in_a_bucket(in_a_place_of_its_own, tmp_path, monkey
 
 def check_sources(files):
     def names(*sources):
-        return [item.name for item in Sources.find([f"s3://bucket/{source}" for source in sources])]
+        return [item.name for item in find([f"s3://bucket/{source}" for source in sources])]
 
     assert split_arguments("s3://bucket/a", ["s3://bucket/*", "What?"]) == (
         ["s3://bucket/a", "s3://bucket/*"],
@@ -149,7 +157,7 @@ def check_sources(files):
     assert names("in/*/") == ["b/c d.png"]
     assert names("in/a.png", "in/fax.tif#page=2") == ["s3://bucket/in/a.png", "s3://bucket/in/fax.tif#page=2"]
     put("lists/m.csv", b"photo\n../in/b/c d.png\n../in/x.tar#member=a.png\ns3://bucket/in/fax.tif#page=2")
-    read = [MediaReader(ALLOW_ALL, Path()).read(item.url) for item in Sources.find(["s3://bucket/lists/m.csv"])]
+    read = [MediaReader(ALLOW_ALL, Path()).read(item.url) for item in find(["s3://bucket/lists/m.csv"])]
     assert read == [files["b/c d.png"], files["a.png"], files["fax.tif"]]
     put("lists/bad.csv", b"photo\na.png,more")
     for source, cause in [
@@ -161,7 +169,7 @@ def check_sources(files):
             names(source)
     for source in (f"s3://key:{SECRET}@bucket/in", f"s3://bucket/in/a.png?X-Amz-Signature={SECRET}"):
         with pytest.raises(SetupError, match="belong in the environment") as refusal:
-            Sources.find([source])
+            find([source])
         assert SECRET not in str(refusal.value)
 
 
@@ -174,7 +182,7 @@ def check_batches(monkeypatch):
     begun = read_rows(get("out/rows.jsonl"))
 
     monkeypatch.setenv("XDG_STATE_HOME", str(Path("another machine").absolute()))
-    assert estimate_batch(batch, output, {}).work.kept == 2 and not Path("another machine").exists()
+    assert estimate_batch(batch, output, {}, None, False).work.kept == 2 and not Path("another machine").exists()
     with api.Pool() as pool:
         progress = pool.run(batch, output).progress
         assert (progress.kept, progress.answered, progress.failed) == (2, 2, 1)
@@ -200,10 +208,9 @@ def check_tables(monkeypatch):
     put("out/mine.csv", b"my notes")
     with pytest.raises(SetupError, match="not written by ask"):
         ask("s3://bucket/in", "s3://bucket/out/mine.csv", never)
-    sources = Sources.find(["s3://bucket/in"])
     with monkeypatch.context() as patch, pytest.raises(SetupError, match=r"cannot write .* denied"):
         patch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-        Ask(sources, [QUESTION], "s3://bucket/out/a.html", None, never).here({})
+        ask("s3://bucket/in", "s3://bucket/out/a.html", never)
 
     with monkeypatch.context() as patch, pytest.raises(SetupError, match="answers are safe"):
         patch.setattr(stores, "_PATIENCE_S", 0.2)
@@ -211,6 +218,12 @@ def check_tables(monkeypatch):
         ask("s3://bucket/in", "s3://bucket/out/a.html", lambda progress: progress.left or lose_the_store())
     assert [ask("s3://bucket/in", "s3://bucket/out/a.html").kept for _ in range(2)] == [5, 5]
     assert get("out/a.html").read_text().count("data:image/webp") == 5
+
+    ask("s3://bucket/in", "a.csv")
+    put("in/a.png", file_bytes(drawing(7)))
+    with mock.patch.object(buckets, "fetch", wraps=buckets.fetch) as fetch:
+        assert ask("s3://bucket/in", "a.csv").answered == 1
+    assert {call.args[0] for call in fetch.call_args_list} == {"s3://bucket/in/a.png"}
 
 
 @pytest.mark.thorough

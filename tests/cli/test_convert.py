@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 from typer.testing import CliRunner
 
-from prefill_pool.cli import conversion
 from prefill_pool.cli.main import app
+from prefill_pool.configs.errors import SetupError
+from prefill_pool.configs.settings import load_settings
 from prefill_pool.data.doctags import formats
-from prefill_pool.data.sinks.document_folder import Folder
-from prefill_pool.jobs.journal import Journal
+from prefill_pool.data.sinks.document_folder import DocumentFolder
+from prefill_pool.jobs.convert import _with_room_for_pages
+from prefill_pool.pipeline.backends.session import Session
+from prefill_pool.pipeline.journal import Journal
 from prefill_pool.storage import buckets
 from tests.support.s3 import S3Server, isolated
 from tests.support.samples import drawing, file_bytes, read_rows, write_pictures
@@ -103,17 +106,20 @@ LOOP = ("One two three again", "repetition")
 )
 def test_only_a_page_that_loops_is_retried_and_each_retry_is_saved(monkeypatch, retries, last_line, status):
     write_document("in/a.pdf", 1, 2)
-    answers, asked, write = [LOOP, *retries], [], Journal.write
+    answers, asked, write = [LOOP, *retries], [], Journal.record
 
-    def write_scripted(journal, row):
+    def write_scripted(journal, outcome, backend):
+        if outcome.fate != "answered":
+            return write(journal, outcome, backend)
+        row = outcome.reply
         is_second = "page=2" in row["custom_id"]
         text, reason = answers.pop(0) if is_second else ("Fine", "stop")
         reply = {"message": {"content": f"<doctag><text>{text}</text>"}, "finish_reason": reason}
         row["response"]["body"]["choices"][0].update(reply)
         asked.append(row["fingerprint"])
-        write(journal, row)
+        return write(journal, outcome, backend)
 
-    monkeypatch.setattr(Journal, "write", write_scripted)
+    monkeypatch.setattr(Journal, "record", write_scripted)
     for _ in range(2):
         got, said = convert("in", "--stats", "stats.json")
         assert got == status and ("page=2 was read to its end" in said) == (not status), said
@@ -176,8 +182,9 @@ def test_a_file_is_written_as_soon_as_its_pages_are_read(monkeypatch):
     def noting(write, event):
         return lambda *arguments: events.append(event) or write(*arguments)
 
-    monkeypatch.setattr(Journal, "write", noting(Journal.write, "page"))
-    monkeypatch.setattr(Folder, "write", noting(Folder.write, "file"))
+    monkeypatch.setattr("prefill_pool.pipeline.backends.pool._REQUESTS_A_WORKER", 0.5)  # One page at a time.
+    monkeypatch.setattr(Journal, "record", noting(Journal.record, "page"))
+    monkeypatch.setattr(DocumentFolder, "write", noting(DocumentFolder.write, "file"))
     convert("in", "--to", "doctags")
     assert events == ["page", "file", "page", "file"]
 
@@ -193,11 +200,16 @@ def test_mistakes_are_found_before_any_work(monkeypatch):
 
 
 def test_the_model_is_granite_unless_the_user_names_one(monkeypatch, tiny_model):
-    assert conversion._settings({}).model == str(tiny_model)
+    def refuse(settings, *_):
+        raise SetupError(settings.model)
+
+    write_pictures(Path("in"), "a.png")
+    monkeypatch.setattr(Session, "start", refuse)
+    assert str(tiny_model) in convert("in")[1]
     monkeypatch.delenv("PREFILL_POOL_MODEL")
     Path("own.toml").write_text('model = "HuggingFaceTB/SmolVLM-500M-Instruct"')
-    assert conversion._settings({"model": None}).model == "ibm-granite/granite-docling-258M"
-    assert conversion._settings({"config": Path("own.toml")}).model == "HuggingFaceTB/SmolVLM-500M-Instruct"
+    assert "ibm-granite/granite-docling-258M" in convert("in")[1]
+    assert "HuggingFaceTB/SmolVLM-500M-Instruct" in convert("in", "--config", "own.toml")[1]
 
 
 @pytest.mark.thorough
@@ -219,10 +231,8 @@ def test_documents_go_from_a_bucket_to_a_prefix_as_from_a_folder_to_a_folder(tmp
 
 @pytest.mark.parametrize("flags", [{}, {"workers": 2}])
 def test_an_engine_has_kv_for_five_of_granites_pages_at_once_unless_the_user_sets_its_size(monkeypatch, flags):
-    write_pictures(Path("in"), "a.png")
-    job = conversion.Conversion(["in"], "out", "md", None, None, print, None)
-    assert job._with_room_for_pages(conversion._settings(flags)).kv_cache_bytes == 8 * 10**6
+    assert _with_room_for_pages(True, load_settings(**flags)).kv_cache_bytes == 8 * 10**6
     monkeypatch.delenv("PREFILL_POOL_KV_CACHE_BYTES")
-    settings = job._with_room_for_pages(conversion._settings(flags))
+    settings = _with_room_for_pages(True, load_settings(**flags))
     token_bytes = 2 * 30 * 3 * 64 * 4  # keys and values, layers, heads, their size, and f32
     assert settings.kv_cache_bytes >= 5 * 8192 * token_bytes and settings.leaves_workers_open == (not flags)

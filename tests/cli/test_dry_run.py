@@ -10,7 +10,6 @@ from prefill_pool.configs.settings import load_settings
 from prefill_pool.engine.costs import DecoderCosts, EncoderCosts
 from prefill_pool.jobs import dry_run, workload
 from prefill_pool.pipeline.pace import Pace
-from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.samples import chat, encoded, image, read_bodies, write_batch, write_pictures
 
 
@@ -104,8 +103,8 @@ def test_ask_foresees_its_own_work_and_leaves_no_file(tmp_path, tiny_model, monk
 def test_a_sample_counts_nearly_what_all_lines_do(tmp_path, tiny_model, monkeypatch, a_minute_a_tile):
     monkeypatch.setattr(workload, "_STRETCH_LINES", 8)
     batch = write_batch(tmp_path / "in.jsonl", about(range(100), ["A?", "B?", "C?"]))
-    dry, reader = dry_run.DryRun(load_settings(model=str(tiny_model))), MediaReader(ALLOW_ALL, tmp_path)
-    whole, part = (dry.estimate(batch, None, reader, sample=sample).work for sample in (False, True))
+    files, settings = (batch, tmp_path / "out"), load_settings(model=str(tiny_model))
+    whole, part = (dry_run.estimate_batch(*files, settings, None, sample).work for sample in (False, True))
     assert part.is_sampled and not whole.is_sampled
     for name in ("requests", "tiles", "prefill_tokens"):
         assert getattr(part, name) == pytest.approx(getattr(whole, name), rel=0.15)

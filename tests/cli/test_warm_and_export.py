@@ -10,11 +10,11 @@ import pytest
 from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
-from prefill_pool.cli import warming
 from prefill_pool.cli.main import app
 from prefill_pool.data.sinks import tensor_file
 from prefill_pool.data.sinks.shards import INDEX_NAME, Shards
-from prefill_pool.jobs import encodings
+from prefill_pool.jobs import encode
+from prefill_pool.jobs import warm as warming
 from tests.support.random_qwen import write_qwen3_vl
 from tests.support.samples import drawing, write_pictures
 from tests.support.server import ThreadServer
@@ -68,12 +68,12 @@ def test_a_rerun_encodes_just_what_redis_has_lost(redis_server):
 
 
 def test_a_redis_that_refuses_is_never_called_warm(redis_server, monkeypatch):
-    def fill_redis_first(*arguments, warm=warming.warm):
+    def fill_redis_first(*arguments):
         redis_server.client.config_set("maxmemory-policy", "noeviction", "maxmemory", 1)
-        return warm(*arguments)
+        return encode.encode(*arguments)
 
-    monkeypatch.setattr(warming, "warm", fill_redis_first)
-    monkeypatch.setattr(encodings, "_CACHE_WAITS_S", (0, 0))
+    monkeypatch.setattr(warming, "encode", fill_redis_first)
+    monkeypatch.setattr(encode, "_CACHE_WAITS_S", (0,))
     assert "not warm: Redis did not keep" in command("cache", "warm", "photos", "--redis", redis_server.url, status=2)
 
 
@@ -116,6 +116,21 @@ def test_shards_hold_what_one_file_does_and_replace_only_our_own_files():
     Path("shards", INDEX_NAME).write_text("{}")
     assert "name another folder" in command("cache", "export", *GOOD, "-o", "shards", status=2)
     assert Path("shards", INDEX_NAME).read_text() == "{}"
+
+
+@pytest.mark.parametrize("output", ["one.safetensors", "shards"])
+def test_an_export_stays_whole_while_some_of_its_pictures_are_away(output):
+    def tensors():
+        return as_bytes(read_shards(output) if output == "shards" else load_file(output))
+
+    Path("m.csv").write_text("\n".join(["photo", *GOOD]))
+    command("cache", "export", "m.csv", "-o", output)
+    before = tensors()
+    Path(GOOD[0]).unlink()
+    assert f"left as it is, since it has 1 items that fail now, such as {GOOD[0]}" in command(
+        "cache", "export", "m.csv", "-o", output, status=2
+    )
+    assert tensors() == before and len(before) == 3
 
 
 def test_an_unfinished_export_keeps_others_out_and_leaves_no_shard():

@@ -1,10 +1,11 @@
+import contextlib
 import gzip
 import json
 
 import pytest
 
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.pipeline.batch import Batch
+from prefill_pool.pipeline.batch_file import BatchFile
 from prefill_pool.server.batch_folder import BatchFolder
 from tests.support.samples import batch_line, chat
 
@@ -22,8 +23,8 @@ NO_BATCH_FILES = {
 
 def lines_of(path, content):
     path.write_bytes(content)
-    with Batch(path, path.with_name("out")) as batch:
-        return [batch.read(line) for line in batch.indexed_lines(by_kin=False)]
+    with contextlib.closing(BatchFile(path)) as batch:
+        return [request._replace(reader=None) for request in batch]
 
 
 @pytest.mark.parametrize("kind", NO_BATCH_FILES)
@@ -32,13 +33,12 @@ def test_what_is_no_batch_file_is_refused_whole_here_and_on_a_server(tmp_path, k
     with pytest.raises(SetupError, match="must be JSON lines in UTF-8") as refusal:
         lines_of(folder.input, NO_BATCH_FILES[kind])
     assert str(refusal.value).endswith(folder.input_fault())
-    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("bad", ["[1, 2]", "{", "\0\0"])
 def test_bad_first_and_last_lines_fail_alone(tmp_path, bad):
     lines = lines_of(tmp_path / "in", f"{bad}\n{TEXT}{bad}\n".encode())
-    assert [line.custom_id for line in lines] == [None, "a", "b", "c", None]
+    assert [line.id for line in lines] == [None, "a", "b", "c", None]
 
 
 def test_a_gzip_file_gives_the_lines_of_the_plain_one_unless_it_is_cut(tmp_path):

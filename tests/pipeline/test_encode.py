@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from redis import ResponseError
 
-from prefill_pool.cache.redis_tier import NAMESPACE, pipelined
+from prefill_pool.cache.redis_tier import pipelined
+from prefill_pool.cache.schema.keys import NAMESPACE
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.engine.events import TilesMissing
 from prefill_pool.pipeline import encodings
@@ -109,7 +110,7 @@ def test_filling_fails_where_redis_keeps_nothing(rig, new_rig):
 def test_many_at_once_among_chats_run_a_few_at_a_time_and_can_be_cancelled(rig, new_rig, alone):
     chance = random.Random(0)
     seeds = [chance.randrange(12) for _ in range(30)]
-    futures = [rig.pipeline.encode(rig.prepare(encode(image(seed)))) for seed in seeds]
+    futures = [rig.pipeline.submit(rig.prepare(encode(image(seed))), as_arrays=True) for seed in seeds]
     chats = rig.start(*(bodies := [chat(image(seed), "What?") for seed in seeds[:3]]))
     rig.step()
     assert rig.engine.queued == 26
@@ -121,7 +122,7 @@ def test_many_at_once_among_chats_run_a_few_at_a_time_and_can_be_cancelled(rig, 
     other = new_rig()
     for future, seed in kept.items():
         wanted = tensor_of(other.answer(encode(image(seed)))["data"][0])
-        np.testing.assert_array_equal(future.result()[0].embedding, wanted)
+        np.testing.assert_array_equal(future.result()["data"][0]["embedding"], wanted)
     assert rig.engine.tiles.encoded == other.engine.tiles.encoded
     assert not rig.pool._on_engine and not rig.redis.keys(f"{NAMESPACE}*claim*")
 
@@ -147,8 +148,8 @@ def test_a_result_is_freed_with_its_future_and_waits_for_no_garbage_collector(ri
     monkeypatch.setattr(rig.pool._in_flight, "deliver", noting)
     gc.disable()
     try:
-        [[encoding]] = rig.finish([rig.pipeline.encode(rig.prepare(encode(image(1))))])
-        shipped.append(weakref.ref(encoding.embedding))
+        [encoding] = rig.finish([rig.pipeline.submit(rig.prepare(encode(image(1))), as_arrays=True)])
+        shipped.append(weakref.ref(encoding["data"][0]["embedding"]))
         del encoding
         assert [array() is None for array in shipped] == [True, True]
     finally:
@@ -222,7 +223,7 @@ def test_a_response_past_the_limit_is_refused_before_the_rest_is_read(rig, monke
             rig.start(body)
         assert caught.value.status == 413
     rig.answer(encode(image(2), image(3), return_embeddings=False))
-    rig.finish([rig.pipeline.encode(rig.prepare(encode(image(2))))])
+    rig.finish([rig.pipeline.submit(rig.prepare(encode(image(2))), as_arrays=True)])
 
 
 def test_a_pool_answers_and_runs_batches_that_resume(new_pool, tiny_model, rig, tmp_path):

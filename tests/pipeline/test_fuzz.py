@@ -12,10 +12,12 @@ from hypothesis import strategies as st
 
 from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.media.pictures import FORMATS, Picture
-from prefill_pool.pipeline.batch import Batch
+from prefill_pool.pipeline.batch_file import BatchFile
 from prefill_pool.pipeline.batch_lines import parse_line, raw_lines
-from prefill_pool.pipeline.planner import kinship
-from prefill_pool.pipeline.replies import answered_row
+from prefill_pool.pipeline.journal import Journal
+from prefill_pool.pipeline.planner import shared_prefix
+from prefill_pool.pipeline.replies import answered_reply
+from prefill_pool.pipeline.requests import with_media
 from tests.support.samples import batch_line, chat, choose, drawing, file_bytes, image, read_rows, write_batch
 
 LINES = [
@@ -58,11 +60,11 @@ def shared_rig(new_rig):
 @given(st.sampled_from(LINES).flatmap(lambda line: with_a_value_replaced(line) | with_bytes_replaced(line.encode())))
 def test_any_line_is_answered_or_is_its_senders_fault(shared_rig, raw):
     line = parse_line(raw)
-    kinship(line.body)
+    shared_prefix(line.body), with_media(line.body, lambda _: {})
     try:
         if line.fault:
             raise line.fault
-        prepared = shared_rig.pipeline.prepare(line.url, line.body, shared_rig.reader)
+        prepared = shared_rig.pipeline.prepare(line.route, line.body, shared_rig.reader)
         json.dumps(shared_rig.finish([shared_rig.pipeline.submit(prepared)]), allow_nan=False)
     except RequestError as error:
         assert 400 <= error.status < 500 and error.message
@@ -76,7 +78,7 @@ def test_lines_keep_their_numbers_and_offsets(content):
     assert all(content[offset:].startswith(raw) for _, offset, raw in found)
 
 
-ROWS = [json.dumps(answered_row(line + 1, f"id-{line % 3}", {"n": line}, f"print {line}")) for line in (2, 0, 1, 3)]
+ROWS = [json.dumps(answered_reply(line + 1, f"id-{line % 3}", {"n": line})) for line in (2, 0, 1, 3)]
 JOURNAL = "".join(f"{row}\n" for row in ROWS).encode()
 
 
@@ -86,8 +88,8 @@ def test_any_output_is_resumed_with_every_whole_answer_or_left_alone(tmp_path_fa
     folder = tmp_path_factory.mktemp("resume")
     (output := folder / "out").write_bytes(content)
     try:
-        with Batch(write_batch(folder / "in", [chat("Hi")] * 3), output) as batch:
-            batch.finish()
+        with Journal(output, is_output=True) as journal:
+            journal.finish()
     except SetupError:
         assert output.read_bytes() == content
         return
@@ -96,25 +98,25 @@ def test_any_output_is_resumed_with_every_whole_answer_or_left_alone(tmp_path_fa
 
 
 def test_an_output_cut_anywhere_is_resumed_with_its_whole_rows(tmp_path):
-    batch_path, output = write_batch(tmp_path / "in", [chat("Hi")] * 3), tmp_path / "out"
+    output = tmp_path / "out"
     for length in range(len(ROWS[0]) + 30):
         output.write_bytes(JOURNAL[:length])
-        with Batch(batch_path, output) as batch:
-            assert sum(bool(entry.answered_as) for entry in batch.indexed_lines()) == (length >= len(ROWS[0]))
+        with Journal(output) as journal:
+            assert len(journal.answers_to("id-2")) == (length >= len(ROWS[0]))
 
 
 def test_openais_own_output_is_not_taken_for_a_torn_row(tmp_path):
     (tmp_path / "out").write_text(theirs := '{"id": "batch_req_1", "custom_id": "a", "response": {"status_code": 200}}')
     with pytest.raises(SetupError, match="left alone"):
-        Batch(write_batch(tmp_path / "in", [chat("Hi")]), tmp_path / "out")
+        Journal(tmp_path / "out")
     assert (tmp_path / "out").read_text() == theirs
 
 
 def test_an_input_that_changes_during_the_run_stops_it(tmp_path):
-    with Batch(write_batch(tmp_path / "in", [chat("Hi")]), tmp_path / "out") as batch:
+    with contextlib.closing(BatchFile(write_batch(tmp_path / "in", [chat("Hi")]))) as batch:
         write_batch(tmp_path / "in", [chat("Ho")])
         with pytest.raises(SetupError, match="changed during the run"):
-            batch.read(next(batch.indexed_lines()))
+            batch[1]
 
 
 @settings(max_examples=300)
@@ -128,7 +130,7 @@ def test_any_picture_is_rgb_or_refused(data):
 PAST_THE_LIMITS = """
 import resource, sys, psutil
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.pipeline.batch import Batch
+from prefill_pool.pipeline.batch_file import BatchFile
 from tests.support.rig import Rig
 from pathlib import Path
 
@@ -136,12 +138,11 @@ rig, folder = Rig(sys.argv[1]), Path(sys.argv[2])
 process = psutil.Process()
 resource.setrlimit(resource.RLIMIT_AS, (process.memory_info().vms + (700 << 20), -1))
 resource.setrlimit(resource.RLIMIT_CPU, (int(sum(process.cpu_times()[:2])) + 60, -1))
-with Batch(folder / "in", folder / "out") as batch:
-    for line in map(batch.read, sorted(batch.indexed_lines())):
-        try:
-            print(line.fault or rig.pipeline.prepare(line.url, line.body, rig.reader) and "accepted")
-        except RequestError as error:
-            print(error)
+for line in BatchFile(folder / "in"):
+    try:
+        print(line.fault or rig.pipeline.prepare(line.route, line.body, rig.reader) and "accepted")
+    except RequestError as error:
+        print(error)
 """
 
 

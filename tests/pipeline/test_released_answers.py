@@ -6,6 +6,7 @@ import math
 import pytest
 
 from prefill_pool.api import Pool
+from tests.releases.rewriting import as_second_release
 from tests.support.samples import choose, classify, image, read_rows, write_batch, write_pictures
 
 
@@ -16,6 +17,7 @@ def test_only_an_answer_whose_choices_held_nearly_all_the_mass_is_kept(tiny_mode
     batch, output, parts = tmp_path / "in.jsonl", tmp_path / "out.jsonl", [image(picture), "Red?"]
     with Pool(model=str(tiny_model), in_process=True) as pool:
         pool.run(write_batch(batch, [choose(*parts, choices=["Yes", "No"])] * 3), output)
+        as_second_release(output, batch, pool._workers.session.pipeline)
         saved = read_rows(output)
         for row, masses in zip(saved, saved_masses, strict=True):
             for score, mass in zip(row["response"]["body"]["choices"][0]["choice_logprobs"], masses, strict=True):

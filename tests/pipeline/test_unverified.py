@@ -1,10 +1,9 @@
 """A resume while media cannot be read."""
 
-import json
-
 import pytest
 
 from prefill_pool.api import Pool
+from tests.releases.rewriting import as_first_release as as_released
 from tests.support.random_qwen import write_qwen3_vl
 from tests.support.samples import assert_same, chat, choose, drawing, image, read_bodies, read_rows, write_batch
 
@@ -30,11 +29,6 @@ def files(tmp_path):
     drawing(1).save(tmp_path / "a.png")
     drawing(2, (30, 90)).save(tmp_path / "b.png")
     return write_batch(tmp_path / "in", BODIES), tmp_path / "out"
-
-
-def as_released(output):
-    rows = ({name: row[name] for name in row if name != "line_fingerprint"} for row in read_rows(output))
-    output.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
 
 
 @pytest.fixture(params=["today's rows", "released rows"])

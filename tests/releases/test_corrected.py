@@ -10,14 +10,16 @@ from PIL import Image, ImageOps
 from safetensors.numpy import load_file
 
 from prefill_pool.api import Pool
-from prefill_pool.cache.keys import digest
+from prefill_pool.cache.schema.keys import digest
+from prefill_pool.data.questions import Question
+from prefill_pool.media.digests import digest_of
 from prefill_pool.media.pictures import Picture
 from prefill_pool.pipeline.backends.session import Session
 from prefill_pool.server.job import BatchFolder, run_batch
-from prefill_pool.storage.content import Content, digest_of
-from tests.pipeline.test_unverified import as_released
+from prefill_pool.storage.content import Content
+from tests.releases.rewriting import as_first_release, as_second_release, as_second_release_on_a_server
 from tests.releases.test_stored import command
-from tests.server.test_ask import Watched, ask, interrupt
+from tests.server.test_ask import Watched, ask
 from tests.support.odd_pictures import CORRECTED, DRAWING, ORDINARY, REFUSED
 from tests.support.profiles import SWAPPED
 from tests.support.samples import (
@@ -31,8 +33,9 @@ from tests.support.samples import (
     read_rows,
     write_batch,
 )
-from tests.support.server import Server
+from tests.support.server import ThreadServer
 
+SAY = Question(text="Say", max_tokens=1)
 FILES = CORRECTED | REFUSED | ORDINARY
 BODIES = {name: chat(image(name), "What is it? " * 8) for name in FILES}  # long enough for KV to cover the picture
 
@@ -48,10 +51,9 @@ def released_pixels(data):
 @contextlib.contextmanager
 def as_the_release():
     with (
-        mock.patch("prefill_pool.storage.content.correction_of", lambda _: ""),
-        mock.patch.object(Content, "digest", lambda self, options: digest_of(self.data, options)),  # without its memo
-        mock.patch("prefill_pool.cli.unanswered.correction_of", lambda _: ""),
-        mock.patch("prefill_pool.cli.unanswered.corrections_by_name", lambda _: []),
+        mock.patch("prefill_pool.media.digests.correction_of", lambda _: ""),
+        mock.patch.object(Content, "derived", lambda self, name, compute: compute()),  # without its memo
+        mock.patch("prefill_pool.pipeline.fingerprints.CORRECTIONS_VERSION", "0"),
         mock.patch("prefill_pool.pipeline.answering.corrections_by_name", lambda _: []),
         mock.patch.object(Picture, "size", property(lambda self: released_pixels(self.data).size)),
         mock.patch.object(Picture, "frames", lambda self: iter([released_pixels(self.data)])),
@@ -134,12 +136,13 @@ def test_in_an_output(run, assert_corrected):
 
 @pytest.mark.parametrize("has_line_fingerprints", [True, False])
 def test_a_row_that_cannot_be_checked_goes_if_its_files_ending_is_of_a_corrected_kind(
-    run, tmp_path, has_line_fingerprints
+    run, rig, tmp_path, has_line_fingerprints
 ):
     with as_the_release():
         run("out.jsonl")
+        as_second_release(tmp_path / "out.jsonl", tmp_path / "in.jsonl", rig.pipeline)
     if not has_line_fingerprints:
-        as_released(tmp_path / "out.jsonl")
+        as_first_release(tmp_path / "out.jsonl")
     for name in FILES:
         (tmp_path / name).unlink()
     kept = {name for name, row in run("out.jsonl").items() if not row["error"]}
@@ -184,33 +187,29 @@ def test_in_an_export(tiny_model, tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def server(tiny_model, tmp_path_factory):
-    with Server(tiny_model, tmp_path_factory.mktemp("server") / "state", in_process=True) as server:
+    with ThreadServer(tiny_model, tmp_path_factory.mktemp("server") / "state") as server:
         yield server
 
 
-def test_ask_on_a_server_asks_again_about_corrected_files_only(server, tmp_path):
+@pytest.fixture
+def photos_asked_about(server, tmp_path):
     photos = write_files(tmp_path / "photos")
     with as_the_release():
-        assert ask(Watched(server), photos).progress.failed == len(REFUSED)
-    progress = ask(Watched(server), photos).progress
+        assert not ask(Watched(server), photos, [SAY], detail=None).progress.failed
+    [model] = server.http.get("/v1/models").json()["data"]
+    as_second_release_on_a_server(tmp_path / ".out.csv.ask", photos, SAY, model["fingerprint"])
+    return photos
+
+
+def test_ask_on_a_server_asks_again_about_corrected_files_only(server, photos_asked_about):
+    progress = ask(Watched(server), photos_asked_about, [SAY], detail=None).progress
     assert (progress.kept, progress.answered) == (len(ORDINARY), len(CORRECTED))
-    assert ask(Watched(server), photos).progress.answered == 0
+    assert ask(Watched(server), photos_asked_about, [SAY], detail=None).progress.answered == 0
 
 
-@pytest.mark.parametrize("writer, unverified", [(as_the_release, 0), (contextlib.nullcontext, 1)])
-def test_ask_on_a_server_keeps_only_a_corrected_row_unverified(server, tmp_path, writer, unverified):
-    photos = write_files(tmp_path / "photos")
-    with writer():
-        ask(Watched(server), photos)
-    (photos / "float.tif").unlink()
-    (photos / "float.tif").symlink_to("unmounted")
-    assert ask(Watched(server), photos).progress.unverified == unverified
-
-
-def test_ask_does_not_follow_a_batch_from_before_the_correction(server, tmp_path, monkeypatch):
-    monkeypatch.setattr("prefill_pool.data.sources.find.Sources.is_small_job", lambda *_: False)
-    photos = write_files(tmp_path / "photos")
-    with as_the_release(), pytest.raises(KeyboardInterrupt):
-        ask(Watched(server), photos, on_progress=interrupt)
-    ask(remote := Watched(server), photos)
-    assert remote.posts["batches"] == 1
+def test_what_a_server_said_of_a_file_that_is_away_stays_unless_its_kind_was_corrected(server, photos_asked_about):
+    for name in ("float.tif", next(name for name in ORDINARY if name.endswith(".jpg"))):
+        (photos_asked_about / name).unlink()
+        (photos_asked_about / name).symlink_to("unmounted")
+    progress = ask(Watched(server), photos_asked_about, [SAY], detail=None).progress
+    assert (progress.unverified, progress.failed) == (1, len(REFUSED) + 1)

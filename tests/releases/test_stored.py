@@ -85,9 +85,10 @@ def test_ask_goes_on_with_its_table(sample, model, name):
     command("ask", *flags, "-o", table, "--stats", "stats.json")
     command("ask", *flags, "-o", anew := table.with_stem("anew"))
     kept, now = [row for row in before if not has_choices(row)], read_rows(journal)
-    assert answers(row for row in now if row["id"] in {old["id"] for old in before}) == answers(kept) != []
-    assert read_rows(journal.with_suffix(".jsonl.removed")) == [row for row in before if has_choices(row)]
-    assert json.loads(Path("stats.json").read_text())["requests"]["completed"] == len(now) - len(kept)
+    assert all(row in now for row in before if row not in kept) and kept
+    assert answers(row for old in kept for row in now if row["id"] == old["id"]) == answers(kept)
+    assert json.loads(Path("stats.json").read_text())["requests"]["completed"] == len(now) - len(before)
+    assert len(now) - len(before) == len(read_rows(Path(f".{anew.name}.ask/rows.jsonl"))) - len(kept)
     read = pandas.read_parquet if table.suffix == ".parquet" else pandas.read_csv
     pandas.testing.assert_frame_equal(read(table), read(anew), atol=1e-3)
 

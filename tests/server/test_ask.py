@@ -3,25 +3,27 @@
 import json
 import shutil
 from collections import Counter
+from unittest import mock
 
 import httpx
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefill_pool.cli.ask import Ask
-from prefill_pool.cli.ask_server import ask_server
+from prefill_pool.api import Pool
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Precisions, Settings
-from prefill_pool.data.questions import Answer, Question
-from prefill_pool.data.sources.find import Sources
+from prefill_pool.data.questions import Question
+from prefill_pool.jobs.ask import Ask
+from prefill_pool.jobs.backends import server_backends
 from prefill_pool.models.registry import load_model
 from prefill_pool.pipeline.answering import Pipeline
 from prefill_pool.pipeline.backends.remote import Remote
 from prefill_pool.pipeline.templates import ChatTemplate
+from tests.support.jobs import answer_of
 from tests.support.processes import cli
-from tests.support.samples import drawing, read_table, write_pictures
-from tests.support.server import KEY
+from tests.support.samples import chat, drawing, image, read_table, write_batch, write_pictures
+from tests.support.server import KEY, ThreadServer
 from tests.support.site import serving
 
 WHICH = Question(text="Which?", choices=["cat", "dog"])
@@ -40,7 +42,7 @@ def test_ask_on_a_server_gives_the_answers_of_requests_alone(server, tmp_path, a
     question = Question(text="Which?", choices=["cat", "dog"])
     for row in rows[:2]:
         [response] = alone(question.body(str(photos / row["file"]), "image", "low"))
-        wanted = Answer.given(row["file"], question, response)
+        wanted = answer_of(question, response)
         assert (row["answer"], float(row["probability"])) == (
             wanted.answer,
             pytest.approx(wanted.probability, abs=1e-3),
@@ -50,7 +52,7 @@ def test_ask_on_a_server_gives_the_answers_of_requests_alone(server, tmp_path, a
 
 
 class Watched(Remote):
-    """Notes each POST, and can pass for a released server or misstate this one."""
+    """Notes each POST, and can misstate the server's model."""
 
     def __init__(self, server, change_model=lambda model: None):
         super().__init__(server.url, KEY)
@@ -68,13 +70,14 @@ class Watched(Remote):
             self.posts["busy" if response.status_code == 429 else response.url.path.rpartition("/")[2]] += 1
 
 
-def released(server):
-    return Watched(server, lambda model: model.pop("fingerprint"))
+def ask(remote, photos, questions=(WHICH,), limit=None, on_progress=None, detail="low", output="out.csv"):
+    job = Ask([photos], list(questions), photos.parent / output)
+    return job.run(server_backends(remote, {"detail": detail}), limit, on_progress)
 
 
-def ask(remote, photos, questions=(WHICH,), limit=None, on_progress=lambda _: None, detail="low", output="out.csv"):
-    job = Ask(Sources.find([photos]), list(questions), photos.parent / output, limit, on_progress)
-    return ask_server(job, remote, {"model": None, "detail": detail})
+def ask_as_batch(*arguments, **options):
+    with mock.patch("prefill_pool.data.sources.find._SMALL_JOB_PICTURES", 0):
+        return ask(*arguments, **options)
 
 
 def interrupt(_):
@@ -96,8 +99,8 @@ def test_chats_and_a_batch_give_equal_tables_and_stats(server, photos, tmp_path)
     (photos / "dangling.png").symlink_to("nowhere")
     questions = [WHICH, Question(text="What?", max_tokens=4)]
     as_chats = ask(chats := Watched(server), photos, questions, limit=9, output="chats.csv")
-    as_batch = ask(batch := released(server), photos, questions, limit=9, output="batch.csv")
-    assert (chats.posts["completions"], chats.posts["batches"]) == (9, 0) and batch.posts == {"files": 1, "batches": 1}
+    as_batch = ask_as_batch(batch := Watched(server), photos, questions, limit=9, output="batch.csv")
+    assert (chats.posts["completions"], chats.posts["batches"]) == (8, 0) and batch.posts == {"files": 1, "batches": 1}
     assert_equal_tables(tmp_path / "chats.csv", tmp_path / "batch.csv")
     for name in ("total", "answered", "failed", "left", "tiles", "first_error"):
         assert getattr(as_chats.progress, name) == getattr(as_batch.progress, name)
@@ -121,36 +124,19 @@ def test_more_than_fifty_pictures_go_as_a_batch(server, tmp_path, pictures, batc
     assert (remote.posts["batches"], progress.answered, progress.left) == (batches, 2, pictures - 2)
 
 
-def test_a_rerun_asks_only_what_is_missing_or_has_changed(server, photos, tmp_path):
-    def asked(**options):
-        ask(remote := Watched(server), photos, **options)
-        return remote.posts["completions"]
-
-    with pytest.raises(KeyboardInterrupt):
-        asked(on_progress=interrupt)
-    assert [asked(), asked(limit=1), asked()] == [2, 0, 0]
-    ask(released(server), photos)  # A batch leaves these rows alone.
-    drawing(99).save(photos / "b.png")
-    assert asked() == 1
-    ask(released(server), photos, output="fresh.csv")
-    assert_equal_tables(tmp_path / "out.csv", tmp_path / "fresh.csv")
-    assert [asked(detail="high"), asked(detail="high", questions=[WHICH, Question(text="And?", max_tokens=1)])] == [
-        3,
-        3,
-    ]
-
-
 def test_answers_of_another_model_are_neither_kept_nor_saved(server, photos):
     ask(Watched(server), photos)
     with pytest.raises(SetupError, match="has changed during the run"):
-        ask(Watched(server, lambda model: model.update(fingerprint="of the server before a restart")), photos)
+        ask(Watched(server, lambda model: model.update(fingerprint="other", model_fingerprints=["other"])), photos)
     assert ask(Watched(server), photos).progress.kept == 3
+    with pytest.raises(SetupError, match="earlier release"):
+        ask(Watched(server, lambda model: model.pop("model_fingerprints")), photos)
 
 
 def test_a_batch_that_was_begun_is_followed(server, photos, tmp_path):
     with pytest.raises(KeyboardInterrupt):
-        ask(released(server), photos, on_progress=interrupt)
-    assert ask(remote := Watched(server), photos).progress.answered == 3
+        ask_as_batch(Watched(server), photos, on_progress=interrupt)
+    assert ask_as_batch(remote := Watched(server), photos).progress.answered == 3
     assert not remote.posts and len(read_table(tmp_path / "out.csv")) == 3
 
 
@@ -210,3 +196,19 @@ def test_a_manifests_urls_and_bytes_reach_a_server_that_may_fetch_nothing(server
     ask(Watched(server), photos, output="files.csv")
     got, wanted = ([float(row["probability"]) for row in read_table(tmp_path / it)] for it in ("out.csv", "files.csv"))
     assert got == pytest.approx(wanted, abs=1e-3)
+
+
+def test_submit_leaves_the_web_to_the_server_and_then_keeps_answers_about_unchanged_or_lost_pictures(
+    tiny_model, photos, tmp_path
+):
+    with (
+        serving(photos) as site,
+        ThreadServer(tiny_model, tmp_path / "state", media_hosts=["127.0.0.1"]) as server,
+        Pool(server=server.url, api_key=KEY) as pool,
+    ):
+        files = write_batch(tmp_path / "in", [chat(image(f"{site}/{it}.png")) for it in "abc"]), tmp_path / "out"
+        assert pool.run(*files).progress.answered == 3 and len(server.openai.files.list(purpose="vision").data) == 0
+        (photos / "a.png").unlink()
+        drawing(9).save(photos / "b.png")
+        progress = pool.run(*files).progress
+    assert (progress.answered, progress.kept, progress.unverified) == (1, 2, 1)

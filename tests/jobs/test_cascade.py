@@ -5,7 +5,7 @@ import pytest
 
 from prefill_pool.jobs.agreement.audit import Audit
 from prefill_pool.jobs.agreement.cascade import FAILED, FULL, can_gain, draws_for
-from tests.support.surveys import invented, replay
+from tests.support.cascades import invented, replay
 
 WORLDS = [  # items, noise, the share that is sure and wrong, questions
     (400, 0, 0.0525, 1),  # one wrong answer too many, and nothing tells which

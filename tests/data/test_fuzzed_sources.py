@@ -14,11 +14,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.data.questions import Answer, Question
-from prefill_pool.data.sinks.layout import Records
-from prefill_pool.data.sinks.table_file import Table
-from prefill_pool.data.sources.find import Sources, split_arguments
-from prefill_pool.jobs.survey import Finding, Survey
+from prefill_pool.data.answers import Answer
+from prefill_pool.data.placeholders import Template
+from prefill_pool.data.questions import Question
+from prefill_pool.data.row_requests import RowRequests
+from prefill_pool.data.sources.find import split_arguments
+from tests.support.jobs import find, write_table
 from tests.support.samples import drawing, write_pictures
 
 ROWS = [
@@ -66,12 +67,10 @@ def case(description):
 def outcome(names, output):
     """Takes every pass over the sources that `ask` does."""
     try:
-        sources = Sources.find(names)
-        Survey(sources, [QUESTION]).write_requests(requests := Path("../requests.jsonl"))
-        assert requests.read_bytes().count(b"\n") == len(sources)
-        records = Records(sources, [QUESTION], wide=False, scores=False, parquet=output == "parquet")
-        findings = (Finding(item, {0: Answer(item.name, QUESTION.text, "y")}) for item in sources)
-        Table(Path(f"../out.{output}"), records).write(findings)
+        sources = find(names)
+        requests = RowRequests(sources.rows, [Template(QUESTION, {})], "low", ["image"], "live")
+        assert [id_ for _, id_, _ in requests.index()] == [request.id for request in requests]
+        write_table(Path(f"../out.{output}"), sources, [QUESTION], lambda row: {0: Answer(row.name, "What?", "y")})
     except SetupError:
         return "refused"
     return "read"

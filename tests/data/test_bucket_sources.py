@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.data.sources.find import Sources
 from tests.support.archive_bytes import tar_bytes
+from tests.support.jobs import find
 from tests.support.mock_s3 import MockS3
 
 MEMBERS = ["000.tar#member=a.png", "001.tar#member=a.png", "002.tar#member=a.png"]
@@ -23,7 +23,7 @@ def store(monkeypatch):
 
 
 def names(source):
-    return [item.name for item in Sources.find([f"s3://bucket/{source}"])]
+    return [row.name for row in find([f"s3://bucket/{source}"])]
 
 
 def test_a_prefix_gives_its_loose_media_and_its_shards_members(store):
@@ -41,5 +41,5 @@ def test_braces_name_shards_as_in_webdataset(store):
 def test_a_prefix_of_parquet_parts_is_one_manifest(store):
     pq.write_table(pa.table({"photo": ["s/cover.png"]}), part := io.BytesIO())
     store.objects |= {f"m.parquet/split={split}/0.parquet": part.getvalue() for split in "ab"}
-    found = [(item.url, item.cells["split"]) for item in Sources.find(["s3://bucket/m.parquet/"])]
+    found = [(row.url, row.cells["split"]) for row in find(["s3://bucket/m.parquet/"])]
     assert found == [("s3://bucket/s/cover.png", split) for split in "ab"]

@@ -8,17 +8,16 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from playwright.sync_api import expect
 
-from prefill_pool.data.questions import Answer, Question, Reading
-from prefill_pool.data.rows import Item
-from prefill_pool.data.sinks.layout import Records
+from prefill_pool.data.answers import Answer
+from prefill_pool.data.questions import Question
+from prefill_pool.data.rows import Row
 from prefill_pool.data.sinks.links import link_to
-from prefill_pool.data.sinks.table_file import Table
-from prefill_pool.data.sources.find import Sources
-from prefill_pool.jobs.survey import Finding
+from prefill_pool.storage.content import content_of
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.browser import open_page
 from tests.support.clips import clip_bytes, footage
 from tests.support.documents import numbered_pdf
+from tests.support.jobs import find, write_table
 from tests.support.packed import write_archive
 from tests.support.samples import drawing, file_bytes, read_table, write_pictures
 from tests.support.site import serving
@@ -50,23 +49,21 @@ LOWEST_CONTRAST = """() => {
 }"""
 
 
-def made_up(item):
-    number, name = int(item.cells["sku"]), item.name
+def made_up(row):
+    number, name = int(row.cells["sku"]), row.name
     if name == "broken.png":
-        return Finding(item, {place: Answer(name, it.text, error="unreadable") for place, it in enumerate(QUESTIONS)})
+        return {place: Answer(name, it.text, error="unreadable") for place, it in enumerate(QUESTIONS)}
     caption = [LONG, *AWKWARD][number] if number <= len(AWKWARD) else f"Picture {number}"
     answers = [
         Answer(name, ODD.text, "Yes" if number % 2 else "No", 0.5004 + number * 0.003),
-        Answer(name, f"Is {item.cells['title']} small?", "Yes" if number < 10 else "No", 0.99),
-        Answer.read_as(Reading(cut=number == 0), name, CAPTION.text, caption),
+        Answer(name, f"Is {row.cells['title']} small?", "Yes" if number < 10 else "No", 0.99),
+        Answer(name, CAPTION.text, caption, cut=number == 0),
     ]
-    return Finding(item, dict(enumerate(answers)))
+    return dict(enumerate(answers))
 
 
-def write(path, *names, find=lambda item: Finding(item, {0: Answer(item.name, ODD.text, "Yes", 0.9)})):
-    sources = Sources.find(names)
-    Table(path, Records(sources, QUESTIONS, wide=False, scores=False)).write(map(find, sources))
-    return path
+def write(path, *names, answers=lambda row: {0: Answer(row.name, ODD.text, "Yes", 0.9)}):
+    return write_table(path, find(names), QUESTIONS, answers)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +77,7 @@ def folder(tmp_path_factory):
         rows = [[f"{number:03}", f"=thing {number}", name] for number, name in enumerate([*names, "broken.png"])]
         csv.writer(file).writerows([["sku", "title", "photo"], *rows])
     for output in ("a.html", "a.csv"):
-        write(folder / output, folder / "items.csv", find=made_up)
+        write(folder / output, folder / "items.csv", answers=made_up)
     return folder
 
 
@@ -240,7 +237,7 @@ def test_no_column_or_question_keeps_a_secret_and_equal_paths_stay_apart(tmp_pat
         path = write(
             tmp_path / "a.html",
             manifest,
-            find=lambda item: Finding(item, {0: Answer(item.name, item.cells["title"], item.cells["title"])}),
+            answers=lambda row: {0: Answer(row.name, row.cells["title"], row.cells["title"])},
         )
     assert "SECRET" not in path.read_text()
     _, *cards = map(json.loads, re.findall('<script type="application/json">(.*)</script>', path.read_text()))
@@ -255,9 +252,9 @@ def test_no_column_or_question_keeps_a_secret_and_equal_paths_stay_apart(tmp_pat
 def test_a_link_is_relative_only_where_that_is_sure_to_arrive(tmp_path):
     write_pictures(tmp_path, "photos/a.png", "deep/out/b.png")
     (tmp_path / "shortcut").symlink_to(tmp_path / "deep/out")
-    reader, item = MediaReader(ALLOW_ALL, tmp_path), Item("a", "a", (tmp_path / "photos/a.png").as_uri())
-    assert link_to(item, reader, tmp_path / "deep/out") == "../../photos/a.png"
-    assert link_to(item, reader, tmp_path / "shortcut") == link_to(item, reader, Path("/elsewhere")) == item.url
-    assert link_to(item, reader, None) is None
-    assert link_to(Item("a", "a", "s3://bucket/a.png"), reader, tmp_path) is None
-    assert link_to(Item("a", "a", "photos/a.png", data=b"its own"), reader, tmp_path) is None
+    reader, row = MediaReader(ALLOW_ALL, tmp_path), Row("a", "a", (tmp_path / "photos/a.png").as_uri())
+    assert link_to(row, reader, tmp_path / "deep/out") == "../../photos/a.png"
+    assert link_to(row, reader, tmp_path / "shortcut") == link_to(row, reader, Path("/elsewhere")) == row.url
+    assert link_to(row, reader, None) is None
+    assert link_to(Row("a", "a", "s3://bucket/a.png"), reader, tmp_path) is None
+    assert link_to(Row("a", "a", "photos/a.png", content=content_of(b"its own")), reader, tmp_path) is None

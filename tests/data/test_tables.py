@@ -6,19 +6,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.data.questions import Answer
-from prefill_pool.data.rows import Item
-from prefill_pool.data.sinks.layout import Records
-from prefill_pool.data.sinks.table_file import Table
-from prefill_pool.data.sources.find import Sources
-from prefill_pool.jobs.survey import Finding
+from prefill_pool.data.answers import Answer, AnsweredRow
+from prefill_pool.data.rows import Row
+from prefill_pool.data.sinks.table_file import TableFile
+from prefill_pool.data.sinks.table_layout import TableLayout
 from tests.support.samples import read_rows, read_table
 
-RECORDS = Records(Sources(), [], wide=False, scores=False)
+LAYOUT = TableLayout(None, [], wide=False, scores=False)
 
 
 def write(path, *answers):
-    Table(path, RECORDS).write(Finding(Item(answer.file, "", ""), {0: answer}) for answer in answers)
+    TableFile(path).write(LAYOUT, (AnsweredRow(Row(answer.file, "", ""), {0: answer}) for answer in answers))
     return path
 
 
@@ -30,7 +28,9 @@ def test_any_text_survives_and_none_becomes_a_formula(tmp_path_factory, text):
     for cell in row.values():
         assert cell in (text, f"'{text}")
         assert not cell.lstrip().startswith(tuple("=+-@")) or re.fullmatch(r"[+-][1.]+", cell)
-    assert read_rows(write(folder / "a.jsonl", answer)) == [vars(answer) | {"cut": None}]
+    assert read_rows(write(folder / "a.jsonl", answer)) == [
+        dict(zip(LAYOUT.columns, [text, text, text, 0.25, text, None], strict=True))
+    ]
 
 
 def test_a_csv_is_as_a_spreadsheet_wants_it(tmp_path):
@@ -47,14 +47,14 @@ def test_a_csv_is_as_a_spreadsheet_wants_it(tmp_path):
 def test_a_table_replaces_only_what_it_wrote(tmp_path):
     path = write(tmp_path / "a.csv", Answer("a", "Q", "one"))
     assert read_table(write(path, Answer("a", "Q", "two")))[0]["answer"] == "two"
-    table = Table(path, RECORDS)
+    table = TableFile(path)
     path.write_text("my notes")
-    for attempt in (lambda: Table(path, RECORDS), lambda: table.write([])):
+    for attempt in (lambda: TableFile(path), lambda: table.write(LAYOUT, [])):
         with pytest.raises(SetupError, match="was edited"):
             attempt()
     assert path.read_text() == "my notes"
     with pytest.raises(SetupError, match="must end in"):
-        Table(tmp_path / "a.xlsx", RECORDS)
+        TableFile(tmp_path / "a.xlsx")
 
 
 def test_an_earlier_releases_gallery_is_known_by_its_digest_and_replaced(tmp_path):

@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 from prefill_pool.data.doctags import document
 from prefill_pool.data.doctags.formats import FORMATS
-from tests.converting.answers import AT, page
+from tests.support.doctags import AT, page
 
 # Each takes a number, so that no word of a page can stand in for another.
 WORDS = [

@@ -8,11 +8,13 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefill_pool.configs.errors import SetupError
+from prefill_pool.data.placeholders import Template
 from prefill_pool.data.questions import Question
-from prefill_pool.data.sources.find import Sources, split_arguments
-from prefill_pool.jobs.survey import Survey
+from prefill_pool.data.row_requests import RowRequests
+from prefill_pool.data.sources.find import split_arguments
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
-from tests.support.samples import read_rows, write_pictures
+from tests.support.jobs import find
+from tests.support.samples import write_pictures
 from tests.support.workbooks import xlsx_bytes
 
 CLEAN = 'sku,title,photo\n007,"Café, 2,5 l",a.png\n008,"say ""hi""\nnow",sub/b.png\n'
@@ -25,12 +27,15 @@ def in_a_place_of_its_own(tmp_path, monkeypatch):
 
 def sources(tmp_path, saved, name="m.csv", media_column=None, encoding=None):
     (path := tmp_path / name).write_bytes(saved if isinstance(saved, bytes) else saved.encode())
-    return Sources.find([path], media_column, encoding=encoding)
+    return find([path], media_column, encoding=encoding)
 
 
-def requests(tmp_path, found, text):
-    Survey(found, [Question(text=text)]).write_requests(tmp_path / "requests")
-    return read_rows(tmp_path / "requests")
+def requests(found, text):
+    """Each one's id and body."""
+    template = Template(Question(text=text), {manifest.name: manifest.columns for manifest in found.manifests})
+    asked = RowRequests(found.rows, [template], "low", ["image"], "live")
+    assert [id_ for _, id_, _ in asked.index()] == [request.id for request in asked]
+    return [{"custom_id": request.id, "body": request.body} for request in asked]
 
 
 def texts(lines):
@@ -53,18 +58,18 @@ def texts(lines):
 def test_a_spreadsheets_file_reads_like_a_clean_one(tmp_path, saved):
     clean = list(sources(tmp_path, CLEAN))
     assert list(sources(tmp_path, saved)) == clean
-    assert [item.cells["sku"] for item in clean] == ["007", "008"]
+    assert [row.cells["sku"] for row in clean] == ["007", "008"]
 
 
 def test_letter_case_and_backslashes_ask_the_same(tmp_path):
-    clean = requests(tmp_path, sources(tmp_path, CLEAN), "{title}?")
+    clean = requests(sources(tmp_path, CLEAN), "{title}?")
     other = CLEAN.replace("sku,title,photo", "SKU,Title,Photo").replace("sub/", "sub\\")
-    lines = requests(tmp_path, sources(tmp_path, other, "M.CSV", "photo"), "{title}?")
+    lines = requests(sources(tmp_path, other, "M.CSV", "photo"), "{title}?")
     assert [line["body"] for line in lines] == [line["body"] for line in clean]
 
 
 def test_a_single_column_may_have_a_title(tmp_path):
-    assert [item.cells for item in sources(tmp_path, "My photos\n\nphoto\na.png\n")] == [{"photo": "a.png"}]
+    assert [row.cells for row in sources(tmp_path, "My photos\n\nphoto\na.png\n")] == [{"photo": "a.png"}]
 
 
 @pytest.mark.parametrize(
@@ -101,38 +106,36 @@ def test_a_bad_manifest_is_refused_by_cause(tmp_path, name, saved, cause):
 
 def test_a_cell_is_only_text_and_only_a_manifest_fills_a_question(tmp_path):
     found = sources(tmp_path, "sku,title,photo\n007,{sku} \\1,a.png\n")
-    assert texts(requests(tmp_path, found, '{title}: {sku} {{sku}} {"a": {"b": 1}}')) == [
-        '{sku} \\1: 007 {sku} {"a": {"b": 1}}'
-    ]
-    assert texts(requests(tmp_path, Sources.find([tmp_path / "a.png"]), "{title} {{sku}}")) == ["{title} {{sku}}"]
+    assert texts(requests(found, '{title}: {sku} {{sku}} {"a": {"b": 1}}')) == ['{sku} \\1: 007 {sku} {"a": {"b": 1}}']
+    assert texts(requests(find([tmp_path / "a.png"]), "{title} {{sku}}")) == ["{title} {{sku}}"]
     with pytest.raises(SetupError, match=r"has \{titel\}, but the columns .* 'title'"):
-        requests(tmp_path, found, "{titel}?")
+        requests(found, "{titel}?")
 
 
-def test_ids_are_distinct_and_outlast_new_rows(tmp_path):
+def test_ids_follow_from_picture_and_question_and_outlast_new_rows(tmp_path):
     def ids(*rows):
-        return [line["custom_id"] for line in requests(tmp_path, sources(tmp_path, "\n".join(rows)), "{title}?")]
+        return [line["custom_id"] for line in requests(sources(tmp_path, "\n".join(rows)), "{title}?")]
 
     before = ids("title,photo", "x,a.png", "x,a.png", "y,a.png")
-    assert len(set(before)) == 3 and ids("title,photo", "z,a.png", "x,a.png", "x,a.png", "y,a.png")[1:] == before
+    assert len(set(before)) == 2 and ids("title,photo", "z,a.png", "x,a.png", "x,a.png", "y,a.png")[1:] == before
 
 
 def test_every_format_gives_the_same_requests(tmp_path):
-    rows = [item.cells for item in sources(tmp_path, CLEAN)]
+    rows = [row.cells for row in sources(tmp_path, CLEAN)]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "m.parquet")
-    others = [Sources.find([tmp_path / "m.parquet"]), sources(tmp_path, "\n".join(map(json.dumps, rows)), "m.jsonl")]
+    others = [find([tmp_path / "m.parquet"]), sources(tmp_path, "\n".join(map(json.dumps, rows)), "m.jsonl")]
     for found in others:
-        assert requests(tmp_path, found, "{title}?") == requests(tmp_path, sources(tmp_path, CLEAN), "{title}?")
+        assert requests(found, "{title}?") == requests(sources(tmp_path, CLEAN), "{title}?")
 
 
 @pytest.mark.parametrize(("rows", "is_small"), [(49, True), (50, False)])
 def test_a_small_job_counts_the_pictures_of_all_sources(tmp_path, rows, is_small):
     (manifest := tmp_path / "m.csv").write_text("photo\n" + "a.png\n" * rows)
-    assert Sources.find([tmp_path / "sub", manifest]).is_small_job(["image"]) == is_small
+    assert find([tmp_path / "sub", manifest]).is_small_job(["image"]) == is_small
 
 
 def test_leading_arguments_that_exist_are_sources(tmp_path):
-    paths, questions = split_arguments(tmp_path, ["a.png", "sub", "What? " * 99, "sub", "Is it a .png"])
+    paths, questions = split_arguments(str(tmp_path), ["a.png", "sub", "What? " * 99, "sub", "Is it a .png"])
     assert (len(paths), len(questions)) == (3, 3)
     for others, cause in [(["absent.png", "What?"], "no folder or file"), (["What?", "a.png"], "before the first")]:
         with pytest.raises(SetupError, match=cause):
@@ -150,7 +153,7 @@ def test_leading_arguments_that_exist_are_sources(tmp_path):
 )
 def test_a_manifest_is_read_in_the_encoding_that_is_given_unless_it_is_utf8(tmp_path, name, saved_in, given):
     clean = list(sources(tmp_path, CLEAN))
-    text = "\n".join(json.dumps(item.cells, ensure_ascii=False) for item in clean) if name == "m.jsonl" else CLEAN
+    text = "\n".join(json.dumps(row.cells, ensure_ascii=False) for row in clean) if name == "m.jsonl" else CLEAN
     assert list(sources(tmp_path, text.encode(saved_in), name, encoding=given)) == clean
 
 
@@ -172,7 +175,7 @@ def test_a_path_finds_its_file_whichever_form_their_accents_have(tmp_path):
     files = [f"{composed}/{decomposed}.png", f"{composed}.png", f"{decomposed}.png"]
     write_pictures(tmp_path, *files)
     cells = [f"{composed}/{composed}.png", f"{decomposed}\\{decomposed}.png", *files[1:]]
-    read = [MediaReader(ALLOW_ALL, tmp_path).read(item.url) for item in sources(tmp_path, "\n".join(["photo", *cells]))]
+    read = [MediaReader(ALLOW_ALL, tmp_path).read(row.url) for row in sources(tmp_path, "\n".join(["photo", *cells]))]
     assert read == [(tmp_path / file).read_bytes() for file in [files[0], *files]]
 
 

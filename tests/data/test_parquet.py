@@ -9,8 +9,8 @@ import pytest
 
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.cells import TEXT
-from prefill_pool.data.sources.find import Sources
-from prefill_pool.data.sources.parquet import write_parquet
+from prefill_pool.data.sinks.parquet import write_parquet
+from tests.support.jobs import find
 
 PHOTOS = ["a.png", "b.png", "c.png"]
 
@@ -21,7 +21,7 @@ def in_a_folder_of_its_own(tmp_path, monkeypatch):
 
 
 def answered(*names):
-    sources = Sources.find(names)
+    sources = find(names)
     write_parquet(sources.columns | {"answer": TEXT}, (it.cells | {"answer": "y"} for it in sources), Path("out"))
     return pd.read_parquet("out")
 
@@ -66,11 +66,11 @@ def test_a_partitioned_table_keeps_its_partitions_whole_and_in_parts(folder):
     rows = {"photo": PHOTOS, "split": ["a/b é", "train", None], "shop": ["007", "007", "8"]}
     pq.write_to_dataset(table := pa.table(rows), folder, ["shop", "split"])
     parts = sorted(Path(folder).rglob("*.parquet"))
-    assert [item.cells for item in Sources.find(parts)] == table.to_pylist()
+    assert [row.cells for row in find(parts)] == table.to_pylist()
     Path(folder, "_SUCCESS").touch()
     pq.write_table(pa.table({"photo": pa.nulls(0)}), Path(folder, "empty.parquet"))
-    assert [item.cells for item in Sources.find([f"{folder}/"])] == table.to_pylist()
-    assert [item.url for item in Sources.find([folder])] == [Path(it).absolute().as_uri() for it in PHOTOS]
+    assert [row.cells for row in find([f"{folder}/"])] == table.to_pylist()
+    assert [row.url for row in find([folder])] == [Path(it).absolute().as_uri() for it in PHOTOS]
 
 
 @pytest.mark.parametrize("photos", [PHOTOS, [{"bytes": b"-" * 5000, "path": None}]])
@@ -78,7 +78,7 @@ def test_a_partitioned_table_keeps_its_partitions_whole_and_in_parts(folder):
 def test_a_column_of_lists_is_refused_in_a_few_words(photos, media_column):
     pq.write_table(pa.table({"tags": [["x"]], "photos": [photos]}), "m.parquet")
     with pytest.raises(SetupError, match=r"^m.parquet: the cells of 'photos' hold lists, but a row takes one picture"):
-        Sources.find(["m.parquet"], media_column)
+        find(["m.parquet"], media_column)
 
 
 def test_an_integer_that_parquet_cannot_hold_is_its_rows_error():

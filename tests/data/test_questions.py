@@ -7,9 +7,11 @@ import pickle
 
 import pytest
 
-from prefill_pool.cache.keys import canonical
+from prefill_pool.cache.schema.keys import canonical
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.data.questions import Answer, Question, questions_from, read_questions
+from prefill_pool.data.answers import Answer
+from prefill_pool.data.questions import Question, gather_questions, read_questions
+from tests.support.jobs import answer_of
 
 SCHEMA = {"type": "object", "properties": {"z": {"type": "integer", "maximum": 9}, "a": {"type": "boolean"}}}
 TOML = """system = "Be brief."
@@ -26,13 +28,13 @@ def response(content, finish_reason="stop", **more):
 
 def test_a_file_and_arguments_give_one_request_with_its_fields_in_order(tmp_path):
     (path := tmp_path / "q.toml").write_text(TOML)
-    [read], [given] = read_questions(path), questions_from(["What?"], None, None, "Be brief.", SCHEMA)
-    body = read.body("a.png", "image")
-    assert read.name == "facts" and body == given.body("a.png", "image") and len({read, given, given}) == 2
+    [read], [given] = read_questions(path), gather_questions(["What?"], "Be brief.", schema=SCHEMA)
+    body = read.body("a.png", "image", "low")
+    assert read.name == "facts" and body == given.body("a.png", "image", "low") and len({read, given, given}) == 2
     assert body["messages"][0] == {"role": "system", "content": "Be brief."}
     assert json.dumps(body["response_format"]["json_schema"]["schema"]) == json.dumps(SCHEMA)
     with pytest.raises(SetupError, match="either choices or a schema"):
-        questions_from(["What?"], ["a", "b"], None, schema=SCHEMA)
+        gather_questions(["What?"], choices=["a", "b"], schema=SCHEMA)
 
 
 def test_an_identity_holds_what_changes_the_answer_and_no_more():
@@ -42,14 +44,13 @@ def test_an_identity_holds_what_changes_the_answer_and_no_more():
     assert Question(text="Q", name="n", max_tokens=3).identity == ["Q", None, 3]
 
 
-def test_an_answer_offers_more_than_its_five_fields_and_hides_that_from_rows():
+def test_an_answer_has_its_value_its_scores_and_whether_it_was_cut():
     scores = [{"choice": "a", "prob": 0.75}, {"choice": "b", "prob": 0.25}]
-    chosen = Answer.given("f", Question(text="Q", choices=["a", "b"]), response("a", choice_logprobs=scores))
-    typed = Answer.given("f", Question(text="Q", schema=SCHEMA), response('{"z": 1}'))
-    cut = Answer.given("f", Question(text="Q", schema=SCHEMA), response('{"z', "length"))
+    chosen = answer_of(Question(text="Q", choices=["a", "b"]), response("a", choice_logprobs=scores))
+    typed = answer_of(Question(text="Q", schema=SCHEMA), response('{"z": 1}'))
+    cut = answer_of(Question(text="Q", schema=SCHEMA), response('{"z', "length"))
     wanted = [("a", {"a": 0.75, "b": 0.25}, False), ({"z": 1}, None, False), (None, None, True), (None, None, False)]
     for answer, reading in zip([chosen, typed, cut, Answer("f", "Q", error="bad")], wanted, strict=True):
         for twin in (answer, pickle.loads(pickle.dumps(answer)), copy.deepcopy(answer)):
             assert (twin.value, twin.scores, twin.cut) == reading
             assert twin == Answer(*dataclasses.astuple(answer)) and vars(twin) == dataclasses.asdict(answer)
-            assert len(vars(twin)) == 5

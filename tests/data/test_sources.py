@@ -8,10 +8,10 @@ import pytest
 
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.sources import documents
-from prefill_pool.data.sources.find import Sources, split_arguments
-from prefill_pool.media.pages import PageRanges
+from prefill_pool.data.sources.find import split_arguments
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.archive_bytes import tar_bytes, zip_bytes
+from tests.support.jobs import find
 from tests.support.packed import document, write_archive
 from tests.support.samples import drawing, file_bytes
 
@@ -31,11 +31,11 @@ def write_folder(name, files):
 
 
 def names(*sources, pages=None):
-    return [item.name for item in Sources.find(sources, pages=pages and PageRanges.parse(pages))]
+    return [row.name for row in find(sources, pages=pages)]
 
 
 def leases(sources):
-    return [MediaReader(ALLOW_ALL, Path("/nowhere")).lease(item.url) for item in sources]
+    return [MediaReader(ALLOW_ALL, Path("/nowhere")).lease(row.url) for row in sources]
 
 
 @pytest.fixture(scope="module")
@@ -48,14 +48,14 @@ def mixed():
 def test_a_document_gives_an_item_a_page_and_a_bad_one_fails_alone(mixed, source):
     (write_folder if source == "in" else write_archive)(source, mixed)
     start = "" if source == "in" else f"{source}#member="
-    items = list(Sources.find([source]))
-    assert " ".join(item.name.removeprefix(start) for item in items) == (
+    items = list(find([source]))
+    assert " ".join(row.name.removeprefix(start) for row in items) == (
         "a.png bad.pdf book.PDF#page=1 book.PDF#page=2 book.PDF#page=3 fax.tif#page=1 fax.tif#page=2 note.pdf scan.tif"
     )
-    [bad] = [item for item in items if item.fault]
+    [bad] = [row for row in items if row.fault]
     assert f"cannot read {start}bad.pdf" in bad.fault
     items.remove(bad)
-    wanted = [(mixed[item.document.removeprefix(start)], item.page) for item in items]
+    wanted = [(mixed[row.document.removeprefix(start)], row.page) for row in items]
     assert [(lease.content.data, lease.page) for lease in leases(items)] == wanted
     chosen = [name.removeprefix(start) for name in names(source, pages="3,7")]
     assert chosen == ["a.png", "bad.pdf", "book.PDF#page=3", "scan.tif"]
@@ -64,8 +64,8 @@ def test_a_document_gives_an_item_a_page_and_a_bad_one_fails_alone(mixed, source
 def test_pages_are_counted_once_however_many_passes_follow(mixed, monkeypatch):
     counted = []
     monkeypatch.setattr(documents, "page_count", lambda _, name: counted.append(name) or 2)
-    sources = Sources.find([write_folder("in", mixed)])
-    assert list(sources) == list(sources.of_kinds(["image"])) and sources.is_small_job(["image"])
+    sources = find([write_folder("in", mixed)])
+    assert list(sources) == list(sources) and sources.is_small_job(["image"])
     assert sorted(counted) == [*mixed][1:]
 
 
@@ -75,13 +75,13 @@ def test_members_keep_their_names_and_only_media_count(archive, caplog):
     litter = ["__MACOSX/a.png", "a/._b.png", ".git/c.png", "@eaDir/d.png", "0.json", "1.json", "0.txt"]
     write_archive(archive, dict.fromkeys(litter, b"-") | pictures)
     assert names(archive) == [f"{archive}#member={it}" for it in [*ODD_NAMES, "dot.png"]]
-    assert [lease.content.data for lease in leases(Sources.find([archive]))] == [*pictures.values()]
+    assert [lease.content.data for lease in leases(find([archive]))] == [*pictures.values()]
     assert "2 .json, 1 .txt" in caplog.text
 
 
 def test_a_member_whose_name_is_not_utf8_is_read():
     write_archive("x.tar", {os.fsdecode(b"caf\xe9.png"): b"one"})
-    assert [lease.content.data for lease in leases(Sources.find(["x.tar"]))] == [b"one"]
+    assert [lease.content.data for lease in leases(find(["x.tar"]))] == [b"one"]
 
 
 def test_a_source_or_a_cell_may_name_a_page_or_a_member_and_a_real_file_wins(mixed):
@@ -91,8 +91,8 @@ def test_a_source_or_a_cell_may_name_a_page_or_a_member_and_a_real_file_wins(mix
     wanted = [(mixed["book.PDF"], 2), (mixed["a.png"], None), (mixed["fax.tif"], 2), (b"really so named", None)]
     assert split_arguments(parts[0], [*parts[1:], "Is page=2?"]) == (parts, ["Is page=2?"])
     Path("m.csv").write_text("\n".join(["scan", *parts]))
-    for sources in (Sources.find(parts), Sources.find(["m.csv"])):
-        assert [(item.name, item.page) for item in sources] == [*zip(parts, [2, None, 2, None], strict=True)]
+    for sources in (find(parts), find(["m.csv"])):
+        assert [(row.name, row.page) for row in sources] == [*zip(parts, [2, None, 2, None], strict=True)]
         assert [(lease.content.data, lease.page) for lease in leases(sources)] == wanted
     assert names("x.tar#member=fax.tif") == ["x.tar#member=fax.tif#page=1", "x.tar#member=fax.tif#page=2"]
 
@@ -104,7 +104,7 @@ def test_a_manifest_keeps_a_row_an_item_and_prefers_its_pictures(mixed):
 
 def test_a_damaged_archive_is_one_failed_item():
     write_folder(".", {"bad.zip": b"not a zip"})
-    bad, good = Sources.find(["bad.zip", write_archive("good.tar", {"a.png": b"-"})])
+    bad, good = find(["bad.zip", write_archive("good.tar", {"a.png": b"-"})])
     assert "bad.zip" in bad.fault and not good.fault
 
 
@@ -137,8 +137,8 @@ def test_names_in_a_code_page_are_read_with_its_encoding(kind):
     write_folder(".", {"x.zip": zipped, "x.tar": tar_bytes({os.fsdecode(raw): b"one"}, tarfile.GNU_FORMAT)})
     Path("m.csv").write_text(f"photo\nx.{kind}#member={name}")
     for source in (f"x.{kind}", "m.csv"):
-        [item] = Sources.find([source], encoding="cp932")
-        assert (item.name, leases([item])[0].content.data) == (f"x.{kind}#member={name}", b"one")
+        [row] = find([source], encoding="cp932")
+        assert (row.name, leases([row])[0].content.data) == (f"x.{kind}#member={name}", b"one")
     with pytest.raises(SetupError, match="not in UTF-8: give --encoding"):
         names("x.zip")
 
@@ -153,8 +153,8 @@ def test_media_that_cannot_be_read_are_failed_items_and_captions_are_none(source
     causes = {"a.CR2": "convert it", "b.mov": "takes no video", "c.tar.gz": "decompress", "d.wmv": "convert it"}
     causes |= {"e.zip": "within an archive"} if source == "in.tar" else {}
     (write_folder if source == "in" else write_archive)(source, dict.fromkeys([*causes, "f.png", "f.txt"], b"-"))
-    *failed, picture = Sources.find([source]).for_model(["image"])
-    assert all(cause in item.fault for item, cause in zip(failed, causes.values(), strict=True)) and not picture.fault
+    *failed, picture = (row.for_model(["image"]) for row in find([source]))
+    assert all(cause in row.fault for row, cause in zip(failed, causes.values(), strict=True)) and not picture.fault
 
 
 def test_braces_stand_for_what_a_shell_makes_of_them_and_a_real_file_wins():

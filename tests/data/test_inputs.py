@@ -4,18 +4,19 @@ import os
 
 import pytest
 
-from prefill_pool.cli.ask import gather_questions
+from prefill_pool.api import Pool
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Settings
-from prefill_pool.data.questions import Question, split_choices
-from prefill_pool.data.sources.find import Sources
-from prefill_pool.data.sources.folder import find_media, of_kinds
-from prefill_pool.jobs.advice import advise
-from prefill_pool.jobs.disk_cache import with_user_cache
-from prefill_pool.jobs.survey import Survey
+from prefill_pool.data.questions import Question, gather_questions, split_choices
+from prefill_pool.jobs.backends import with_user_cache
+from tests.support.jobs import find
 from tests.support.samples import chat, drawing, image, write_pictures
 
 TOML = '[[question]]\ntext = "Café?"\nchoices = ["yes", 2]\n\n[[question]]\ntext = "Why?"\nmax_tokens = 9\n'
+
+
+def find_media(folder):
+    return list(find([folder]))
 
 
 def names(files):
@@ -28,9 +29,13 @@ def test_a_walk_finds_media_in_subfolders_and_nothing_hidden(tmp_path, caplog):
     (folder / "a" / "up").symlink_to(tmp_path)
     (folder / "linked" / "back").symlink_to(folder)
     assert names(files := find_media(folder)) == ["a/c.png", "b.JPG", "f.MOV", "linked/g.heic"]
-    assert [file.name for file in of_kinds(files, ["image"]) if "takes no video" in str(file.fault)] == ["f.MOV"]
-    assert of_kinds(files, ["image", "video"]) == files
+    assert [file.name for file in files if "takes no video" in str(file.for_model(["image"]).fault)] == ["f.MOV"]
     assert "1 .txt" in caplog.text
+
+
+def test_cameras_own_endings_are_taken_and_synologys_thumbnails_are_not(tmp_path):
+    write_pictures(tmp_path, "a.MPO", "b.HIF", "@eaDir/a.MPO/SYNOPHOTO_THUMB_M.jpg", "trip/@eaDir/c.jpg", "trip/c.jpg")
+    assert names(find_media(tmp_path)) == ["a.MPO", "b.HIF", "trip/c.jpg"]
 
 
 @pytest.mark.parametrize("name", ["data:a.png", "100%20 #?.png", "line\nbreak.png", os.fsdecode(b"caf\xe9.png")])
@@ -49,7 +54,7 @@ def test_a_folder_without_media_is_refused(tmp_path):
 @pytest.mark.parametrize("saved", [TOML, "\ufeff" + TOML, TOML.replace("\n", "\r\n")])
 def test_a_file_gives_each_question_its_own_choices(tmp_path, saved):
     (path := tmp_path / "q.toml").write_bytes(saved.encode())
-    assert gather_questions(["Who?", "Who? "], "a, b", None, path) == [
+    assert gather_questions(["Who?", "Who? ", path], choices=["a", "b"]) == [
         Question(text="Who?", choices=("a", "b")),
         Question(text="Café?", choices=("yes", "2")),
         Question(text="Why?", max_tokens=9),
@@ -77,7 +82,7 @@ def test_a_choice_in_quotes_may_hold_a_comma():
 def test_a_bad_question_is_named(tmp_path, texts, choices, saved, cause):
     (path := tmp_path / "q.toml").write_text(saved or "")
     with pytest.raises(SetupError, match=cause):
-        gather_questions(texts, choices, None, path if saved else None)
+        gather_questions([*texts, *[path] * bool(saved)], choices=None if choices is None else split_choices(choices))
 
 
 def test_the_default_cache_gives_way_to_settings(tmp_path, monkeypatch):
@@ -88,19 +93,23 @@ def test_the_default_cache_gives_way_to_settings(tmp_path, monkeypatch):
     assert with_user_cache(own := Settings(cache_dir="mine")) == own
 
 
-def test_the_warning_comes_when_the_embeddings_would_pass_the_cap(tmp_path, rig, caplog):
-    sources = Sources.find([write_pictures(tmp_path, *(f"{index}.png" for index in range(70)))])
+def try_out(folder, model, **settings):
+    with Pool(model=str(model), precision="f32", in_process=True, **settings) as pool:
+        pool.table(folder, "Q", max_tokens=1, limit=1)
+
+
+def test_the_warning_comes_when_the_embeddings_would_pass_the_cap(tmp_path, rig, tiny_model, caplog):
+    photos = write_pictures(tmp_path / "photos", *(f"{index}.png" for index in range(70)))
     rig.answer(chat(image(0)))
     tiles = rig.engine.tiles.store.get(key.decode().partition(":")[2] for key in rig.redis.keys("*:tile:*"))
     needed = 70 * sum(hit.entry.tensor.nbytes for hit in tiles.values())
     for cap, warnings in [(needed, 0), (needed - 1, 1)]:
-        advise(Survey(sources, [Question(text="Q")]), rig.pipeline, rig.reader, cap)
+        try_out(photos, tiny_model, cache_dir=tmp_path / "cache", disk_cache_bytes=cap)
         assert caplog.text.count("will encode them again") == warnings
 
 
 @pytest.mark.parametrize(("edge", "detail", "warned"), [(28, "high", True), (28, "low", False), (900, "high", False)])
-def test_small_pictures_that_cost_many_tiles_get_a_hint(tmp_path, new_rig, caplog, edge, detail, warned):
+def test_small_pictures_that_cost_many_tiles_get_a_hint(tmp_path, tiny_model, caplog, edge, detail, warned):
     drawing(1, (edge, edge)).save(tmp_path / "a.png")
-    rig = new_rig(detail=detail)
-    advise(Survey(Sources.find([tmp_path]), [Question(text="Q")]), rig.pipeline, rig.reader, None)
+    try_out(tmp_path, tiny_model, detail=detail)
     assert ("--detail low" in caplog.text) == warned

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from prefill_pool.data.doctags.formats import FORMATS
-from prefill_pool.data.rows import Item
+from prefill_pool.data.rows import Row
 from prefill_pool.data.sinks.document_names import FileNames
 from prefill_pool.media.page_ranges import PageRanges
-from tests.converting.answers import AT, page
+from tests.support.doctags import AT, page
 
 FIELDS = f"<key_value_region>{AT}<key_1>{AT}Grower<link_2></key_1><value_2>{AT}Farm</value_2></key_value_region>"
 ANSWER = f"""<doctag><section_header_level_1>{AT}Prices</section_header_level_1>
@@ -110,7 +110,7 @@ def test_a_file_is_named_as_its_document(sources, document, file):
 )
 def test_some_of_a_documents_pages_are_named_apart(pages, mark):
     wanted = PageRanges.parse(pages)
-    items = [Item(f"a.pdf#page={number}", "", "", page=number) for number in wanted.within(40)]
+    items = [Row(f"a.pdf#page={number}", "", "", page=number) for number in wanted.within(40)]
     assert str(FileNames(["in"], "md", wanted).take("a.pdf", items)) == f"a.pdf{mark}.md"
 
 
