@@ -31,11 +31,13 @@ class Template:
         self._plain = question.model_copy(update={"text": self._texts[0]})
 
     def about(self, cells: Mapping[str, object]) -> Question:
-        if not self.columns:
-            return self._plain
-        fillings = [*(as_text(cells.get(column)) for column in self.columns), ""]
-        text = "".join(before + filling for before, filling in zip(self._texts, fillings, strict=True))
-        return self.question.model_copy(update={"text": text})
+        return self._plain.model_copy(update={"text": self.text_about(cells)}) if self.columns else self._plain
+
+    def text_about(self, cells: Mapping[str, object]) -> str:
+        text = self._texts[0]
+        for column, after in zip(self.columns, self._texts[1:], strict=True):
+            text += as_text(cells.get(column)) + after
+        return text
 
 
 def _checked(column: str, tables: Mapping[str, Collection[str]]) -> str:

@@ -1,10 +1,11 @@
 """Every question about every row as a request, and the replies as answered rows."""
 
-import json
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import compress, groupby
+from itertools import compress, groupby, repeat
+from json.encoder import encode_basestring_ascii as as_json
 from pathlib import Path
+from typing import Any
 
 from ..cache.schema.keys import canonical
 from ..configs.errors import RequestError
@@ -50,12 +51,17 @@ class RowRequests(IndexedRequests):
     reader: MediaReader = field(default_factory=job_reader)
 
     def index(self) -> Iterator[tuple[int, str, SharedPrefix]]:
-        entries: Iterable[tuple[int, tuple[str, int, int]]] = enumerate(self.rows.index())
-        has_placeholders, endings = any(template.columns for template in self.templates), self._endings({})
-        for place, (row_id, file, page) in entries if self.chosen is None else compress(entries, self.chosen):
-            number = place * len(self.templates)
-            for ending, branch in self._endings(self.rows[place].cells) if has_placeholders else endings:
-                yield (number := number + 1), f"[{row_id}{ending}", (file, branch, page)
+        """It puts each `request_id` together from parts, since a million rows must not wait for their first answer."""
+        rests = [canonical(template.question.identity[1:])[1:] for template in self.templates]
+        branches = [hash(template.question.system) for template in self.templates]
+        cells = (row.cells for row in self.rows) if any(it.columns for it in self.templates) else repeat({})
+        entries: Iterable[Any] = enumerate(zip(self.rows.index(), cells, strict=False))
+        for place, ((row_id, file, page), its_cells) in (
+            entries if self.chosen is None else compress(entries, self.chosen)
+        ):
+            for which, template in enumerate(self.templates):
+                id_ = f"[{row_id},{as_json(template.text_about(its_cells))},{rests[which]}"
+                yield place * len(self.templates) + which + 1, id_, (file, branches[which], page)
 
     def __getitem__(self, number: int) -> Request:
         place, which = divmod(number - 1, len(self.templates))
@@ -74,11 +80,3 @@ class RowRequests(IndexedRequests):
                 if which == len(self.templates) - 1:  # Looking for more would wait for the next row's first reply.
                     break
             yield AnsweredRow(row, answers)
-
-    def _endings(self, cells: Mapping[str, object]) -> list[tuple[str, int]]:
-        """For each question, what follows the row's part in `request_id`, and a hash of what precedes its picture."""
-        questions = (template.about(cells) for template in self.templates)
-        return [
-            (request_id("", question).removeprefix(f"[{json.dumps('')}"), hash(question.system))
-            for question in questions
-        ]

@@ -1,9 +1,9 @@
 """A job's rows as they were first read. They lie on disk, so millions take no memory and no later edit reaches them."""
 
-import json
 import pickle
 import weakref
 from collections.abc import Iterable, Iterator
+from json.encoder import encode_basestring_ascii as as_json
 
 from ..storage.content import Content, content_of
 from ..storage.scratch import scratch_database, scratch_errors
@@ -51,7 +51,7 @@ class RowStore:
             if document is not self._document:
                 self._database.execute("REPLACE INTO documents VALUES (?, ?)", (document.checksum, document.data))
             row, self._document = row._replace(content=None), document
-        place = json.dumps(row.id), hash(row.file_url), row.page or 0, row.name if distinct else None
+        place = as_json(row.id), hash(row.file_url), row.page or 0, row.name if distinct else None
         return *place, pickle.dumps(tuple(row)), document and document.checksum
 
     def _row(self, pickled: bytes, checksum: str | None) -> Row:

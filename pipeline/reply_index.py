@@ -18,12 +18,20 @@ _SCHEMA = """
     CREATE TABLE replies (  -- Of two replies, the newer has the higher place. `reply_id` is null for a failure.
         place INTEGER PRIMARY KEY, file INTEGER, offset INTEGER, length INTEGER,
         id INTEGER, reply_id INTEGER, fingerprint INTEGER, content INTEGER);
-    CREATE TABLE plan (
-        number INTEGER PRIMARY KEY, id INTEGER, family INTEGER, branch INTEGER, page INTEGER, is_saved INTEGER);
+    CREATE TABLE plan (number INTEGER PRIMARY KEY, id INTEGER, family INTEGER, branch INTEGER, page INTEGER);
+    CREATE TABLE new (id INTEGER PRIMARY KEY);  -- The planned ids that have no answer.
     CREATE TABLE orphans (  -- Answers whose ids are not in the plan, by each of their fingerprints.
         fingerprint INTEGER, reply_id INTEGER, place INTEGER, PRIMARY KEY (fingerprint, reply_id)) WITHOUT ROWID;
     CREATE TABLE adopted (reply_id INTEGER PRIMARY KEY);
     CREATE TABLE settled (number INTEGER PRIMARY KEY, place INTEGER, fate TEXT, round INTEGER);
+"""
+# With ORDER BY, each side is sorted once and the two are merged, which is far quicker than a lookup for each id.
+_COMPARE_IDS = """
+    INSERT INTO new SELECT id FROM plan EXCEPT SELECT id FROM replies WHERE reply_id ORDER BY 1;
+    WITH unplanned AS MATERIALIZED (
+        SELECT * FROM replies WHERE reply_id AND id IN (SELECT id FROM replies EXCEPT SELECT id FROM plan ORDER BY 1))
+    REPLACE INTO orphans SELECT fingerprint, reply_id, place FROM unplanned
+               UNION ALL SELECT content, reply_id, place FROM unplanned
 """
 _BY_PREFIX = "min(number) OVER (PARTITION BY family), page, min(number) OVER (PARTITION BY family, branch), number"
 _SETTLED_REPLIES = "settled JOIN replies USING (place)"
@@ -37,7 +45,7 @@ class ReplyIndex:
     def __init__(self, replies: Iterable[tuple[Location, Json]]) -> None:
         self._database, self._lock = scratch_database(_SCHEMA), threading.RLock()
         self._database.executemany("INSERT INTO replies VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", map(_entry, replies))
-        self._database.execute("CREATE INDEX by_id ON replies (id)")
+        self._database.execute("CREATE INDEX by_id ON replies (id, reply_id)")
         self._round, self._has_orphans = 0, False
         self.last_earlier = self._last_place()  # Replies up to this place are from before the current round.
 
@@ -54,24 +62,17 @@ class ReplyIndex:
     def plan(self, requests: IndexedRequests) -> tuple[int, int]:
         """Begins a round. Returns how many requests it has, and how many of them have an answer under their id."""
         self._round, self.last_earlier = self._round + 1, self._last_place()
-        self._database.executescript("DELETE FROM plan; DELETE FROM orphans; DELETE FROM adopted")
-        self._database.executemany(
-            "INSERT INTO plan VALUES (?1, ?2, ?3, ?4, ?5, EXISTS (SELECT 1 FROM replies WHERE id = ?2 AND reply_id))",
-            ((number, id_ and hash(id_), *shared) for number, id_, shared in requests.index()),
-        )
-        self._query(
-            """WITH unplanned AS MATERIALIZED
-                   (SELECT * FROM replies WHERE id NOT IN (SELECT id FROM plan WHERE is_saved) AND reply_id)
-               REPLACE INTO orphans SELECT fingerprint, reply_id, place FROM unplanned
-                          UNION ALL SELECT content, reply_id, place FROM unplanned"""
-        )
+        self._database.executescript("DELETE FROM plan; DELETE FROM new; DELETE FROM orphans; DELETE FROM adopted")
+        entries = ((number, hash(id_), *shared) for number, id_, shared in requests.index())
+        self._database.executemany("INSERT INTO plan VALUES (?, ?, ?, ?, ?)", entries)
+        self._database.executescript(_COMPARE_IDS)
         self._has_orphans = bool(self._query("SELECT 1 FROM orphans LIMIT 1"))
-        [(total, saved)] = self._query("SELECT count(*), total(is_saved) FROM plan")
+        [(total, saved)] = self._query("SELECT count(*), total(id NOT IN new) FROM plan")
         return total, int(saved)
 
     def planned(self, is_saved: bool) -> Iterator[int]:
         """The numbers of the round's requests, each followed by those that share its picture."""
-        query = f"SELECT number FROM plan WHERE is_saved = ? ORDER BY {_BY_PREFIX}"
+        query = f"SELECT number FROM plan WHERE (id NOT IN new) = ? ORDER BY {_BY_PREFIX}"
         yield from (number for (number,) in self._database.execute(query, (is_saved,)))
 
     def numbers(self) -> Iterator[int]:
@@ -139,7 +140,8 @@ class ReplyIndex:
 
 
 def _entry(located: tuple[Location, Json]) -> tuple[int | None, ...]:
+    """A failure to read the media says nothing lasting, so it is not found by its id."""
     location, reply = located
-    id_ = None if reply.get("media_unread") else hash(reply["custom_id"])  # Such a failure says nothing lasting.
+    id_ = hash(reply["custom_id"]) if reply["custom_id"] and "media_unread" not in reply else None
     reply_id = hash(reply["id"]) if reply["response"]["status_code"] == 200 else None
     return *location, id_, reply_id, hash(reply["fingerprint"]), hash(reply.get("content_fingerprint"))

@@ -120,7 +120,7 @@ class MediaReader:
             return None
         scope = self.scope or ReadScope()
         with suppress(RequestError, OSError, ValueError):  # Reading it will say what is wrong.
-            document, _ = self._locate(url, scope)
+            document = self._locate(url, scope)[0] if "#" in url or url != url.strip() else url
             member = self._find_member(document, scope)
             file = member[0] if member else (self._allowed_object if is_bucket(url) else self._allowed_path)(document)
             if isinstance(file, str):

@@ -88,8 +88,7 @@ def test_a_document_is_read_hashed_and_sent_once_and_each_page_is_drawn_once(poo
     else:
         answers = pool.ask(path, "A?", "B?", pages=numbers, agree=0.9 if way == "agree" else None, **CHOICES)
         assert [answer.error for answer in answers] == [None] * 6
-    passes = 2 if way == "agree" else 1  # It counts the pages of all documents first, and holds none of them.
-    assert counts == {"read": passes, "open": passes, "draw": 3}
+    assert counts == {"read": 1, "open": 1, "draw": 3}
 
 
 def test_a_document_is_let_go_when_nobody_has_asked_for_a_while(rig, folder):
