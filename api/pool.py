@@ -2,30 +2,33 @@
 
 import contextlib
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel
 
-from ..configs.errors import SetupError
-from ..configs.settings import Detail
+from ..configs.errors import RequestError, SetupError
+from ..configs.settings import Detail, load_settings
 from ..data.answers import Answer
 from ..data.questions import GivenQuestion, gather_questions, questions_in
 from ..data.sources.find import SourceOptions
 from ..data.sources.objects import Media, is_folder
 from ..jobs.agreement.rounds import check_agree
 from ..jobs.ask import Ask
-from ..jobs.backends import backend_for
+from ..jobs.backends import OpenBackend, backend_for, server_backends
 from ..jobs.batch import Name, answer_batch
 from ..jobs.convert import Conversion, convert
 from ..jobs.stream import ask_objects
 from ..media.pages import PageRanges
+from ..pipeline.backends.remote import Remote
 from ..pipeline.bodies import CHAT_URL
-from ..pipeline.progress import OnProgress, Result
+from ..pipeline.progress import OnProgress, Result, in_notebook
+from ..pipeline.requests import Request
+from ..pipeline.responses import Json
 from ..storage.bucket_output import path_or_url
-from .connections import OwnWorkers, ServerConnection
-from .notebook import in_notebook
+from ..storage.reader import ALLOW_ALL, MediaReader
 
 Schema = dict[str, Any] | type[BaseModel]
 Pages = str | Iterable[int]
@@ -179,3 +182,55 @@ def run(
 
 def _as_list(source: Any) -> list[Any]:
     return list(source) if isinstance(source, list | tuple) else [source]
+
+
+class OwnWorkers:
+    """Workers that this program has started, or a named pool that it has joined."""
+
+    def __init__(self, flags: dict[str, Any], stack: contextlib.ExitStack) -> None:
+        from ..pipeline.backends.pool import (
+            PoolBackend,  # A client of a server has no use for OpenVINO.
+            Session,
+        )
+
+        session = self.session = Session.start(load_settings(**flags), stack)
+        self.open_backend: OpenBackend = lambda is_small=None, tune=None: PoolBackend(session)
+
+    def answer(self, route: str, body: Json) -> Json:
+        pipeline = self.session.pipeline
+        try:
+            return pipeline.submit(pipeline.prepare(route, body, MediaReader(ALLOW_ALL, Path.cwd()))).result()
+        except RequestError:
+            pipeline.count(Counter({"requests.failed": 1}))
+            raise
+
+    def stats(self) -> Json:
+        return self.session.client.snapshot().document()
+
+    def restart(self) -> None:
+        self.session.client.restart_workers()
+
+    def scale(self, workers: int) -> None:
+        self.session.client.scale(workers, wait=True)
+
+
+class ServerConnection:
+    def __init__(self, url: str, flags: dict[str, Any], stack: contextlib.ExitStack) -> None:
+        self._remote = stack.enter_context(contextlib.closing(Remote(url, flags.pop("api_key", None))))
+        self.open_backend = server_backends(self._remote, flags)
+        self._backend = self.open_backend()  # This finds out at once whether the server is there.
+
+    def answer(self, route: str, body: Json) -> Json:
+        request = Request(1, None, route, body)
+        response = self._backend.prepare(request, request.reader).send({})
+        assert response
+        return response.result()
+
+    def stats(self) -> Json:
+        return dict(self._remote.call("GET", "/stats"))
+
+    def restart(self) -> None:
+        raise SetupError("a server's workers are not restarted from outside: restart the server")
+
+    def scale(self, workers: int) -> None:
+        self._remote.call("POST", "/scale", json={"workers": workers})

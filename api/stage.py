@@ -6,8 +6,7 @@ from typing import Any
 
 from ..configs.errors import SetupError
 from ..data.answers import AnsweredRow
-from ..data.placeholders import Template
-from ..data.questions import questions_in
+from ..data.questions import Template, questions_in
 from ..data.sinks.table_layout import TableLayout
 from ..data.sources.objects import row_of
 from ..jobs.stream import stream_answers
@@ -59,14 +58,10 @@ class AskStage:
 
     def _answered(self, batch: Any) -> Iterator[AnsweredRow]:
         templates = [Template(question, {"the data": batch.column_names}) for question in self._questions]
-        columns = {column: batch[column].to_pylist() for template in templates for column in template.columns}
+        cells = batch.select(list({column for template in templates for column in template.columns})).to_pylist()
         backend = self._pool._workers.open_backend()
-        rows = (
-            row_of(medium, f"item {place}", backend.model.kinds)._replace(
-                cells={column: values[place] for column, values in columns.items()}
-            )
-            for place, medium in enumerate(_media(batch[self._media_column]))
-        )
+        media = enumerate(_media(batch[self._media_column]))
+        rows = (row_of(medium, f"item {at}", backend.model.kinds)._replace(cells=cells[at]) for at, medium in media)
         answers = stream_answers(rows, templates, backend)
         while of_row := list(islice(answers, len(templates))):
             yield AnsweredRow(of_row[0][0], {place: answer for place, (_, answer) in enumerate(of_row)})

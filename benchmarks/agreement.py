@@ -12,8 +12,8 @@ from benchmarks.harness import print_table
 from benchmarks.labelled import GROUPS, group, shuffled
 from prefill_pool.api import Pool
 from prefill_pool.data.questions import Question
+from prefill_pool.jobs.agreement.audit import margin_of
 from prefill_pool.jobs.agreement.cascade import Replies
-from prefill_pool.jobs.agreement.risk import margin_of
 from tests.support.cascades import replay, some
 from tests.support.samples import REAL_MODEL
 

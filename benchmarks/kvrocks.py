@@ -15,8 +15,8 @@ import psutil
 
 from benchmarks.harness import machine, print_table, write_photo, write_questions
 from prefill_pool.api import Pool
-from prefill_pool.cache.lifetimes import KVROCKS_LIFETIME_S
 from prefill_pool.cache.schema.keys import NAMESPACE, digest
+from prefill_pool.cache.store import KVROCKS_LIFETIME_S
 from tests.support.processes import KvrocksServer, RedisServer
 from tests.support.samples import REAL_MODEL
 

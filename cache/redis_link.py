@@ -1,21 +1,25 @@
-"""A connection to the Redis server or cluster behind a URL."""
+"""A connection to the Redis server or cluster behind a URL.
+
+It times out on silence alone. A socket's timeout covers the whole of one `sendall`, so a large value on a slow link
+would look like a dead server, and is sent in pieces.
+"""
 
 import contextlib
 import ipaddress
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
 import redis
 from pydantic import SecretStr
 from redis.backoff import NoBackoff
+from redis.connection import AbstractConnection
 from redis.exceptions import ClusterDownError, MasterDownError, MovedError, NoPermissionError, RedisClusterException
 from redis.retry import Retry
 
 from ..configs.errors import SetupError
-from .redis_pool import PatientPool
 from .redis_tier import Command, pipelined
 from .schema.keys import NAMESPACE
 
@@ -35,6 +39,7 @@ _TRIALS: Sequence[Command] = (  # each command that embeddings and claims need, 
 )
 
 Client = redis.Redis | redis.RedisCluster
+_PIECE_BYTES = 256 << 10  # a link that cannot move this within the timeout counts as silent
 
 
 class Link:
@@ -174,3 +179,37 @@ def is_loopback(host: str | None) -> bool:
 
 def is_local_only(url: SecretStr) -> bool:
     return is_loopback(urlsplit(url.get_secret_value()).hostname)
+
+
+class _InPieces(AbstractConnection):
+    def send_packed_command(self, command: Iterable[bytes], check_health: bool = True) -> None:
+        views = [memoryview(part) for part in command]
+        pieces = [view[start : start + _PIECE_BYTES] for view in views for start in range(0, len(view), _PIECE_BYTES)]
+        super().send_packed_command(pieces, check_health)  # type: ignore[no-untyped-call]
+
+
+class _Tcp(_InPieces, redis.Connection):
+    def _connect(self) -> socket.socket:
+        connected: socket.socket = super()._connect()  # type: ignore[no-untyped-call]
+        # Or else the kernel takes megabytes at once, and the time that they need to leave counts against the reply.
+        with contextlib.suppress(AttributeError, OSError):  # not every system has the option
+            connected.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _PIECE_BYTES)
+        return connected
+
+
+class _Tls(_Tcp, redis.SSLConnection):
+    pass
+
+
+class _Unix(_InPieces, redis.UnixDomainSocketConnection):
+    pass
+
+
+_OURS: dict[type, Any] = {redis.Connection: _Tcp, redis.SSLConnection: _Tls, redis.UnixDomainSocketConnection: _Unix}
+
+
+class PatientPool(redis.ConnectionPool):
+    """Swaps the class here, since a cluster's client lets the URL's scheme overrule one that it is given."""
+
+    def __init__(self, connection_class: type = redis.Connection, **options: Any) -> None:
+        super().__init__(_OURS[connection_class], **options)

@@ -1,25 +1,32 @@
-"""Embeddings, looked up tier by tier."""
+"""Embeddings, looked up tier by tier. Kvrocks evicts nothing, so there they have a lifetime, which each use renews."""
 
+import contextlib
+import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Literal, NamedTuple
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 
 from ..configs.settings import Precisions
-from .claims import claim
 from .disk import DiskTier
-from .lifetimes import Lifetimes
 from .redis_tier import RedisTier
 from .schema.description import Description
 from .schema.entry import Entry
-from .schema.keys import Key, Producer, label_key
+from .schema.keys import NAMESPACE, Key, Producer, label_key
 
 Tier = Literal["local", "redis", "disk"]
 
 _REPUBLISH_INTERVAL_S = 30
 _BOOKKEEPING_BYTES = 512  # of one entry in memory, so that small ones are bounded too
+KVROCKS_LIFETIME_S = 30 * 24 * 3600
+
+_RENEWALS_A_LIFETIME = 10  # at most, since Kvrocks writes a whole value again to change its lifetime
+_CHECK_INTERVAL_S = 600.0
+_MAX_CHECKED_KEYS = 20_000
+LIFETIME_MS = 3000  # what a dead holder costs the others
+_MAX_RENEWALS = 180  # so that a holder that hangs lets go too
 
 
 class Hit(NamedTuple):
@@ -102,3 +109,69 @@ class EmbeddingStore:
         """Lets `cache info` say whose entries these are. No hit would renew a label, so it has no lifetime."""
         self.put(label_key(producer.encoder), Entry.of_text(f"{model} ({precisions.encoder})"), expires=False)
         self.put(label_key(producer.language_model), Entry.of_text(f"{model} ({precisions.decoder})"), expires=False)
+
+
+class Lifetimes:
+    """Chooses and renews entries' lifetimes. `setting_s` is `redis_lifetime_s`. For one thread."""
+
+    def __init__(self, redis: RedisTier, setting_s: int | None) -> None:
+        self._redis, self._setting_s = redis, setting_s
+        interval_s = min(_CHECK_INTERVAL_S, (setting_s or KVROCKS_LIFETIME_S) / _RENEWALS_A_LIFETIME)
+        self._checked: TTLCache[Key, bool] = TTLCache(_MAX_CHECKED_KEYS, interval_s)
+
+    @property
+    def lifetime_s(self) -> int:
+        """0 is for ever. The default is only known once the store has been reached."""
+        if self._setting_s is not None:
+            return self._setting_s
+        return KVROCKS_LIFETIME_S if self._redis.is_kvrocks else 0
+
+    def renew(self, used: Iterable[Key]) -> None:
+        """Never shortens a life: an entry that another pool stored for longer, or for ever, keeps that."""
+        if not (lifetime_ms := self.lifetime_s * 1000):
+            return
+        keys = [key for key in used if key not in self._checked]
+        commands = []
+        for key, left_ms in zip(keys, self._redis.send([("PTTL", NAMESPACE + key) for key in keys]), strict=True):
+            if isinstance(left_ms, int):
+                self._checked[key] = True
+                if 0 <= left_ms < lifetime_ms - lifetime_ms // _RENEWALS_A_LIFETIME:
+                    commands.append(("PEXPIRE", NAMESPACE + key, lifetime_ms))
+        self._redis.send(commands)
+
+
+@contextlib.contextmanager
+def claim(redis: RedisTier, key: Key) -> Iterator[bool]:
+    """Never waits: yields False if another worker holds the claim. Without Redis, everyone wins.
+
+    A claim only saves work. If one is lost or released by the wrong worker, a tile is encoded twice, and no more.
+    """
+    name = f"{NAMESPACE}claim:{key}"
+    [reply] = redis.send([("SET", name, "", "NX", "PX", LIFETIME_MS)])
+    if not reply:
+        _ensure_lifetime(redis, name)
+    if not reply or isinstance(reply, Exception):
+        yield bool(reply)
+        return
+    released = threading.Event()
+
+    def renew() -> None:
+        for _ in range(_MAX_RENEWALS):
+            if released.wait(LIFETIME_MS / 3000):
+                return
+            redis.send([("PEXPIRE", name, LIFETIME_MS)])
+
+    threading.Thread(target=renew, daemon=True).start()
+    try:
+        yield True
+    finally:
+        released.set()
+        redis.send([("DEL", name)])
+
+
+def _ensure_lifetime(redis: RedisTier, name: str) -> None:
+    """A damaged claim may have lost it. Kvrocks lacks the NX option, and a Redis user's ACL need not allow PTTL."""
+    if not redis.is_kvrocks:
+        redis.send([("PEXPIRE", name, LIFETIME_MS, "NX")])
+    elif redis.send([("PTTL", name)]) == [-1]:
+        redis.send([("PEXPIRE", name, LIFETIME_MS)])

@@ -7,14 +7,15 @@ import typer
 from rich.filesize import decimal
 from rich.table import Column, Table
 
-from .display import console, out, print_reuse, progress_bar, user_errors, write_stats
+from .display import out, print_reuse, progress_bar, write_stats
 from .options import SERVER_OPTION, ApiKey, Encoding, MediaColumn, Pages, Stats, check_stats_path, with_pool_flags
+from .program import Program, console
 
 if TYPE_CHECKING:
     from ..configs.settings import Settings
     from ..pipeline.progress import Result
 
-app = typer.Typer(no_args_is_help=True, help="Warm, look into, export or clear a cache: by default, the one of `ask`.")
+app = Program(no_args_is_help=True, help="Warm, look into, export or clear a cache: by default, the one of `ask`.")
 
 _PLACES = ("config", "redis", "cache_dir")
 
@@ -23,29 +24,27 @@ _PLACES = ("config", "redis", "cache_dir")
 @with_pool_flags(*_PLACES)
 def info(**flags: Any) -> None:
     """Count entries and bytes, by model and kind."""
-    with user_errors():
-        from ..cache.inventory import holdings, named_tiers
+    from ..cache.inventory import holdings, named_tiers
 
-        for place, tier in named_tiers(_settings(flags)):
-            held = holdings(tier) if tier else []
-            print(f"{place}: {decimal(sum(row.size_bytes for row in held)) if held else 'empty'}")
-            numbers = (Column(name, justify="right") for name in ("entries", "bytes"))
-            table = Table(Column("model", overflow="fold"), "kind", *numbers, box=None)
-            for row in held:
-                table.add_row(row.model, row.kind, f"{row.entries:,}", f"{row.size_bytes:,}")
-            if held:
-                out.print(table)
+    for place, tier in named_tiers(_settings(flags)):
+        held = holdings(tier) if tier else []
+        print(f"{place}: {decimal(sum(row.size_bytes for row in held)) if held else 'empty'}")
+        numbers = (Column(name, justify="right") for name in ("entries", "bytes"))
+        table = Table(Column("model", overflow="fold"), "kind", *numbers, box=None)
+        for row in held:
+            table.add_row(row.model, row.kind, f"{row.entries:,}", f"{row.size_bytes:,}")
+        if held:
+            out.print(table)
 
 
 @app.command()
 @with_pool_flags(*_PLACES)
 def clear(**flags: Any) -> None:
     """Delete prefill-pool's entries, and nothing else."""
-    with user_errors():
-        from ..cache.inventory import clear, named_tiers
+    from ..cache.inventory import clear, named_tiers
 
-        for place, tier in named_tiers(_settings(flags)):
-            print(f"{place}: freed {decimal(clear(tier) if tier else 0)}")
+    for place, tier in named_tiers(_settings(flags)):
+        print(f"{place}: freed {decimal(clear(tier) if tier else 0)}")
 
 
 @app.command()
@@ -61,18 +60,17 @@ def warm(
     **flags: Any,
 ) -> None:
     """Encode what the cache lacks, so that later questions need not."""
-    with user_errors():
-        from ..data.sources.find import SourceOptions
-        from ..jobs.backends import backend_for
-        from ..jobs.warm import warm
+    from ..data.sources.find import SourceOptions
+    from ..jobs.backends import backend_for
+    from ..jobs.warm import warm
 
-        check_stats_path(stats, *sources)
-        with progress_bar("starting", "items") as show, backend_for(flags, server, api_key) as open_backend:
-            result, verdicts = warm(sources, SourceOptions(media_column, pages, encoding), open_backend, show)
-        _conclude(result, "read", "", stats)
-        for verdict in verdicts:
-            console.print(verdict.text)
-        raise typer.Exit(int(result.progress.failed > 0 or not all(verdict.is_warm for verdict in verdicts)))
+    check_stats_path(stats, *sources)
+    with progress_bar("starting", "items") as show, backend_for(flags, server, api_key) as open_backend:
+        result, verdicts = warm(sources, SourceOptions(media_column, pages, encoding), open_backend, show)
+    _conclude(result, "read", "", stats)
+    for verdict in verdicts:
+        console.print(verdict.text)
+    raise typer.Exit(int(result.progress.failed > 0 or not all(verdict.is_warm for verdict in verdicts)))
 
 
 @app.command()
@@ -90,17 +88,16 @@ def export(
     **flags: Any,
 ) -> None:
     """Write files' embeddings for transformers. What the cache lacks is encoded."""
-    with user_errors():
-        from ..data.sources.find import SourceOptions
-        from ..jobs.backends import backend_for
-        from ..jobs.export import ExportTarget, export
+    from ..data.sources.find import SourceOptions
+    from ..jobs.backends import backend_for
+    from ..jobs.export import ExportTarget, export
 
-        check_stats_path(stats, *paths, output)
-        target = ExportTarget.checked(output, shard_size)
-        with progress_bar("starting", "items") as show, backend_for(flags) as open_backend:
-            result = export(paths, SourceOptions(media_column, pages, encoding), target, open_backend, show)
-        _conclude(result, "exported", f": {output}", stats)
-        raise typer.Exit(int(result.progress.failed > 0))
+    check_stats_path(stats, *paths, output)
+    target = ExportTarget.checked(output, shard_size)
+    with progress_bar("starting", "items") as show, backend_for(flags) as open_backend:
+        result = export(paths, SourceOptions(media_column, pages, encoding), target, open_backend, show)
+    _conclude(result, "exported", f": {output}", stats)
+    raise typer.Exit(int(result.progress.failed > 0))
 
 
 def _conclude(result: "Result", verb: str, place: str, stats: Path | None) -> None:

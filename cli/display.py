@@ -2,11 +2,8 @@
 
 import contextlib
 import json
-import logging
-import os
 import sys
 import time
-import traceback
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,45 +13,14 @@ from rich import progress as bars
 from rich.console import Console
 from rich.table import Table
 
-from ..configs.errors import SetupError
-from .program import CANNOT_GO_ON, STOPPED, stop
+from .program import STOPPED, console
 
 if TYPE_CHECKING:
     from ..api import Progress
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 out = Console(markup=False, highlight=False, emoji=False)  # for a command's result
 
 _LOG_INTERVAL_S = 30
-
-
-class _ConsoleHandler(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        console.print(self.format(record))
-
-
-@contextlib.contextmanager
-def user_errors() -> Iterator[None]:
-    """Prints notices, and turns any failure or a request to stop into one line and an exit status."""
-    logging.getLogger("prefill_pool").handlers = [_ConsoleHandler()]
-    try:
-        yield
-    except typer.Exit:
-        raise
-    except BaseException as error:
-        if isinstance(error, SystemExit) and error.code != 1 and not isinstance(error.code, str):
-            raise
-        # Libraries turn an interrupt into errors of their own, above all while they are imported.
-        if isinstance(error, KeyboardInterrupt) or stop.was_asked:
-            console.print("Stopped. Answers so far are saved: run the same command to go on.")
-            raise typer.Exit(STOPPED) from None
-        if isinstance(error, SetupError | OSError):
-            console.print(f"error: {error}")
-        elif "--verbose" in sys.argv or os.environ.get("PREFILL_POOL_VERBOSE"):
-            traceback.print_exc()
-        else:
-            console.print(f"error: unexpected {error!r}; PREFILL_POOL_VERBOSE=1 shows where")
-        raise typer.Exit(CANNOT_GO_ON) from None
 
 
 @contextlib.contextmanager

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..configs.errors import SetupError
-from .display import console, out, progress_bar, write_stats
+from .display import out, progress_bar, write_stats
+from .program import console
 
 if TYPE_CHECKING:
     from ..jobs.ask import Ask
@@ -17,18 +18,16 @@ _WORTH_A_RANGE = 1.2
 Estimator = Callable[[int | None, bool], "Estimate"]  # It takes a limit, and whether a sample will do.
 
 
-def estimate_batch(input: str, output: str, flags: dict[str, Any], limit: int | None, sample: bool) -> "Estimate":
-    from ..configs.settings import load_settings
-    from ..jobs import dry_run
+def estimator_for(job: "Ask | tuple[str, str]", flags: dict[str, Any]) -> Estimator:
+    """A batch is given as its input and output. Only an estimate needs OpenVINO, so it is imported then."""
 
-    return dry_run.estimate_batch(input, output, load_settings(**flags), limit, sample)
+    def estimate(limit: int | None, sample: bool) -> "Estimate":
+        from ..configs.settings import load_settings
+        from ..jobs.dry_run import estimate
 
+        return estimate(job, load_settings(**flags), limit, sample)
 
-def estimate_ask(job: "Ask", flags: dict[str, Any], limit: int | None, sample: bool) -> "Estimate":
-    from ..configs.settings import load_settings
-    from ..jobs import dry_run
-
-    return dry_run.estimate_ask(job, load_settings(**flags), limit, sample)
+    return estimate
 
 
 def report_dry_run(estimator: Estimator, limit: int | None, stats: Path | None) -> None:

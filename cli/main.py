@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.table import Table
 
 from ..configs.errors import SetupError
 from ..storage.addresses import is_bucket
 from . import cache
-from .convert import convert
-from .display import console, print_stats, print_summary, printing, progress_bar, user_errors, write_stats
-from .estimates import Estimator, estimate_ask, estimate_batch, project_rest, report_dry_run
+from .display import out, print_reuse, print_stats, print_summary, printing, progress_bar, write_stats
+from .estimates import Estimator, estimator_for, project_rest, report_dry_run
 from .options import (
     SERVER_OPTION,
     ApiKey,
@@ -30,7 +30,7 @@ from .options import (
     check_stats_path,
     with_pool_flags,
 )
-from .program import Program
+from .program import Program, console
 
 if TYPE_CHECKING:
     from ..api import Result
@@ -84,40 +84,81 @@ def ask(
     **settings: Any,
 ) -> None:
     """Turn pictures and some questions into a table or a gallery."""
-    with user_errors():
-        from ..data.questions import gather_questions, split_choices
-        from ..data.sinks.printer import print_rows
-        from ..data.sources.find import SourceOptions, split_arguments
-        from ..jobs.agreement.rounds import check_agree
-        from ..jobs.ask import Ask
-        from ..jobs.backends import backend_for
-        from ..storage.bucket_output import path_or_url
+    from ..data.questions import gather_questions, split_choices
+    from ..data.sinks.text_tables import print_rows
+    from ..data.sources.find import SourceOptions, split_arguments
+    from ..jobs.agreement.rounds import check_agree
+    from ..jobs.ask import Ask
+    from ..jobs.backends import backend_for
+    from ..storage.bucket_output import path_or_url
 
-        names, texts = split_arguments(source, texts or [])
-        check_stats_path(stats, *names, *filter(None, [output, questions]))
-        form = {"choices": None if choices is None else split_choices(choices), "max_tokens": max_tokens}
-        asked = gather_questions([*texts, *filter(None, [questions])], system, **form)
-        if agree is not None:
-            check_agree(agree, settings["detail"])
-        table = None if output is None or output == "-" else path_or_url(output)
-        job = Ask(names, asked, table, SourceOptions(media_column, pages, encoding), wide, scores, agree)
-        estimator = partial(estimate_ask, job, settings)
-        if dry_run:
-            if server:
-                raise SetupError("--dry-run does not go with --server: it measures this machine, and reads its caches")
-            if agree:
-                console.print("This is the job at full detail. What --agree saves of it depends on the answers.")
-            return report_dry_run(estimator, limit, stats)
-        printer = None if table else partial(print_rows, sys.stdout, output is not None)  # A bar would redirect it.
-        with (
-            progress_bar("uploading" if server else "starting workers") if table else printing() as show,
-            backend_for(settings, server, api_key) as open_backend,
-        ):
-            result = job.run(open_backend, limit, show, printer)
-        _conclude(result, table, stats, "--max-tokens or max_tokens", None if server or agree else estimator)
+    names, texts = split_arguments(source, texts or [])
+    check_stats_path(stats, *names, *filter(None, [output, questions]))
+    form = {"choices": None if choices is None else split_choices(choices), "max_tokens": max_tokens}
+    asked = gather_questions([*texts, *filter(None, [questions])], system, **form)
+    if agree is not None:
+        check_agree(agree, settings["detail"])
+    table = None if output is None or output == "-" else path_or_url(output)
+    job = Ask(names, asked, table, SourceOptions(media_column, pages, encoding), wide, scores, agree)
+    estimator = estimator_for(job, settings)
+    if dry_run:
+        if server:
+            raise SetupError("--dry-run does not go with --server: it measures this machine, and reads its caches")
+        if agree:
+            console.print("This is the job at full detail. What --agree saves of it depends on the answers.")
+        return report_dry_run(estimator, limit, stats)
+    printer = None if table else partial(print_rows, sys.stdout, output is not None)  # A bar would redirect it.
+    with (
+        progress_bar("uploading" if server else "starting workers") if table else printing() as show,
+        backend_for(settings, server, api_key) as open_backend,
+    ):
+        result = job.run(open_backend, limit, show, printer)
+    _conclude(result, table, stats, "--max-tokens or max_tokens", None if server or agree else estimator)
 
 
-app.command()(convert)
+@app.command()
+@with_pool_flags()
+def convert(
+    sources: Annotated[list[str], typer.Argument(metavar="SOURCE...", help="Folders, files, archives or buckets.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="FOLDER", help="A rerun goes on with it.")],
+    to: Annotated[str, typer.Option(metavar="md|json|doctags", help="Markdown, docling's JSON or DocTags.")] = "md",
+    pages: Pages = None,
+    max_tokens: Annotated[int | None, typer.Option(metavar="N", min=1, help="The longest page.")] = None,
+    encoding: Encoding = None,
+    stats: Stats = None,
+    server: Annotated[str | None, SERVER_OPTION] = None,
+    api_key: ApiKey = None,
+    **settings: Any,
+) -> None:
+    """Turn each PDF, TIFF or picture into one text file."""
+    from ..configs.settings import load_settings
+    from ..data.doctags.page import DEFAULT_MODEL
+    from ..data.sources.find import SourceOptions
+    from ..jobs.backends import backend_for
+    from ..jobs.convert import convert
+
+    check_stats_path(stats, *sources, output)
+    loaded, options = load_settings(**settings), SourceOptions(None, pages, encoding)
+    model = loaded.model if "model" in loaded.model_fields_set else DEFAULT_MODEL
+    flags = settings | {"model": model} | ({"config": None} if server else {})
+    detail = loaded.detail if settings["detail"] else "high"  # A setting for photos would make pages illegible.
+    with (
+        progress_bar("uploading" if server else "reading pages") as show,
+        backend_for(flags, server, api_key) as open_backend,
+    ):
+        result = convert(sources, output, open_backend, options, to, max_tokens, detail, show)
+    progress = result.progress
+    kept = f", {progress.kept} kept from before" if progress.kept else ""
+    console.print(f"{_count(progress.answered, 'page')} read{kept} in {progress.seconds:.1f} s")
+    for page in result.mended_pages:
+        console.print(f"{page} was read to its end in a retry")
+    print_reuse(progress, result.stats)
+    console.print(f"{_count(len(result.files), 'file')} in {output}")
+    if is_incomplete := bool(result.incomplete_pages or result.unwritten):
+        pages_lost, documents_lost = len(result.incomplete_pages), len(result.unwritten)
+        console.print(f"Incomplete pages: {pages_lost}. Documents not written: {documents_lost}.")
+    write_stats(stats, result.stats)
+    raise typer.Exit(int(is_incomplete))
 
 
 @app.command()
@@ -126,18 +167,17 @@ def run(
     input: Input, output: Output, stats: Stats = None, limit: Limit = None, dry_run: DryRunFlag = False, **settings: Any
 ) -> None:
     """Answer a batch file."""
-    with user_errors():
-        from ..jobs.backends import backend_for
-        from ..jobs.batch import answer_batch
+    from ..jobs.backends import backend_for
+    from ..jobs.batch import answer_batch
 
-        check_stats_path(stats, input, output)
-        estimator = partial(estimate_batch, input, output, settings)
-        if dry_run:
-            return report_dry_run(estimator, limit, stats)
-        with progress_bar("starting workers") as show, backend_for(settings) as open_backend:
-            result = answer_batch(input, output, open_backend, limit, show)
-        is_pipe = not (is_bucket(input) or Path(input).is_file())  # It is spent.
-        _conclude(result, output, stats, "max_tokens", None if is_pipe else estimator)
+    check_stats_path(stats, input, output)
+    estimator = estimator_for((input, output), settings)
+    if dry_run:
+        return report_dry_run(estimator, limit, stats)
+    with progress_bar("starting workers") as show, backend_for(settings) as open_backend:
+        result = answer_batch(input, output, open_backend, limit, show)
+    is_pipe = not (is_bucket(input) or Path(input).is_file())  # It is spent.
+    _conclude(result, output, stats, "max_tokens", None if is_pipe else estimator)
 
 
 @app.command()
@@ -150,7 +190,7 @@ def serve(
     **settings: Any,
 ) -> None:
     """Keep a warm pool, and serve OpenAI's routes and the stats."""
-    with user_errors(), contextlib.suppress(KeyboardInterrupt):
+    with contextlib.suppress(KeyboardInterrupt):
         from ..configs.settings import load_settings
         from ..server.app import serve
 
@@ -160,23 +200,21 @@ def serve(
 @app.command()
 def submit(input: Input, output: Output, server: Server, api_key: ApiKey = None) -> None:
     """Run a batch file, with its local media, as a job on a server."""
-    with user_errors():
-        from ..jobs.backends import backend_for
-        from ..jobs.batch import answer_batch
+    from ..jobs.backends import backend_for
+    from ..jobs.batch import answer_batch
 
-        with progress_bar("uploading") as show, backend_for({}, server, api_key) as open_backend:
-            result = answer_batch(input, output, open_backend, None, show)
-        _conclude(result, output, None, "max_tokens")
+    with progress_bar("uploading") as show, backend_for({}, server, api_key) as open_backend:
+        result = answer_batch(input, output, open_backend, None, show)
+    _conclude(result, output, None, "max_tokens")
 
 
 @app.command()
 def scale(workers: Annotated[int, typer.Argument(metavar="N", min=1)], server: Server, api_key: ApiKey = None) -> None:
     """Set how many workers a server's pool has. Those that go finish their requests first."""
-    with user_errors():
-        from ..pipeline.backends.remote import Remote
+    from ..pipeline.backends.remote import Remote
 
-        Remote(server, api_key).call("POST", "/scale", json={"workers": workers})
-        console.print(f"Scaling to {workers}; `prefill-pool stats` shows how far it has come.")
+    Remote(server, api_key).call("POST", "/scale", json={"workers": workers})
+    console.print(f"Scaling to {workers}; `prefill-pool stats` shows how far it has come.")
 
 
 @app.command()
@@ -184,25 +222,33 @@ def stats(
     server: Server, api_key: ApiKey = None, as_json: Annotated[bool, typer.Option("--json", help="As JSON.")] = False
 ) -> None:
     """Show a server's hit rates and workers."""
-    with user_errors():
-        from ..pipeline.backends.remote import Remote
+    from ..pipeline.backends.remote import Remote
 
-        document = Remote(server, api_key).call("GET", "/stats")
-        if as_json:
-            print(json.dumps(document, indent=2))
-        else:
-            print_stats(document)
+    document = Remote(server, api_key).call("GET", "/stats")
+    if as_json:
+        print(json.dumps(document, indent=2))
+    else:
+        print_stats(document)
 
 
 @app.command()
 @with_pool_flags("config", "address", "precision")
 def devices(**settings: Any) -> None:
     """List each node's devices, and the precision a pool would use."""
-    with user_errors():
-        from ..configs.settings import load_settings
-        from .devices import print_devices
+    from ..configs.settings import load_settings
+    from ..workers.cluster.placement import device_fault, resolve_precisions
+    from ..workers.cluster.ray_runtime import look_at_nodes
 
-        print_devices(load_settings(**settings))
+    nodes, failures = look_at_nodes((loaded := load_settings(**settings)).address)
+    table = Table("node", "device", "cores", "has", "would use", box=None)
+    for node, name in ((each, name) for each in nodes for name in each.devices):
+        chosen = loaded.model_copy(update={"device": name, "encoder_device": None})
+        precisions = resolve_precisions(nodes, chosen)
+        used = device_fault(node, chosen, precisions) or node.device(name, precisions.encoder, None).precision
+        cores = str(len(node.cpus)) if name == "CPU" else ""
+        table.add_row(node.address, name, cores, ", ".join(node.devices[name]), used)
+    for part in [table, *failures]:
+        out.print(part)
 
 
 def _conclude(
@@ -216,7 +262,7 @@ def _conclude(
 
     print_summary(result.progress, result.stats, output, token_limit)
     if "agreement" in result.stats:
-        from ..jobs.agreement.report import summary
+        from ..jobs.agreement.rounds import summary
 
         for sentence in summary(result.stats["agreement"]):
             console.print(sentence)
@@ -226,3 +272,7 @@ def _conclude(
     elif result.progress.left and result.progress.seconds_left is not None:
         console.print(f"At this rate, cache hits included, they take {duration(result.progress.seconds_left)}.")
     raise typer.Exit(1 if result.progress.failed else 0)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"

@@ -1,17 +1,26 @@
-"""The command as a process: its standard streams, its signals and its end."""
+"""The command as a process: its standard streams, its signals, its errors and its end."""
 
 import contextlib
 import io
+import logging
 import os
 import signal
 import sys
 import threading
 import time
+import traceback
+from collections.abc import Callable, Iterator
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, TypeVar
 
 import typer
+from rich.console import Console
 
+from ..configs.errors import SetupError
+
+console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+Command = TypeVar("Command", bound=Callable[..., Any])
 CANNOT_GO_ON, STOPPED = 2, 130  # exit statuses
 
 _ECHO_S = 1  # `timeout` and other wrappers deliver one signal twice.
@@ -59,7 +68,40 @@ class _Stop:
 stop = _Stop()
 
 
+class _ConsoleHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        console.print(self.format(record))
+
+
+@contextlib.contextmanager
+def _user_errors() -> Iterator[None]:
+    """Prints notices, and turns any failure or a request to stop into one line and an exit status."""
+    logging.getLogger("prefill_pool").handlers = [_ConsoleHandler()]
+    try:
+        yield
+    except typer.Exit:
+        raise
+    except BaseException as error:
+        if isinstance(error, SystemExit) and error.code != 1 and not isinstance(error.code, str):
+            raise
+        # Libraries turn an interrupt into errors of their own, above all while they are imported.
+        if isinstance(error, KeyboardInterrupt) or stop.was_asked:
+            console.print("Stopped. Answers so far are saved: run the same command to go on.")
+            raise typer.Exit(STOPPED) from None
+        if isinstance(error, SetupError | OSError):
+            console.print(f"error: {error}")
+        elif "--verbose" in sys.argv or os.environ.get("PREFILL_POOL_VERBOSE"):
+            traceback.print_exc()
+        else:
+            console.print(f"error: unexpected {error!r}; PREFILL_POOL_VERBOSE=1 shows where")
+        raise typer.Exit(CANNOT_GO_ON) from None
+
+
 class Program(typer.Typer):
+    def command(self, *arguments: Any, **options: Any) -> Callable[[Command], Command]:
+        register = super().command(*arguments, **options)
+        return lambda function: register(_user_errors()(function))
+
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if not options.get("standalone_mode", True):  # The process is the caller's.
             return super().__call__(*arguments, **options)

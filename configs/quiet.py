@@ -1,8 +1,9 @@
-"""Keeps OpenVINO and Ray from contacting hosts that the user did not name, and from needless noise."""
+"""Variables that keep OpenVINO and Ray from contacting hosts that the user did not name, and from needless noise."""
 
 import contextlib
 import os
 import sys
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 _TOKEN_VARIABLES = {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"}
@@ -47,3 +48,17 @@ def quiet_head_environment(private_home: Path) -> dict[str, str]:
 
 def _token_path() -> Path:
     return Path.home() / ".ray" / "auth_token"
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

@@ -24,7 +24,7 @@ from pydantic_settings import (
 )
 
 from .errors import SetupError, describe
-from .toml_files import read_toml
+from .files import read_toml
 
 Int8Precision = Literal["int8-int16", "int8-bf16", "int8-f32"]  # of an encoder, with the type of all the rest
 Precision = Literal["f32", "bf16", "f16", "int16", Int8Precision]

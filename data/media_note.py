@@ -10,13 +10,13 @@ from ..storage.addresses import is_bucket
 from ..storage.bucket_output import BucketOutput
 
 
-def local_path(output: Path | str) -> Path:
+def local_copy(output: Path | str) -> Path:
     """Text is the URL of an object, which is written on this machine first."""
     return output if isinstance(output, Path) else BucketOutput(output).path
 
 
 def hidden_folder(table: Path | str) -> Path:
-    path = local_path(table)
+    path = local_copy(table)
     return path.with_name(f".{path.name}.ask")
 
 
@@ -28,12 +28,12 @@ class MediaNote(NamedTuple):
     def of(cls, table: Path | str) -> Self | None:
         if not os.path.isfile(path := _note_path(table)):  # noqa: PTH113  (The folder may be closed to this user.)
             return None
-        noted, folder = json.loads(path.read_text()), local_path(table).parent.resolve()
+        noted, folder = json.loads(path.read_text()), local_copy(table).parent.resolve()
         return cls(noted["column"], [it if is_bucket(it) else (folder / it).resolve() for it in noted["bases"]])
 
     def save(self, table: Path | str) -> None:
         """Folders are relative to the table's, so that they can move together."""
-        folder = local_path(table).parent.resolve()
+        folder = local_copy(table).parent.resolve()
         bases = [base if isinstance(base, str) else os.path.relpath(base.resolve(), folder) for base in self.bases]
         with replacing(_note_path(table)) as draft:
             draft.write_text(json.dumps({"column": self.column, "bases": bases}))

@@ -1,9 +1,10 @@
-"""A question, as users give it and as the body of a request."""
+"""A question: as users give it, with `{column}` filled in, and as the body of a request."""
 
 import csv
 import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -22,13 +23,16 @@ from pydantic import (
 )
 
 from ..configs.errors import SetupError, describe
+from ..configs.files import read_toml
 from ..configs.settings import Detail
-from ..configs.toml_files import read_toml
 from ..models.layout import Kind
 from ..pipeline.formats import MAX_CHOICES
 from ..pipeline.responses import Json
+from .cells import as_text, find_column, listed
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+_BRACES = re.compile(r"\{(\{[^{}]+\})\}|\{([^{}]+)\}")
+_NAME = re.compile(r"\w[\w .-]*")  # Other text in braces, such as an example of JSON, is only text.
 
 
 class Question(BaseModel):
@@ -107,9 +111,7 @@ class _QuestionFile(BaseModel):
     question: list[Question]
 
 
-GivenQuestion = (
-    str | Mapping[str, Any] | os.PathLike[str]
-)  # a text, what a file has under `[[question]]`, or such a file
+GivenQuestion = str | Mapping[str, Any] | os.PathLike[str]  # a text, a `[[question]]` table, or a file of those
 
 
 def gather_questions(asked: Iterable[GivenQuestion], system: str | None = None, **form: Any) -> list[Question]:
@@ -144,13 +146,50 @@ def read_questions(path: Path) -> list[Question]:
     try:
         file = _QuestionFile.model_validate(read_toml(path))
     except ValidationError as error:
-        form = (
-            "Each [[question]], counted from 0, has a text, and may have a name, max_tokens, and choices or a schema."
-        )
-        raise SetupError(f"{path}: {describe(error)}. {form}") from None
+        form = "Each [[question]], counted from 0, has a text, and may have a name, max_tokens, and choices or a schema"
+        raise SetupError(f"{path}: {describe(error)}. {form}.") from None
     return [question.model_copy(update={"system": question.system or file.system}) for question in file.question]
 
 
 def split_choices(listed: str) -> list[str]:
     """At commas, except within double quotes."""
     return next(csv.reader([" ".join(listed.splitlines())], skipinitialspace=True))
+
+
+class Template:
+    """Parsed once, so that nothing in a cell is ever taken for a placeholder."""
+
+    def __init__(self, question: Question, tables: Mapping[str, Collection[str]]) -> None:
+        """`tables` has each table's columns by its name. Without any, braces mean nothing."""
+        self.question, self._texts, self.columns = question, [""], list[str]()
+        columns = {column for own in tables.values() for column in own}
+        end = 0
+        for match in _BRACES.finditer(question.text) if tables else ():
+            name = match[2] or match[1][1:-1]
+            if find_column(name, columns) or _NAME.fullmatch(name):
+                self._texts[-1] += question.text[end : match.start()] + (match[1] or "")
+                end = match.end()
+                if match[2]:
+                    self.columns.append(_checked(find_column(name, columns) or name, tables))
+                    self._texts.append("")
+        self._texts[-1] += question.text[end:]
+        self._plain = question.model_copy(update={"text": self._texts[0]})
+
+    def about(self, cells: Mapping[str, object]) -> Question:
+        return self._plain.model_copy(update={"text": self.text_about(cells)}) if self.columns else self._plain
+
+    def text_about(self, cells: Mapping[str, object]) -> str:
+        text = self._texts[0]
+        for column, after in zip(self.columns, self._texts[1:], strict=True):
+            text += as_text(cells.get(column)) + after
+        return text
+
+
+def _checked(column: str, tables: Mapping[str, Collection[str]]) -> str:
+    for name, columns in tables.items():
+        if column not in columns:
+            raise SetupError(
+                f"a question has {{{column}}}, but the columns of {name} are {listed(columns)}. "
+                f"For the braces themselves, write {{{{{column}}}}}."
+            )
+    return column

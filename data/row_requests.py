@@ -11,15 +11,12 @@ from ..cache.schema.keys import canonical
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
 from ..pipeline.bodies import CHAT_URL
-from ..pipeline.planner import SharedPrefix
-from ..pipeline.requests import Delivery, IndexedRequests, Request
+from ..pipeline.requests import Delivery, IndexedRequests, Request, SharedPrefix
 from ..pipeline.responses import Json
 from ..storage.reader import ALLOW_ALL, MediaReader
 from .answers import Answer, AnsweredRow
-from .placeholders import Template
-from .questions import Question
-from .row_store import RowStore
-from .rows import Row
+from .questions import Question, Template
+from .rows import Row, RowStore
 
 
 def job_reader() -> MediaReader:
@@ -56,9 +53,8 @@ class RowRequests(IndexedRequests):
         branches = [hash(template.question.system) for template in self.templates]
         cells = (row.cells for row in self.rows) if any(it.columns for it in self.templates) else repeat({})
         entries: Iterable[Any] = enumerate(zip(self.rows.index(), cells, strict=False))
-        for place, ((row_id, file, page), its_cells) in (
-            entries if self.chosen is None else compress(entries, self.chosen)
-        ):
+        entries = entries if self.chosen is None else compress(entries, self.chosen)
+        for place, ((row_id, file, page), its_cells) in entries:
             for which, template in enumerate(self.templates):
                 id_ = f"[{row_id},{as_json(template.text_about(its_cells))},{rests[which]}"
                 yield place * len(self.templates) + which + 1, id_, (file, branches[which], page)

@@ -29,11 +29,8 @@ class GrowingCompletion:
         self._tokens: list[int] = []
         self._scored: list[Sampled] = []
         self._characters_before_stops = 0  # those of the first `min_tokens`
-        loops = (
-            replace(_OPEN_ENDED_LOOPS, doctags=model.writes_doctags)
-            if goal.open_ended and not goal.ignore_eos
-            else None
-        )
+        is_open = goal.open_ended and not goal.ignore_eos
+        loops = replace(_OPEN_ENDED_LOOPS, doctags=model.writes_doctags) if is_open else None
         self._detector = RepetitionDetector(rule) if (rule := goal.repetition or loops) else None
         self._first_repeated_token: int | None = None
         self._finish_reason: FinishReason | None = None if goal.max_tokens else "length"

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..configs.errors import RequestError, as_request_error
-from .events import Event, Finished, Prefilled, TilesMissing
 from .items import PromptTiles, ReadMedia
-from .tasks import Encode, Encoded, Outcome, Task
+from .tasks import Encode, Encoded, Event, Finished, Outcome, Prefilled, Task, TilesMissing
 from .tiles import TileSupply
 
 # Only a running task holds pixels and embeddings. A few are enough to have the next file decoded in time.

@@ -18,7 +18,6 @@ from ..models.registry import Model
 from .attention import Floats
 from .devices import Devices
 from .encode_queue import EncodeQueue
-from .events import Event, Finished, Prefilled, TextDelta, TilesMissing
 from .grammars import Grammars
 from .items import PromptTiles, ReadMedia
 from .kv_cache import KvCache
@@ -28,7 +27,7 @@ from .samplers import TokenSampler, sampler_for
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
 from .task_state import Prefill, TaskState
-from .tasks import Encode, Outcome, Task
+from .tasks import Encode, Event, Finished, Outcome, Prefilled, Task, TextDelta, TilesMissing
 from .tiles import CLAIM_POLL_S, TileSupply
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from .engine import Engine
-from .events import Event
+from .tasks import Event
 
 
 class EngineLoop:

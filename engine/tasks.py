@@ -1,4 +1,4 @@
-"""What a pipeline hands to a pool, and what comes back."""
+"""What a pipeline hands to a pool, what comes back, and what an engine tells its pool meanwhile."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from ..configs.errors import RequestError, SetupError
 from ..models.layout import Layout, Tiling
 
 TileSource = Literal["prefix_hits", "local_hits", "redis_hits", "disk_hits", "encoded"]
@@ -229,3 +230,38 @@ class Executor(Protocol):
 
     def count(self, counts: Counter[str]) -> None:
         """Adds to the stats, by dotted name."""
+
+
+@dataclass(frozen=True)
+class TilesMissing:
+    """A task has tiles to encode, which idle workers could help with."""
+
+    task_id: str
+    first_token: int  # tiles before it are not needed
+    missing_tiles: int
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """The dear part of a task is over, so its worker has room for another."""
+
+    task_id: str
+    tiles_encoded: int
+    tokens_computed: int
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    """A task that streams has more text. The event repeats what came before, and the receiver takes the new part."""
+
+    task_id: str
+    texts: tuple[str, ...]  # of each answer, and all of it so far, so that a rerun elsewhere can be told from new text
+
+
+@dataclass(frozen=True)
+class Finished:
+    task_id: str
+    result: Outcome | RequestError | SetupError  # the last is a pool's, while it has no worker
+
+
+Event = TilesMissing | Prefilled | TextDelta | Finished

@@ -17,8 +17,7 @@ from ..cache.store import EmbeddingStore, Hit, MemoryTier, Tier
 from ..configs.borrowing import borrowable_encoders
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
-from ..media.digests import digest_of
-from ..media.items import open_item
+from ..media.items import digest_of, open_item
 from ..models.layout import Tiling
 from ..models.registry import Model
 from .devices import DTYPES, Devices

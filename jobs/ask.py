@@ -1,32 +1,40 @@
 """`ask` and `Pool.table`: from sources and questions to a table."""
 
 import contextlib
+import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..configs.errors import SetupError
+from pydantic import ByteSize
+
+from ..configs.errors import RequestError, SetupError
 from ..data.answers import AnsweredRow
 from ..data.media_note import hidden_folder
-from ..data.placeholders import Template
-from ..data.questions import Question
+from ..data.questions import Question, Template
 from ..data.row_requests import RowRequests
 from ..data.sinks.table_file import TableFile
 from ..data.sinks.table_layout import TableLayout
 from ..data.sources.find import SourceOptions, Sources
+from ..media.pictures import Picture
 from ..pipeline.backends.protocol import Backend
 from ..pipeline.journal import Journal
 from ..pipeline.progress import Meter, OnProgress, Result
+from ..pipeline.requests import Delivery
 from ..pipeline.run import run
-from .advice import advise
+from ..storage.reader import is_local
 from .agreement.rounds import Agreement, check_agree
 from .backends import OpenBackend, with_user_cache
 from .batch import check_limit
-from .hidden_journal import hidden_journal, reply_files, saved_reply
+from .journals import hidden_journal, reply_files, saved_reply
+
+log = logging.getLogger(__name__)
 
 Sink = Callable[[TableLayout, Iterable[AnsweredRow]], object]
+_SAMPLED_FILES = 32
+_SMALL_PIXELS = 512  # along the longer edge: one tile holds all of such a picture
 
 
 @dataclass
@@ -110,9 +118,8 @@ class Ask:
         assert sources is not None
         sources.check_taken(kinds)
         detail = "high" if self.agree else backend.detail
-        return RowRequests(
-            sources.rows, self._templates, detail, kinds, "live" if sources.is_small_job(kinds) else "batch"
-        )
+        delivery: Delivery = "live" if sources.is_small_job(kinds) else "batch"
+        return RowRequests(sources.rows, self._templates, detail, kinds, delivery)
 
 
 def _noting_faults(rows: Iterable[AnsweredRow], noted: dict[str, Any]) -> Iterator[AnsweredRow]:
@@ -126,3 +133,28 @@ def _noting_faults(rows: Iterable[AnsweredRow], noted: dict[str, Any]) -> Iterat
                 noted.setdefault("first_cut", f"{answer.file}: {answer.question}")
                 noted["cut"] += 1
         yield row
+
+
+def advise(requests: RowRequests, backend: Backend) -> None:
+    """Warns, from a sample of the files, of what would waste hours. A server's operator chooses its settings."""
+    if not backend.session:
+        return
+    pipeline, settings, count = backend.session.pipeline, backend.session.client.config.settings, len(requests.rows)
+    places, sampled_bytes, enlarged = range(0, count, -(-count // _SAMPLED_FILES)), 0, 0
+    for place in places:
+        row, request = requests.rows[place], requests[place * len(requests.templates) + 1]
+        if not request.fault and (is_local(row.url) or row.url.startswith("data:")):  # A download is too slow for this.
+            with contextlib.suppress(RequestError):  # Its row will say so.
+                prepared = pipeline.prepare(request.route, request.body, request.reader)
+                sampled_bytes += pipeline.embedding_bytes(prepared)
+                [span] = prepared.tasks[0].prompt.spans
+                if row.kind == "image" and span.layout.tiles > 1:
+                    enlarged += max(Picture(prepared.media[span.digest], row.name).size) <= _SMALL_PIXELS
+    if enlarged > len(places) / 2:
+        log.warning("Most of these pictures would fit one tile, but are enlarged to many: --detail low is far quicker.")
+    if settings.cache_dir and (needed := sampled_bytes * count // len(places)) > (cap := settings.disk_cache_bytes):
+        log.warning(
+            "These files need about %s of cache, but its cap is %s. It keeps the first that fit; as for the rest, "
+            "a later question will encode them again. Raise PREFILL_POOL_DISK_CACHE_BYTES, or use --detail low.",
+            *(ByteSize(size).human_readable(decimal=True, separator=" ") for size in (needed, cap)),
+        )

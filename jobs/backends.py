@@ -36,8 +36,10 @@ def backend_for(
         settings = load_settings(**flags)
 
         def open_pool(is_small: IsSmall | None = None, tune: Tune | None = None) -> Backend:
-            from ..pipeline.backends.pool import PoolBackend  # A client of a server has no use for OpenVINO.
-            from ..pipeline.backends.session import Session
+            from ..pipeline.backends.pool import (
+                PoolBackend,  # A client of a server has no use for OpenVINO.
+                Session,
+            )
 
             return PoolBackend(Session.start(tune(settings) if tune else settings, stack, is_small))
 

@@ -3,17 +3,16 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
 
 from ..configs.errors import SetupError
 from ..pipeline.batch_file import BatchFile
-from ..pipeline.journal import Journal, removed_file
 from ..pipeline.progress import Meter, OnProgress, Result
 from ..pipeline.run import run
-from ..storage.bucket_output import BucketOutput, path_or_url
+from ..storage.bucket_output import path_or_url
 from ..storage.reader import MediaReader
 from .backends import OpenBackend
+from .journals import output_journal
 
 Name = str | os.PathLike[str]  # a path, or the URL of an object
 
@@ -28,7 +27,7 @@ def answer_batch(
 ) -> Result:
     """Without a `reader`, the lines may name any media, and relative names are from the batch file."""
     check_limit(limit)
-    with opened_batch(input, output, reader) as batch, _output_journal(path_or_url(output)) as journal:
+    with opened_batch(input, output, reader) as batch, output_journal(path_or_url(output)) as journal:
         meter = Meter(backend := open_backend(), on_progress)
         deque(run(batch, backend, journal, meter=meter, limit=limit), maxlen=0)
         return meter.result()
@@ -45,35 +44,3 @@ def opened_batch(input: Name, output: Name, reader: MediaReader | None = None) -
     if source == target or (are_files and Path(source).samefile(target)):
         raise SetupError(f"the output {target} is the input: name another file")
     return contextlib.closing(BatchFile(source, reader))
-
-
-@contextlib.contextmanager
-def saved_replies(output: Path | str) -> Iterator[list[tuple[Path, str]]]:
-    """The files that an output's journal would read, for one that only looks."""
-    path = output if isinstance(output, Path) else BucketOutput(output).path
-    with _stored(output) as stored:
-        yield [*stored, *((it, str(it)) for it in (removed_file(path.resolve()), path) if it.exists())]
-
-
-@contextlib.contextmanager
-def _output_journal(output: Path | str) -> Iterator[Journal]:
-    """If the block ends well, the output is put in order, and an object's is uploaded."""
-    in_bucket = BucketOutput(output) if isinstance(output, str) else None
-    if in_bucket:
-        in_bucket.check_writable()
-        in_bucket.path.touch(0o600)
-        in_bucket.path.chmod(0o600)
-    path = in_bucket.path if in_bucket else Path(output)
-    with _stored(output) as stored, Journal(path, stored, is_output=True) as journal:
-        yield journal
-        journal.finish()
-        if in_bucket:
-            with in_bucket.reassuring(), _stored(output) as now, Journal(None, now):  # It refuses what is not ours.
-                in_bucket.upload()
-
-
-@contextlib.contextmanager
-def _stored(output: Path | str) -> Iterator[list[tuple[Path, str]]]:
-    """What a bucket holds under the output's name. Another machine may have given those answers."""
-    with BucketOutput(output).downloaded() if isinstance(output, str) else contextlib.nullcontext() as copy:
-        yield [(copy, str(output))] if copy else []

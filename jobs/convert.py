@@ -12,18 +12,16 @@ from ..configs.errors import SetupError
 from ..configs.settings import Detail, Settings
 from ..data.doctags.formats import check_format
 from ..data.doctags.page import DEFAULT_MAX_TOKENS, RETRIES, Page, PageQuestion
-from ..data.placeholders import Template
+from ..data.questions import Template
 from ..data.row_requests import RowRequests
-from ..data.sinks.document_folder import DocumentFolder
-from ..data.sinks.document_names import FileNames
-from ..data.sinks.documents import DocumentWriter
+from ..data.sinks.documents import DocumentFolder, DocumentWriter, FileNames
 from ..data.sources.find import SourceOptions, Sources, are_few_pictures
 from ..pipeline.progress import Meter, OnProgress, Result
 from ..pipeline.run import run
 from ..storage.bucket_output import path_or_url
 from .backends import OpenBackend, with_user_cache
 from .batch import Name
-from .hidden_journal import hidden_journal, saved_reply
+from .journals import hidden_journal, saved_reply
 
 _KINDS = ("image",)
 # A long page needs 360 MiB of KV in f32, so the usual pool would hold only two at once.

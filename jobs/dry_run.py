@@ -2,22 +2,19 @@
 
 import contextlib
 import time
-from collections import Counter
 from collections.abc import Mapping
-from concurrent.futures import Future
 from dataclasses import dataclass
 
-from ..cache.presence import Presence
+from ..cache.inventory import Presence
 from ..cache.schema.keys import Producer
 from ..configs.borrowing import borrowable_encoders
 from ..configs.settings import Settings
 from ..engine.costs import DecoderCosts, EncoderCosts, measure_decoder, measure_encoder
 from ..engine.devices import DTYPES
-from ..engine.tasks import OnText, Outcome, Task
 from ..models.registry import load_model, load_same_model
 from ..pipeline.answering import Pipeline, load_template
-from ..pipeline.backends.kernel_notices import check_kernels
-from ..pipeline.backends.session import Session
+from ..pipeline.backends.notices import check_kernels
+from ..pipeline.backends.pool import Session
 from ..pipeline.journal import Journal
 from ..pipeline.requests import IndexedRequests
 from ..pipeline.responses import Json
@@ -26,7 +23,8 @@ from ..workers.local import place_here
 from ..workers.redis_access import RedisAccess
 from .ask import Ask
 from .backends import with_user_cache
-from .batch import Name, opened_batch, saved_replies
+from .batch import Name, opened_batch
+from .journals import saved_replies
 from .workload import WorkCounter, Workload
 
 _USUAL_ANSWER_TOKENS = 64  # where no earlier answer says otherwise
@@ -44,19 +42,14 @@ class Estimate:
         return counts | {"cache_bytes": self.cache_bytes, "seconds": round(self.seconds, 3)}
 
 
-def estimate_batch(input: Name, output: Name, settings: Settings, limit: int | None, sample: bool) -> Estimate:
-    with (
-        opened_batch(input, output) as batch,
-        saved_replies(path_or_url(output)) as files,
-        Journal(None, files) as journal,
-    ):
+def estimate(job: Ask | tuple[Name, Name], settings: Settings, limit: int | None, sample: bool) -> Estimate:
+    """A batch is given as its input and output."""
+    if isinstance(job, Ask):
+        dry_run = _DryRun(with_user_cache(settings))
+        with job.rehearsal(dry_run.counter.backend) as (requests, journal):
+            return dry_run.estimate(requests, journal, limit, sample)
+    with opened_batch(*job) as batch, saved_replies(path_or_url(job[1])) as files, Journal(None, files) as journal:
         return _DryRun(settings).estimate(batch, journal, limit, sample)
-
-
-def estimate_ask(job: Ask, settings: Settings, limit: int | None, sample: bool) -> Estimate:
-    dry_run = _DryRun(with_user_cache(settings))
-    with job.rehearsal(dry_run.counter.backend) as (requests, journal):
-        return dry_run.estimate(requests, journal, limit, sample)
 
 
 class _DryRun:
@@ -67,14 +60,14 @@ class _DryRun:
         if settings.pool:
             with contextlib.ExitStack() as stack:
                 session = Session.join(settings, stack)
-            pool, pipeline = session.client.config, session.pipeline.through(_NoPool())
+            pool, pipeline = session.client.config, session.pipeline
             self._model, self._settings, self._precisions = load_same_model(pool.model), pool.settings, pool.precisions
         else:
             check_kernels(settings)
             self._model, self._settings = load_model(settings.model, settings.weights, settings.revision), settings
             self._precisions = place_here(settings).devices.precisions
             template = load_template(self._model, settings)
-            pipeline = Pipeline(self._model, template, settings, self._precisions, _NoPool())
+            pipeline = Pipeline(self._model, template, settings, self._precisions, None)
         self._loading_s, settings, model = time.monotonic() - began_s, self._settings, self._model
         lent = borrowable_encoders(settings, self._precisions)
         producer = Producer.of(model.id.vision_digest, model.id.language_digest, *self._precisions, *lent)
@@ -119,13 +112,3 @@ def _expected_tokens(work: Workload, limit: int) -> float:
     if answers := work.earlier_answers[limit]:
         return work.earlier_tokens[limit] / answers
     return min(limit or _USUAL_ANSWER_TOKENS, _USUAL_ANSWER_TOKENS)
-
-
-class _NoPool:
-    """An `Executor` for a pipeline that only prepares."""
-
-    def submit(self, task: Task, media: Mapping[str, bytes], on_text: OnText | None = None) -> Future[Outcome]:
-        raise AssertionError("a dry run answers nothing")
-
-    def count(self, counts: Counter[str]) -> None:
-        """A dry run adds nothing to any stats."""

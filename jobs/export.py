@@ -11,9 +11,7 @@ import numpy as np
 from pydantic import ByteSize, TypeAdapter, ValidationError
 
 from ..configs.errors import SetupError
-from ..data.sinks.export_names import ExportNames
-from ..data.sinks.shards import Shards, check_folder
-from ..data.sinks.tensor_file import TensorFile, Tensors
+from ..data.sinks.tensors import ExportNames, Shards, TensorFile, Tensors, check_folder
 from ..data.sources.find import SourceOptions, Sources
 from ..models.registry import load_same_model
 from ..pipeline.progress import Meter, OnProgress, Result

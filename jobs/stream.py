@@ -8,11 +8,9 @@ from dataclasses import replace
 from itertools import chain, count
 
 from ..data.answers import Answer
-from ..data.placeholders import Template
-from ..data.questions import Question
+from ..data.questions import Question, Template
 from ..data.row_requests import RowRequests, job_reader, request_about
-from ..data.row_store import RowStore
-from ..data.rows import Row
+from ..data.rows import Row, RowStore
 from ..data.sources.objects import Media, read_now, rows_of
 from ..media.pages import PageRanges
 from ..pipeline.backends.protocol import Backend
@@ -21,8 +19,7 @@ from ..pipeline.journal import Journal
 from ..pipeline.progress import Meter
 from ..pipeline.requests import Request
 from ..pipeline.run import run
-from .agreement.report import summary
-from .agreement.rounds import Agreement
+from .agreement.rounds import Agreement, summary
 
 log = logging.getLogger(__name__)
 

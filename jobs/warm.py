@@ -9,7 +9,7 @@ from typing import IO
 
 from rich.filesize import decimal
 
-from ..cache.presence import Presence
+from ..cache.inventory import Presence
 from ..cache.schema.keys import Producer
 from ..configs.borrowing import borrowable_encoders
 from ..configs.errors import RequestError
@@ -66,10 +66,8 @@ def _warn_of_small_caches(sample: list[Row], rows: int, backend: Backend) -> Non
     pipeline, client, reader = backend.session.pipeline, backend.session.client, job_reader()
     prepared = (pipeline.prepare(ENCODE_URL, encode_body(row, backend), row.reader(reader)) for row in sample)
     with contextlib.suppress(RequestError):  # A file has gone meanwhile.
-        needed_bytes, settings = (
-            sum(map(pipeline.embedding_bytes, prepared)) * rows // len(sample),
-            client.config.settings,
-        )
+        needed_bytes = sum(map(pipeline.embedding_bytes, prepared)) * rows // len(sample)
+        settings = client.config.settings
         caps = {"the cache folder": settings.disk_cache_bytes if settings.cache_dir else 0}
         caps["Redis"] = (client.snapshot().redis or {}).get("maxmemory", 0) if settings.redis else 0
         for place, cap in caps.items():

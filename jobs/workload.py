@@ -17,14 +17,11 @@ from ..engine.tasks import Classify, Generate, Prompt, Score, Span
 from ..pipeline.answering import Pipeline, Prepared
 from ..pipeline.backends.pool import PipelineBackend
 from ..pipeline.journal import Journal
-from ..pipeline.planner import SharedPrefix
-from ..pipeline.requests import IndexedRequests, Request
+from ..pipeline.requests import IndexedRequests, Request, SharedPrefix
 from ..pipeline.responses import Json
 from ..pipeline.run import run
 
-_REMEMBERED_KEYS = (
-    100_000  # The planner puts requests about one picture side by side, so few repeats lie further apart.
-)
+_REMEMBERED_KEYS = 100_000  # Requests about one picture run side by side, so few repeats lie further apart.
 _BLOCK_TOKENS = 32
 _SAMPLED_STRETCHES, _STRETCH_LINES = 16, 32
 _SPECIMENS = 3  # more than one, since a file with a sound header may yet fail to decode
@@ -55,9 +52,7 @@ class Workload:
     items_to_decode: float = 0
     tile_tokens_to_encode: float = 0
     prefill_tokens: float = 0
-    free_answers: dict[int, float] = field(
-        default_factory=dict
-    )  # how many there are with each token limit, or 0 for none
+    free_answers: dict[int, float] = field(default_factory=dict)  # their count for each token limit, or 0 for none
     # For each token limit, the answers that earlier runs gave under it, and their tokens.
     earlier_answers: Counter[int] = field(default_factory=Counter)
     earlier_tokens: Counter[int] = field(default_factory=Counter)

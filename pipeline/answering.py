@@ -1,7 +1,6 @@
 """One request's way: validated and turned into tasks, sent to a pool, and answered in OpenAI's form."""
 
 import contextlib
-import copy
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -9,7 +8,6 @@ from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
 
 from ..cache.schema.keys import canonical, digest
 from ..configs.borrowing import borrowable
@@ -19,14 +17,22 @@ from ..engine.tasks import Executor, Goal, OnText, Outcome, Prompt, Task
 from ..media.corrections import corrections_by_name
 from ..media.pages import Shown
 from ..models.registry import Model
-from ..storage.reader import Lease, MediaReader
+from ..storage.origins import Lease
+from ..storage.reader import MediaReader
 from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body, without_prediction
-from .encodings import checked_response_bytes, encode_response
 from .goals import asked_for, goal_of
 from .prompts import PromptBuilder
 from .released_answers import with_literal_choices, with_released_limit
 from .requests import Request
-from .responses import Json, chat_response, embeddings_response, new_id, outcome_counts
+from .responses import (
+    Json,
+    chat_response,
+    checked_response_bytes,
+    embeddings_response,
+    encode_response,
+    new_id,
+    outcome_counts,
+)
 from .templates import ChatTemplate
 
 OnCounts = Callable[[Counter[str]], object]  # is told what one request adds to the stats
@@ -63,9 +69,10 @@ def _precision_text(precisions: Precisions, is_mixed: bool) -> str:
 
 class Pipeline:
     def __init__(
-        self, model: Model, template: ChatTemplate, settings: Settings, precisions: Precisions, executor: Executor
+        self, model: Model, template: ChatTemplate, settings: Settings, precisions: Precisions, pool: Executor | None
     ) -> None:
-        self._model, self._template, self._executor = model, template, executor
+        """Without a `pool`, it can only prepare."""
+        self._model, self._template, self._pool = model, template, pool
         pairs = borrowable(settings, precisions)
         # An answer that may stem from a lender's tiles is marked as mixed, so that no named precision keeps it.
         self.precision = _precision_text(precisions, is_mixed=settings.mixed_precision or bool(pairs))
@@ -75,12 +82,6 @@ class Pipeline:
         self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder.endswith("f32") else 2)
         self.model_name, self.kinds = settings.served_model_name or settings.model, tuple(model.family.placeholders)
         self._model_aliases = {None, self.model_name, settings.model, model.id.source, Path(model.id.source).name}
-
-    def through(self, executor: Executor) -> Self:
-        """The same pipeline, with its tasks and counts going to another executor."""
-        other = copy.copy(self)
-        other._executor = executor
-        return other
 
     def description(self) -> Json:
         """What /v1/models says, by which a client can tell whether a saved answer stands."""
@@ -164,36 +165,12 @@ class Pipeline:
 
         With `as_arrays`, a response of /v1/encode holds arrays in place of base64, and its size has no limit.
         """
+        assert self._pool
         if not as_arrays:
             self.checked_response_bytes(prepared)
-        return self._run(prepared, partial(self._respond, prepared.body, prepared.tasks, as_arrays), on_text, on_counts)
-
-    def checked_response_bytes(self, prepared: Prepared) -> int:
-        """Of the tensors in a response of `/v1/encode`, and 0 for other routes. It refuses one past the limit."""
-        if not isinstance(prepared.body, EncodeBody):
-            return 0
-        tokens = sum(task.prompt.tile_tokens for task in prepared.tasks)
-        return checked_response_bytes(prepared.body, tokens, self._model.family)
-
-    def embedding_bytes(self, prepared: Prepared) -> int:
-        return self._token_bytes * sum(task.prompt.tile_tokens for task in prepared.tasks)
-
-    def count_failure(self) -> None:
-        self.count(Counter({"requests.failed": 1}))
-
-    def count(self, counts: Counter[str]) -> None:
-        counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
-        self._executor.count(counts)
-
-    def _run(
-        self,
-        prepared: Prepared,
-        answer: Callable[[list[Outcome]], Json],
-        on_text: OnText | None,
-        on_counts: OnCounts | None,
-    ) -> Future[Json]:
+        answer = partial(self._respond, prepared.body, prepared.tasks, as_arrays)
         leases = list(prepared.leases)  # the callbacks must not keep the media alive once the request has ended
-        parts = [self._executor.submit(task, prepared.media_of(task), on_text) for task in prepared.tasks]
+        parts = [self._pool.submit(task, prepared.media_of(task), on_text) for task in prepared.tasks]
         response: Future[Json] = Future()
         pending, lock = set(parts), threading.Lock()
 
@@ -223,6 +200,21 @@ class Pipeline:
         for part in parts.copy():
             part.add_done_callback(gather)
         return response
+
+    def checked_response_bytes(self, prepared: Prepared) -> int:
+        """Of the tensors in a response of `/v1/encode`, and 0 for other routes. It refuses one past the limit."""
+        if not isinstance(prepared.body, EncodeBody):
+            return 0
+        tokens = sum(task.prompt.tile_tokens for task in prepared.tasks)
+        return checked_response_bytes(prepared.body, tokens, self._model.family)
+
+    def embedding_bytes(self, prepared: Prepared) -> int:
+        return self._token_bytes * sum(task.prompt.tile_tokens for task in prepared.tasks)
+
+    def count(self, counts: Counter[str]) -> None:
+        counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
+        assert self._pool
+        self._pool.count(counts)
 
     def _respond(self, body: Body, tasks: Sequence[Task], as_arrays: bool, outcomes: Sequence[Outcome]) -> Json:
         if isinstance(body, ChatBody):

@@ -16,10 +16,11 @@ from typing import Any
 
 from ..cache.schema.keys import canonical, digest
 from ..media.corrections import CORRECTIONS_VERSION
-from ..media.digests import shared_correction
+from ..media.items import shared_correction
 from ..media.pages import page_count
 from ..storage.addresses import page_url
-from ..storage.reader import Lease, MediaReader, is_upload
+from ..storage.origins import Lease
+from ..storage.reader import MediaReader, is_upload
 from .backends.protocol import Backend
 from .bodies import without_prediction
 from .requests import Request, media_sources, with_media

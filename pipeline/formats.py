@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
 from llguidance import regex_to_lark
@@ -10,7 +11,6 @@ from pydantic import BeforeValidator, Field, model_validator
 from ..configs.errors import RequestError
 from ..engine.grammars import MAX_GRAMMAR_CHARACTERS, grammar_fault
 from ..engine.tasks import Grammar
-from .json_schemas import enforceable
 from .records import Label, Record, Text
 
 MAX_CHOICES = 1000
@@ -19,6 +19,8 @@ _MAX_PATTERN_CHARACTERS = 4096
 _MAX_PROPERTIES = 1000
 # With fixed spacing, all punctuation is forced and costs no decode step, and no answer can loop on white space.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
 
 def _parse_text(value: Any) -> Any:
@@ -105,7 +107,7 @@ def _json_grammar(schema: dict[str, Any], lead: str, field: str) -> Grammar:
     json.loads(text, object_hook=checked)
     if grammar_fault(_source(f"%json {text}", lead)):
         with contextlib.suppress(RecursionError):  # Then the first fault is reported.
-            text = json.dumps(enforceable(schema) | {"x-guidance": _JSON_STYLE})
+            text = json.dumps(_enforceable(schema) | {"x-guidance": _JSON_STYLE})
     return _grammar(f"%json {text}", lead, field)
 
 
@@ -122,3 +124,33 @@ def _grammar(answer: str, lead: str, field: str) -> Grammar:
     if fault := grammar_fault(source := _source(answer, lead)):
         raise RequestError(f"{field} is not supported: {fault}", code="invalid_grammar")
     return Grammar(source, lead)
+
+
+def _enforceable(schema: Any) -> Any:
+    """A copy without unknown formats, which JSON Schema says to ignore, or branches of `anyOf` that are refused."""
+    if isinstance(schema, list):
+        return [_enforceable(each) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = schema | {name: _enforceable(schema[name]) for name in _SCHEMAS if name in schema}
+    for name in _MAPS_OF_SCHEMAS:
+        if isinstance(members := kept.get(name), dict):
+            kept[name] = {key: _enforceable(member) for key, member in members.items()}
+    if isinstance(kept.get("format"), str) and _is_refused(json.dumps({"type": "string", "format": kept["format"]})):
+        del kept["format"]
+    if isinstance(branches := kept.get("anyOf"), list):
+        usable = [branch for branch in branches if not _is_refused(_without_references(branch))]
+        # With only null left, every answer would be null, so the schema had better be refused.
+        if any(not isinstance(branch, dict) or branch.get("type") != "null" for branch in usable):
+            kept["anyOf"] = usable
+    return kept
+
+
+def _without_references(branch: Any) -> str:
+    """A branch is judged by its own keywords. A fault in what it refers to is the whole schema's."""
+    return json.dumps(json.loads(json.dumps(branch), object_hook=lambda part: {} if "$ref" in part else part))
+
+
+@lru_cache(maxsize=256)
+def _is_refused(schema: str) -> bool:
+    return schema.startswith("{") and bool(grammar_fault(f"start: %json {schema}"))

@@ -1,14 +1,18 @@
 """What a body asks of the model, and how that enters its fingerprint."""
 
+from collections import defaultdict
 from dataclasses import asdict
+from functools import lru_cache
 from typing import Any
 
 from ..configs.errors import RequestError
-from ..engine.tasks import Classify, Embed, Encode, Generate, Goal, Prompt, Repetition, SamplingParams, Score
+from ..engine.tasks import Classify, Embed, Encode, Generate, Goal, Prompt, Repetition, SamplingParams, Score, Spelling
 from ..models.registry import Model
+from ..models.tokenizer import Tokenizer
 from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, RepetitionDetection
-from .choices import other_among, spellings_of
 from .prompts import PromptBuilder
+
+_OTHER_NAMES = ("other", "none")  # If a question has both, the first stands for the rest.
 
 
 def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) -> Goal:
@@ -91,3 +95,31 @@ def _check_token_ids(body: ChatBody, vocabulary: int) -> None:
     for name in ("logit_bias", "stop_token_ids"):
         if not all(0 <= token_id < vocabulary for token_id in getattr(body, name)):
             raise RequestError(f"{name}: token ids go from 0 to {vocabulary - 1}")
+
+
+def other_among(choices: list[str], named: str | None) -> int | None:
+    """The place of the choice that stands for all that the rest do not cover."""
+    if named is not None:
+        return choices.index(named)
+    folded = [choice.strip().casefold() for choice in choices]
+    return next((folded.index(name) for name in _OTHER_NAMES if name in folded), None)
+
+
+@lru_cache(maxsize=64)
+def spellings_of(choices: tuple[str, ...], tokenizer: Tokenizer) -> tuple[Spelling, ...]:
+    """Each choice in every usual case, with and without a space before it.
+
+    A spelling that would fit two choices ("US" and "us") counts only for the one that is written so.
+    """
+    owners = defaultdict[str, set[int]](set)
+    for index, choice in enumerate(choices):
+        for text in (choice.lower(), choice.upper(), choice.capitalize(), choice.title()):
+            owners[text].add(index)
+    owners.update((choice, {index}) for index, choice in enumerate(choices))
+    spellings = {
+        tuple(tokenizer.encode_text(space + text)): (min(indices), bool(space))
+        for text, indices in sorted(owners.items())
+        for space in ("", " ")
+        if len(indices) == 1
+    }
+    return tuple(Spelling(choice, tokens, begins_word) for tokens, (choice, begins_word) in spellings.items())

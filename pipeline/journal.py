@@ -205,10 +205,8 @@ class Journal:
                 target.writelines(lines)
 
     def _numbered(self, number: int, location: Location) -> bytes:
-        raw = self._raw(location)
-        return (
-            raw if b', "line": %d, "fingerprint": ' % number in raw else serialised(json.loads(raw) | {"line": number})
-        )
+        raw, field = self._raw(location), b', "line": %d, "fingerprint": ' % number
+        return raw if field in raw else serialised(json.loads(raw) | {"line": number})
 
     def _saved(self, custom_id: str | None) -> Iterator[tuple[int, Json]]:
         return ((place, reply) for place, reply in self._replies_to(custom_id) if not reply.get("error"))

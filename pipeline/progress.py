@@ -1,19 +1,22 @@
 """How far a job has come, and what it came to."""
 
 import logging
+import sys
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any
 
 from .backends.protocol import Backend
-from .pace import Pace
 from .replies import Outcome
 from .responses import Json
 
 log = logging.getLogger(__name__)
+
+_RECENT_S = 120.0
+_REFRESH_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -141,3 +144,57 @@ def _is_cut(response: Json) -> bool:
     """A request with `max_tokens: 0` ends at its limit too, but has asked for no answer."""
     reasons = (choice["finish_reason"] for choice in response.get("choices", []))
     return "length" in reasons and response["usage"]["completion_tokens"] > 0
+
+
+class Pace:
+    """Checking an earlier answer is far quicker than giving one, so each has a rate of its own. It knows no clock."""
+
+    def __init__(self, lines: int, with_earlier_answer: int) -> None:
+        self._new_left, self._earlier_left = lines - with_earlier_answer, with_earlier_answer
+        self._kept = self._outdated = 0
+        self._checking_s = self._answering_s = 0.0
+        self._answered = 0
+        # Only recent answers count, so that a start which came from the cache is forgotten.
+        self._marks: deque[tuple[float, int]] = deque([(0.0, 0)])  # seconds spent answering, and answers by then
+
+    def observe(self, seconds: float, had_earlier_answer: bool, is_kept: bool, is_answered: bool) -> None:
+        """Of a line that finished `seconds` after the run's start."""
+        self._earlier_left -= had_earlier_answer
+        self._new_left -= not had_earlier_answer
+        self._kept += is_kept
+        self._outdated += had_earlier_answer and not is_kept
+        if is_kept:
+            self._checking_s = seconds - self._answering_s
+        elif is_answered:
+            self._answering_s, self._answered = seconds - self._checking_s, self._answered + 1
+            if self._answering_s - self._marks[-1][0] >= 1:
+                self._marks.append((self._answering_s, self._answered))
+            while len(self._marks) > 2 and self._answering_s - self._marks[1][0] >= _RECENT_S:
+                self._marks.popleft()
+
+    @property
+    def seconds_left(self) -> float | None:
+        """None until there is an answer to go by."""
+        if not self._answered:
+            return None
+        since_s, answered_before = self._marks[0]
+        answer_s = (self._answering_s - since_s) / (self._answered - answered_before)
+        outdated = self._earlier_left * self._outdated / max(1, self._kept + self._outdated)
+        check_s = self._checking_s / max(1, self._kept)
+        return (self._new_left + outdated) * answer_s + (self._earlier_left - outdated) * check_s
+
+
+def in_notebook(unit: str = "answers") -> OnProgress | None:
+    """A bar that updates in place, and needs no widgets. None outside a notebook's kernel."""
+    if not ((ipython := sys.modules.get("IPython")) and hasattr(ipython.get_ipython(), "kernel")):
+        return None
+    handle, shown_s = ipython.display.display({"text/plain": "starting"}, raw=True, display_id=True), 0.0
+
+    def show(progress: Progress) -> None:
+        nonlocal shown_s
+        if not progress.left or time.monotonic() - shown_s > _REFRESH_S:
+            shown_s, text = time.monotonic(), status_line(progress, unit)
+            bar = f'<progress value="{progress.total - progress.left}" max="{progress.total}"></progress>'
+            handle.update({"text/plain": text, "text/html": f"{bar} {text}"}, raw=True)
+
+    return show

@@ -12,24 +12,23 @@ from cachetools import LRUCache
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
 from ..engine.tasks import FollowUp, Prompt, Span
-from ..media.digests import shared_digest
-from ..media.items import open_item
+from ..media.items import open_item, shared_digest
 from ..media.pages import Shown, shown_by, text_layer
 from ..models.family import Placeholder
 from ..models.layout import Layout, Tiling
 from ..models.registry import Model
-from ..storage.limits import MAX_MEDIA_BYTES
-from ..storage.reader import Lease, MediaReader, media_name
+from ..storage.content import MAX_MEDIA_BYTES
+from ..storage.origins import Lease
+from ..storage.reader import MediaReader, media_name
 from .bodies import ChatBody, CommonBody, EncodeBody, MediaPart, Message, TextPart, VideoPart
-from .choices import FOLLOW_UP
-from .encodings import checked_response_bytes
-from .system_messages import History, keep_system_messages
-from .templates import ChatTemplate
+from .responses import checked_response_bytes
+from .templates import ChatTemplate, History, keep_system_messages
 
 # Set after each character of users' text that could begin a special token, until the template's own special tokens
 # have been found. A lone surrogate, so no valid text holds one.
 _GUARD = "\ud800"
 _END = "\ud801"  # Another, which shows where a message's text ends in what the template writes.
+_FOLLOW_UP = "Is it{}?"  # The question that confirms a choice, whose spelling brings its own space.
 _OWN_VARIABLES = ("messages", "add_generation_prompt", "tools")
 _MAX_CHARACTERS_A_TOKEN = 128  # text past this cannot fit the context, and is refused without being tokenised
 _MAX_PREDICTED_CHARACTERS = 1 << 18  # Each step searches them.
@@ -140,7 +139,7 @@ class PromptBuilder:
     def follow_up(self, body: ChatBody) -> FollowUp:
         """What the template writes from the end of a reply, through a further question, up to its yes or no."""
         history, variables = self._history(body.messages, body), self._variables(body)
-        question = {"role": "user", "content": [{"type": "text", "text": FOLLOW_UP.format(_END)}]}
+        question = {"role": "user", "content": [{"type": "text", "text": _FOLLOW_UP.format(_END)}]}
         pieces = self._render([*history, _reply(_END), question], True, variables).split(_END)
         if len(pieces) != 3:
             raise RequestError("the chat template does not write every message once", code="template_error")

@@ -119,10 +119,7 @@ def _parsed(raw: bytes) -> Json | None:
     try:
         reply: Json = from_json(raw, cache_strings="keys")
         names = reply["id"], reply["custom_id"], reply["fingerprint"], reply.get("content_fingerprint")
-        return (
-            reply
-            if {*map(type, names)} <= _TEXT_OR_NONE and isinstance(reply["response"]["status_code"], int)
-            else None
-        )
+        is_reply = {*map(type, names)} <= _TEXT_OR_NONE and isinstance(reply["response"]["status_code"], int)
+        return reply if is_reply else None
     except (ValueError, LookupError, TypeError):
         return None

@@ -34,6 +34,7 @@ _COMPARE_IDS = """
                UNION ALL SELECT content, reply_id, place FROM unplanned
 """
 _BY_PREFIX = "min(number) OVER (PARTITION BY family), page, min(number) OVER (PARTITION BY family, branch), number"
+_INSERT = "INSERT INTO replies VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)"
 _SETTLED_REPLIES = "settled JOIN replies USING (place)"
 
 Location = tuple[int, int, int]  # which of the journal's files, and the offset and length there
@@ -44,7 +45,7 @@ class ReplyIndex:
 
     def __init__(self, replies: Iterable[tuple[Location, Json]]) -> None:
         self._database, self._lock = scratch_database(_SCHEMA), threading.RLock()
-        self._database.executemany("INSERT INTO replies VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)", map(_entry, replies))
+        self._database.executemany(_INSERT, map(_entry, replies))
         self._database.execute("CREATE INDEX by_id ON replies (id, reply_id)")
         self._round, self._has_orphans = 0, False
         self.last_earlier = self._last_place()  # Replies up to this place are from before the current round.
@@ -54,9 +55,7 @@ class ReplyIndex:
             self._database.close()
 
     def add(self, location: Location, reply: Json) -> int:
-        [(place,)] = self._query(
-            "INSERT INTO replies VALUES (NULL, ?, ?, ?, ?, ?, ?, ?) RETURNING place", *_entry((location, reply))
-        )
+        [(place,)] = self._query(f"{_INSERT} RETURNING place", *_entry((location, reply)))
         return int(place)
 
     def plan(self, requests: IndexedRequests) -> tuple[int, int]:
@@ -82,9 +81,7 @@ class ReplyIndex:
         """The places of the earlier replies under this id, the newest first."""
         if not (custom_id and self.last_earlier):
             return []
-        query = (
-            "SELECT place, file, offset, length FROM replies WHERE id = ? AND place <= ? ORDER BY place DESC LIMIT ?"
-        )
+        query = "SELECT place, file, offset, length FROM replies WHERE id = ? AND place <= ? ORDER BY 1 DESC LIMIT ?"
         return [(it[0], it[1:]) for it in self._query(query, hash(custom_id), self.last_earlier, _MOST_CANDIDATES)]
 
     def orphans(self, fingerprint: str | None) -> list[tuple[int, Location]]:

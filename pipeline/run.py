@@ -46,6 +46,9 @@ def run(
     else:
         requests = map((replies := _Unsaved()).expect, requests)
 
+    def must_wait(under_way: int) -> bool:
+        return under_way > 0 and (max(under_way, replies.held) >= window or 0 < unspent <= under_way)
+
     def settle(outcome: Outcome, was_saved: bool = False) -> Iterator[Json]:
         nonlocal unspent
         if outcome.fate not in ("deferred", "skipped"):
@@ -57,11 +60,7 @@ def run(
     with contextlib.closing(_InFlight(backend, journal)) as in_flight:
         for request in requests:
             in_flight.start(request, may_send=unspent > 0)
-            while in_flight.count and (
-                in_flight.has_outcome()
-                or max(in_flight.count, replies.held) >= window
-                or 0 < unspent <= in_flight.count
-            ):
+            while in_flight.has_outcome() or must_wait(in_flight.count):
                 yield from settle(*in_flight.next_outcome())
         while in_flight.count:
             yield from settle(*in_flight.next_outcome())
@@ -104,12 +103,8 @@ class _InFlight:
 
     def start(self, request: Request, may_send: bool) -> None:
         self.count += 1
-        # A local file's status is had sooner than a thread is.
-        if (
-            request.is_saved
-            and not any(map(is_bucket, media_urls(request.body)))
-            and (kept := self._unchanged(request)[1])
-        ):
+        is_quick = request.is_saved and not any(map(is_bucket, media_urls(request.body)))  # quicker than a thread is
+        if is_quick and (kept := self._unchanged(request)[1]):
             self._outcomes.put((kept, True))
         else:
             self._readers.submit(self._attempt, request, may_send)

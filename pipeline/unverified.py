@@ -23,12 +23,7 @@ from .responses import Json
 _BLANK_EDGE = 64  # in pixels, and so also the number of aspect ratios that are tried
 _MAX_GUESSES = 256
 _GUESSED = ""  # as the name of an item
-_MISMATCHES = (
-    RequestError,
-    LookupError,
-    TypeError,
-    ValueError,
-)  # The request has another fault, or the reply is not its.
+_MISMATCHES = RequestError, LookupError, TypeError, ValueError  # The request has another fault, or another reply.
 
 
 class PartialCheck:
@@ -47,9 +42,8 @@ class PartialCheck:
         pipeline, saved = self._pipeline, reply.get("line_fingerprint")
         for body in released_bodies(request.body, pipeline.detail):
             for form in filter(None, [body, pipeline.released_form(body, reply)]):
-                if precision := pipeline.matching(
-                    saved, partial(pipeline.released_line_fingerprint, request.route, form)
-                ):
+                fingerprint_at = partial(pipeline.released_line_fingerprint, request.route, form)
+                if precision := pipeline.matching(saved, fingerprint_at):
                     return precision
         return None
 

@@ -18,21 +18,19 @@ from ..cache.redis_link import is_loopback
 from ..configs.errors import RequestError, SetupError, describe
 from ..configs.files import private_folder
 from ..configs.settings import Settings
-from ..pipeline.backends.session import Session
+from ..pipeline.backends.pool import Session
 from ..pipeline.responses import Json
 from ..storage.locks import locked
 from .batch_api import batch_api_router
 from .batches import Batches
 from .dispatcher import Dispatcher, Jobs
-from .files import FileStore
-from .gate import Gate, refusal
+from .files import FileStore, disk_error
 from .history import History
-from .http_server import HttpServer, bind, connection_limit
+from .http_server import Gate, HttpServer, bind, connection_limit, refusal
 from .inference import Inference, unavailable
+from .job import ThreadJobs
 from .metrics import Metrics
-from .state import disk_error
 from .stats_page import page_router
-from .thread_jobs import ThreadJobs
 
 log = logging.getLogger(__name__)
 

@@ -9,8 +9,7 @@ from pydantic import BaseModel, Field
 
 from ..pipeline.responses import Json
 from .batches import Batches
-from .files import FileStore
-from .state import Position, position
+from .files import FileStore, Position, position
 
 Limit = Annotated[int, Query(ge=1, le=10_000)]
 

@@ -14,8 +14,7 @@ from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..pipeline.responses import Json, new_id
 from .batch_folder import BatchFolder
-from .files import FileStore
-from .state import Position, creation_time, load, position, save, sweep_drafts
+from .files import FileStore, Position, creation_time, load, position, save, sweep_drafts
 
 _UNFINISHED = ("validating", "in_progress", "cancelling")
 

@@ -5,19 +5,18 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
 from cachetools import TTLCache
 
 from ..configs.errors import SetupError
+from ..configs.polling import on_thread
 from ..configs.settings import Settings
 from ..pipeline.responses import Json
 from ..workers.protocol import PoolClient
 from .batches import Batches
-from .files import FileStore
-from .state import disk_error
+from .files import FileStore, disk_error
 
 log = logging.getLogger(__name__)
 
@@ -81,25 +80,17 @@ class Dispatcher:
         self._unsaid: deque[_Fault] = deque()
         self._said: TTLCache[str, None] = TTLCache(100, _FORGET_FAULT_AFTER_S)
 
-    @contextlib.contextmanager
-    def running(self, pool: PoolClient) -> Iterator[None]:
+    def running(self, pool: PoolClient) -> contextlib.AbstractContextManager[None]:
         """Steps on a thread. Batches that are unfinished at the end go on when a server next uses this folder."""
-        closed = threading.Event()
 
-        def run() -> None:
+        def run(closed: threading.Event) -> None:
             while not (closed.wait(_POLL_S) or pool.failure):
                 self.step(time.monotonic())
             for record in self._batches.unfinished():
                 with contextlib.suppress(SetupError):
                     self._jobs.stop(record)
 
-        thread = threading.Thread(target=run, name="dispatcher", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            closed.set()
-            thread.join(_CLOSE_TIMEOUT_S)  # Ray's job client has no timeouts, so only that thread ever calls it.
+        return on_thread(run, "dispatcher", _CLOSE_TIMEOUT_S)  # Ray's job client has no timeouts, and may hang there.
 
     def step(self, now_s: float) -> None:
         records = {record["id"]: record for record in self._batches.unfinished()}

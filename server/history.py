@@ -4,11 +4,12 @@ import contextlib
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import dropwhile, takewhile
 from typing import NamedTuple, get_args
 
 from ..configs.errors import SetupError
+from ..configs.polling import on_thread
 from ..engine.tasks import TileSource
 from ..pipeline.responses import Json
 from ..workers.protocol import PoolClient
@@ -40,23 +41,14 @@ class History:
         self._highest: Counter[str] = Counter()
         self._sampled_at_s: float | None = None
 
-    @contextlib.contextmanager
-    def sampling(self, pool: PoolClient) -> Iterator[None]:
-        closed = threading.Event()
-
-        def run() -> None:
+    def sampling(self, pool: PoolClient) -> contextlib.AbstractContextManager[None]:
+        def run(closed: threading.Event) -> None:
             while not (closed.is_set() or pool.failure):
                 with contextlib.suppress(SetupError):  # The charts then have a gap.
                     self.observe(pool.snapshot(), time.time())
                 closed.wait(_INTERVAL_S - time.time() % _INTERVAL_S)  # Drifting samples would skip a step.
 
-        thread = threading.Thread(target=run, name="history", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            closed.set()
-            thread.join(_INTERVAL_S)  # It may be waiting for a pool that will never answer.
+        return on_thread(run, "history", _INTERVAL_S)  # It may be waiting for a pool that will never answer.
 
     def observe(self, snapshot: Snapshot, now_s: float) -> None:
         # A pool that has just restarted counts less, until its clients have reported again. Only a new high is news.

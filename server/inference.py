@@ -20,7 +20,7 @@ from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
 from ..engine.tasks import Generate, OnText
 from ..pipeline.answering import OnCounts, Pipeline, Prepared
-from ..pipeline.batch_lines import parse_object
+from ..pipeline.batch_file import parse_object
 from ..pipeline.bodies import BODIES, CHAT_URL
 from ..pipeline.responses import Json, error_response
 from .job import server_reader
@@ -115,7 +115,7 @@ class Inference:
         try:
             yield
         except RequestError:
-            self._pipeline.count_failure()
+            self._pipeline.count(Counter({"requests.failed": 1}))
             raise
         finally:
             self._in_flight -= 1

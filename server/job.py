@@ -1,29 +1,72 @@
-"""The job that runs one batch. As a Ray job, it is `python -m prefill_pool.server.job BATCH_ID`."""
+"""The job that runs one batch: on a thread, or as the Ray job `python -m prefill_pool.server.job BATCH_ID`."""
 
 import contextlib
 import signal
 import sys
 import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 from ..configs.errors import SetupError
 from ..configs.settings import Settings, load_settings
 from ..jobs.batch import answer_batch
-from ..pipeline.backends.pool import PoolBackend
-from ..pipeline.backends.session import Session
-from ..pipeline.batch_lines import raw_lines
+from ..pipeline.backends.pool import PoolBackend, Session
+from ..pipeline.batch_file import raw_lines
 from ..pipeline.progress import Progress
 from ..pipeline.responses import Json
 from ..storage.reader import MediaPolicy, MediaReader
 from .batch_folder import BatchFolder
-from .state import disk_error, save
+from .dispatcher import JobState
+from .files import disk_error, save
 
 ERROR_PREFIX = "error: "  # of the line in a Ray job's log that says why it failed
 _REPORT_INTERVAL_S = 0.5
 
 
-class JobStopped(SetupError):
-    """Ends a job that the server has told to stop."""
+class _Job(NamedTuple):
+    backend: PoolBackend
+    end: Future[None]
+
+
+class ThreadJobs:
+    """A `dispatcher.Jobs`."""
+
+    def __init__(self, session: Session, max_jobs: int) -> None:
+        self._session = session
+        self._threads = ThreadPoolExecutor(max_jobs, "job")
+        self._jobs: dict[str, _Job] = {}  # The latest job of each batch, by the batch's id.
+
+    def new_ray_job_id(self, batch_id: str) -> None:
+        return None
+
+    def start(self, record: Json) -> None:
+        backend, settings = PoolBackend(self._session), self._session.client.config.settings
+        self._jobs[record["id"]] = _Job(backend, self._threads.submit(run_batch, backend, settings, record["id"]))
+
+    def state(self, record: Json) -> JobState:
+        if (job := self._jobs.get(record["id"])) is None:
+            return "absent"
+        if not job.end.done():
+            return "running"
+        if job.end.exception() is None:
+            return "succeeded"
+        return "absent" if job.backend.is_stopped else "failed"
+
+    def fault(self, record: Json) -> BaseException:
+        error = self._jobs[record["id"]].end.exception()
+        assert error
+        return error
+
+    def stop(self, record: Json) -> None:
+        if job := self._jobs.get(record["id"]):
+            job.backend.stop()
+
+    def close(self) -> None:
+        """Returns once no job writes to the state folder any more."""
+        for job in list(self._jobs.values()):
+            job.backend.stop()
+        self._threads.shutdown(cancel_futures=True)
 
 
 def server_reader(settings: Settings, uploads: Path) -> MediaReader:
@@ -32,9 +75,8 @@ def server_reader(settings: Settings, uploads: Path) -> MediaReader:
     return MediaReader(policy, base=next(iter(settings.media_folders), Path("/")))
 
 
-def run_batch(session: Session, batch_id: str) -> None:
+def run_batch(backend: PoolBackend, settings: Settings, batch_id: str) -> None:
     """Failed lines are part of a batch's result, not a failure of its job."""
-    settings = session.client.config.settings
     folder, reported_s = BatchFolder.of(settings, batch_id), 0.0
 
     def report(progress: Progress) -> None:
@@ -48,9 +90,9 @@ def run_batch(session: Session, batch_id: str) -> None:
         folder.keep_uploads(settings.state_dir / "files")  # Some may have come since the batch was accepted.
         with folder.input.open("rb") as lines:
             report(Progress(sum(1 for _ in raw_lines(lines))))
-        backend, reader = PoolBackend(session), server_reader(settings, folder.uploads)
+        reader = server_reader(settings, folder.uploads)
         result = answer_batch(folder.input, folder.rows, lambda is_small=None, tune=None: backend, None, report, reader)
-        save(folder.report, _report(result.progress) | {"stats": result.stats, "counts": backend.counts()})
+        save(folder.report, _report(result.progress) | {"stats": result.stats, "counts": backend.counts})
     except OSError as error:
         raise SetupError(disk_error(error, f"the state folder {settings.state_dir}").message) from None
 
@@ -65,7 +107,8 @@ def _main(batch_id: str) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.ExitStack() as stack:
         try:
-            run_batch(Session.join(Settings.model_construct(pool=load_settings().pool), stack), batch_id)
+            session = Session.join(Settings.model_construct(pool=load_settings().pool), stack)
+            run_batch(PoolBackend(session), session.client.config.settings, batch_id)
         except SetupError as error:
             print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
             return 2

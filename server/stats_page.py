@@ -9,8 +9,8 @@ from fastapi import APIRouter, HTTPException, Query, Response
 
 from ..configs.errors import RequestError
 from ..pipeline.responses import Json
+from .batch_folder import failure_reasons
 from .batches import Batches
-from .failures import failure_reasons
 from .files import FileStore
 from .history import KEPT_S, History
 

@@ -11,13 +11,20 @@ from functools import cache
 from itertools import count
 
 from .members import Damaged, HardLink, Member, decode_name
+from .scratch import scratch_database
 
 _PAGE_ROWS = 250
 _FIELDS = "offset, size_bytes, packed_bytes, method, crc, is_file, fault, target"
+_SCHEMA = f"""CREATE TABLE members (archive, place, usual_name, name, {_FIELDS},
+                  PRIMARY KEY (archive, place), UNIQUE (archive, name)) WITHOUT ROWID;
+              CREATE INDEX usual_names ON members (archive, usual_name) WHERE usual_name IS NOT NULL"""
 
 _lock = threading.Lock()
 _numbers = count()
 _dropped: list[int] = []  # indexes whose rows can go
+_MAX_HOPS = 40  # as on Linux
+# A few links to folders can multiply into billions of names, so the work has a bound that grows with the archive.
+_BASE_STEPS, _STEPS_PER_ENTRY, _STEP_CHARACTERS = 100_000, 20, 256
 
 
 class ArchiveIndex:
@@ -126,11 +133,74 @@ def _database() -> Iterator[sqlite3.Connection]:
 
 @cache
 def _connection() -> sqlite3.Connection:
-    # Without a name, SQLite makes a file that is gone when the process ends, however it ends.
-    connection = sqlite3.connect("", check_same_thread=False, isolation_level=None)
-    connection.execute(
-        f"CREATE TABLE members (archive, place, usual_name, name, {_FIELDS},"
-        " PRIMARY KEY (archive, place), UNIQUE (archive, name)) WITHOUT ROWID"
-    )
-    connection.execute("CREATE INDEX usual_names ON members (archive, usual_name) WHERE usual_name IS NOT NULL")
-    return connection
+    return scratch_database(_SCHEMA)
+
+
+class _TooManySteps(Exception):
+    pass
+
+
+def with_links_followed(index: ArchiveIndex) -> ArchiveIndex:
+    """A link to a file becomes that file, and a link to a folder becomes its files, under the link's name."""
+    if not index.has_links:
+        return index
+    try:
+        return ArchiveIndex(_LinkWalk(index).members())
+    except _TooManySteps:
+        index.fault = "its symbolic links lead to too many names, so none is followed: pack it without links"
+        return index
+
+
+class _LinkWalk:
+    """Follows symbolic links as a file system would after unpacking, but never out of the archive."""
+
+    def __init__(self, index: ArchiveIndex) -> None:
+        self._index, self._steps_left = index, _BASE_STEPS + _STEPS_PER_ENTRY * index.entries
+
+    def members(self) -> Iterator[Member]:
+        for member in self._index.members():
+            yield from self._reached(member, member.name, ())
+        if self._index.fault:
+            raise Damaged(self._index.fault)
+
+    def _reached(self, member: Member, name: str, links: tuple[str, ...]) -> Iterator[Member]:
+        """What `member` stands for, where the walk has come to it as `name` through those links to folders."""
+        self._step(name)
+        if member.target is None:
+            yield member._replace(name=name)
+            return
+        path, links = self._resolve(member.name), (*links, member.name)
+        if path is not None and (not path or any(link.startswith(f"{path}/") for link in links)):
+            return  # A link to a folder that the walk is already in would never end.
+        if path is not None and (file := self._index.find(path)) and file.is_file:
+            yield file._replace(name=name)
+        elif path is not None and len(links) <= _MAX_HOPS and self._index.has_folder(path):
+            for inner in self._index.members_under(path):
+                yield from self._reached(inner, name + inner.name[len(path) :], links)
+        else:
+            yield Member(name, fault=f"it is a symbolic link to {member.target[:200]}, which the archive lacks")
+
+    def _resolve(self, name: str) -> str | None:
+        """The path without any link in it, or None if it leaves the archive or runs in a circle."""
+        *folders, last = name.split("/")
+        parts, hops = [last], 0
+        while parts and hops <= _MAX_HOPS:
+            part = parts.pop()
+            self._step(path := "/".join([*folders, part]))
+            if part == "..":
+                if not folders:
+                    return None
+                folders.pop()
+            elif part not in ("", "."):
+                if (member := self._index.find(path)) and member.target is not None:
+                    folders = [""] if member.target.startswith("/") else folders
+                    parts += reversed(member.target.split("/"))
+                    hops += 1
+                else:
+                    folders.append(part)
+        return None if parts or folders == [""] else "/".join(folders)
+
+    def _step(self, name: str) -> None:
+        self._steps_left -= 1 + len(name) // _STEP_CHARACTERS
+        if self._steps_left < 0:
+            raise _TooManySteps

@@ -23,10 +23,8 @@ from cachetools import LRUCache
 from ..cache.file_identity import file_identity, is_settled
 from . import buckets
 from .addresses import is_bucket, local_path
-from .archive_index import ArchiveIndex
-from .content import Content
-from .limits import check_size
-from .member_links import with_links_followed
+from .archive_index import ArchiveIndex, with_links_followed
+from .content import Content, check_size
 from .members import Damaged, HardLink, Member, Snapshot, plain_name
 from .stores import Changed, failing_as
 from .tars import is_tar, tar_members

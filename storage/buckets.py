@@ -8,14 +8,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..configs.files import replacing
 from .addresses import split_bucket
-from .limits import check_size
+from .content import check_size
 from .stores import Changed, StorageError, call, failing_as, s3_bucket
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import ObjectStore
-
-__all__ = ["StorageError", "Version", "download", "fetch", "is_object", "list_objects", "read_range", "stat", "upload"]
 
 _PAGE_KEYS = 1000
 _PIECE_BYTES = 16 << 20  # of a download or an upload

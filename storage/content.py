@@ -1,4 +1,4 @@
-"""A file's bytes, of which this process holds one copy however many requests use them, under whatever names."""
+"""A file's bytes: how many there may be, and the one copy that this process holds however many requests use them."""
 
 import threading
 from collections.abc import Callable
@@ -6,6 +6,9 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from blake3 import blake3
+
+MAX_MEDIA_BYTES = 1 << 30  # of a file, an object or a member, and of all that one request names
+MAX_INFLATED_BYTES = 256 << 20  # of a compressed member or download, since a tiny one could otherwise fill the memory
 
 
 class Content:
@@ -33,3 +36,13 @@ def content_of(data: bytes, checksum: str = "") -> Content:
     checksum = checksum or blake3(data).hexdigest()
     with _in_use_lock:
         return _in_use.setdefault(checksum, Content(data, checksum))
+
+
+def check_size(size_bytes: int) -> None:
+    if size_bytes > MAX_MEDIA_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_MEDIA_BYTES >> 20} MiB")
+
+
+def check_inflated_size(size_bytes: int, kind: str = "member") -> None:
+    if size_bytes > MAX_INFLATED_BYTES:
+        raise ValueError(f"it is larger than the limit of {MAX_INFLATED_BYTES >> 20} MiB for a compressed {kind}")

@@ -19,7 +19,7 @@ from typing import NamedTuple
 import httpx
 
 from ..configs.errors import RequestError
-from .limits import check_inflated_size, check_size
+from .content import check_inflated_size, check_size
 from .retries import attempts
 
 _ATTEMPTS, _FIRST_PAUSE_S = 3, 0.5

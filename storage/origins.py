@@ -11,9 +11,9 @@ import stat
 import threading
 import time
 from collections.abc import Callable, Hashable
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from ..cache.file_identity import file_identity, is_settled
@@ -21,11 +21,13 @@ from ..configs.errors import RequestError
 from . import buckets
 from .archive_index import ArchiveIndex
 from .archives import Archive, archive_key, read_member
-from .content import Content, content_of
-from .limits import check_size
+from .content import Content, check_size, content_of
 
 # Given the version that is held, it returns newer bytes and their version, or None if there are none.
 Fetch = Callable[[Any], tuple[bytes, Any] | None]
+_RECENT_ITEMS = 64
+_RECENT_BYTES = 128 << 20
+_RECENT_STATUSES = 4096
 
 
 class FileOrigin:
@@ -121,3 +123,40 @@ def object_origin(url: str) -> RemoteOrigin:
 def member_origin(archive: Archive, name: str) -> MemberOrigin:
     with _lock:
         return _members.setdefault((archive_key(archive), name), MemberOrigin(name))
+
+
+class Lease(NamedTuple):
+    """While one is kept, other requests for its file or URL share its content."""
+
+    content: Content
+    origin: Origin | None = None
+    page: int | None = None  # that the URL names, from 1; `content` is the whole document all the same
+
+
+class _Recent:
+    """The latest leases, kept so that the next lines about the same item need not read it again."""
+
+    def __init__(self) -> None:
+        self._leases: dict[object, Lease] = {}  # by origin, the oldest first
+        self._lock = threading.Lock()
+
+    def keep(self, lease: Lease) -> None:
+        with self._lock:
+            self._leases.pop(lease.origin, None)
+            self._leases[lease.origin] = lease
+            while len(self._leases) > 2 and self._holds_too_much():  # two of any size, for lines that compare them
+                del self._leases[next(iter(self._leases))]
+
+    def _holds_too_much(self) -> bool:
+        held_bytes = sum(len(lease.content.data) for lease in self._leases.values())
+        return len(self._leases) > _RECENT_ITEMS or held_bytes > _RECENT_BYTES
+
+
+class ReadScope:
+    """What the requests of one job share. They were all made at one time, and those about one item come together."""
+
+    def __init__(self) -> None:
+        self.asked_at_s = time.monotonic()
+        self.items, self.web_archives = _Recent(), _Recent()
+        # Remembered for longer than the objects' bytes, so that no status is newer than the bytes it stands for.
+        self.object_status = lru_cache(_RECENT_STATUSES)(buckets.stat)

@@ -14,12 +14,11 @@ from ..cache.file_identity import file_identity, is_settled
 from ..configs.errors import RequestError
 from .addresses import is_bucket, is_under, local_path, member_splits, page_number, page_url, split_page
 from .archives import Archive, has_member
-from .buckets import StorageError, is_object
+from .buckets import is_object
 from .content import Content, content_of
-from .leases import Lease as Lease
-from .leases import ReadScope
-from .origins import FileOrigin, RemoteOrigin, file_origin, member_origin, object_origin, web_origin
+from .origins import FileOrigin, Lease, ReadScope, RemoteOrigin, file_origin, member_origin, object_origin, web_origin
 from .redaction import without_secrets
+from .stores import StorageError
 
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
 
@@ -177,10 +176,8 @@ class MediaReader:
         elif is_local(url):
             origin = file_origin(self._allowed_path(url))
         elif _scheme(url) not in ("http", "https"):
-            scheme = url.partition(":")[0]
-            raise ValueError(
-                f"the scheme {scheme}: is not read: use data:, http:, https:, s3:, gs:, az:, file: or a path"
-            )
+            known = "data:, http:, https:, s3:, gs:, az:, file: or a path"
+            raise ValueError(f"the scheme {url.partition(':')[0]}: is not read: use {known}")
         else:
             origin = web_origin(url, media_name(url), self.policy.hosts)
         return Lease(origin.read(scope.asked_at_s), origin)
@@ -199,11 +196,8 @@ class MediaReader:
         else:
             scope.web_archives.keep(whole := self._lease_whole(archive_url, scope))
             archive = whole.content
-        if (
-            "%" in name
-            and _scheme(url) in ("file", "http", "https")
-            and not has_member(archive, name, scope.asked_at_s)
-        ):
+        may_be_escaped = "%" in name and _scheme(url) in ("file", "http", "https")
+        if may_be_escaped and not has_member(archive, name, scope.asked_at_s):
             name = unquote(name, errors="surrogateescape")  # such URLs are often written with escapes
         return archive, name
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import inflate64
 
-from .limits import check_inflated_size, check_size
+from .content import check_inflated_size, check_size
 from .members import MAX_LINK_BYTES, Damaged, Member, Snapshot, decode_name, plain_name
 
 # Each record with only the fields that are used, after its signature.

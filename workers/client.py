@@ -1,4 +1,4 @@
-"""A driver's connection to the pool's actor. It outlives that actor's deaths, and sends its tasks again."""
+"""Starts or joins a pool on Ray. The connection to its actor outlives that actor's deaths, and sends tasks again."""
 
 import contextlib
 import itertools
@@ -12,14 +12,17 @@ from typing import Any
 
 import ray
 
+from ..cache.redis_link import check_url
 from ..configs.errors import SetupError
-from ..engine.events import Finished
-from ..engine.tasks import OnText, Outcome, Task
+from ..configs.settings import Settings
+from ..engine.tasks import Finished, OnText, Outcome, Task
+from ..models.registry import ModelId
 from .advice import NoticeLog
-from .cluster.connection import check_ray
+from .cluster.connection import NAMESPACE, check_ray, inherited_address, ray_connection
+from .cluster.ray_runtime import RayRuntime, on_node
 from .in_flight import InFlight
-from .messages import ClientMessage, Ledger, NotJoined, PoolMessage
-from .protocol import PoolConfig
+from .pool import PoolActor
+from .protocol import ClientMessage, Ledger, NotJoined, PoolConfig, PoolMessage
 from .stats import Snapshot
 
 _RETRY_S = 0.2
@@ -27,6 +30,7 @@ _REJOIN_TIMEOUT_S = 120
 _MAX_RESTARTS_IN_VAIN = 5  # with tasks waiting and none answered, so that it may be they that kill the actor
 _HEALTH_PATIENCE_S = 3
 _LEAST_SILENCE_S = 30  # before the actor counts as hung, however short `step_timeout_s` is
+_CLOSE_PATIENCE_S = 10
 
 
 class _Interrupted(SetupError):
@@ -219,3 +223,45 @@ def _hold(data: bytes) -> Any:
         return ray.put(data)
     except (ray.exceptions.RayError, OSError) as error:
         raise SetupError(f"Ray's object store does not take a picture: {error}") from None
+
+
+@contextlib.contextmanager
+def launch_pool(settings: Settings, model: ModelId, template: str, began_at_s: float) -> Iterator[RayPoolClient]:
+    """A pool with a name is there for others to join, so a private Ray then gets a job server."""
+    if settings.redis:
+        check_url(settings.redis)
+    with ray_connection(settings.address, job_server=bool(settings.pool), verbose=settings.verbose):
+        options = on_node(ray.get_runtime_context().get_node_id()) | _naming(settings.pool) | {"max_restarts": -1}
+        try:
+            actor: Any = ray.remote(PoolActor).options(**options).remote(settings, RayRuntime())
+        except ray.exceptions.ActorAlreadyExistsError:
+            raise SetupError(
+                f"this cluster already has a pool named {settings.pool!r}: choose another --pool"
+            ) from None
+        try:
+            ledger = call(actor.start, model, template, began_at_s)
+            with contextlib.closing(RayPoolClient(actor, ledger)) as client:
+                yield client
+        finally:
+            with contextlib.suppress(SetupError, TimeoutError):
+                call(actor.close, patience_s=_CLOSE_PATIENCE_S)
+            with contextlib.suppress(SetupError):
+                check_ray()
+                ray.kill(actor)  # and with it the workers that it owns
+
+
+@contextlib.contextmanager
+def join_pool(settings: Settings) -> Iterator[RayPoolClient]:
+    with ray_connection(settings.address or inherited_address() or "auto", verbose=settings.verbose):
+        try:
+            actor = ray.get_actor(**_naming(settings.pool))
+        except ValueError:
+            raise SetupError(
+                f"this cluster has no pool named {settings.pool!r}: `prefill-pool serve` keeps one"
+            ) from None
+        with contextlib.closing(RayPoolClient(actor)) as client:
+            yield client
+
+
+def _naming(pool: str | None) -> dict[str, str]:
+    return {"name": f"pool:{pool}", "namespace": NAMESPACE} if pool else {}

@@ -12,8 +12,7 @@ from functools import partial
 from typing import Generic, TypeVar
 
 from ..configs.errors import SetupError
-from ..engine.events import Finished, TextDelta
-from ..engine.tasks import Encode, OnText, Outcome, Task
+from ..engine.tasks import Encode, Finished, OnText, Outcome, Task, TextDelta
 
 # The limit on the media that is held at once. One task alone may pass it.
 _BASE_MEDIA_BYTES = 512 << 20
@@ -111,7 +110,7 @@ class InFlight(Generic[Held]):
                     self._media_bytes -= self._media.pop(digest)[1]
                     del self._media_users[digest]
             self._changed.notify_all()
-        if future.cancelled() or isinstance(future.exception(), SetupError):  # Its job has been stopped.
+        if future.cancelled():
             self._on_cancel(task_id)
 
 

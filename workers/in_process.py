@@ -13,9 +13,8 @@ from ..cache.health import CacheHealth
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..engine.engine import Engine
-from ..engine.events import Event, Finished, Prefilled, TextDelta
 from ..engine.loop import EngineLoop
-from ..engine.tasks import Encode, OnText, Outcome, Task
+from ..engine.tasks import Encode, Event, Finished, OnText, Outcome, Prefilled, Task, TextDelta
 from ..models.registry import Model
 from .advice import NoticeLog
 from .cluster.placement import Placement, offers_int8

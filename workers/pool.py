@@ -11,15 +11,13 @@ from dataclasses import dataclass, field, replace
 
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
-from ..engine.events import Finished, Prefilled, TextDelta, TilesMissing
-from ..engine.tasks import Encode
+from ..engine.tasks import Encode, Finished, Prefilled, TextDelta, TilesMissing
 from ..models.registry import ModelId
 from .cluster.fleet import WorkerHandle
 from .cluster.nodes import last_line
 from .cluster.runtime import Report, Runtime, WorkerActor, now_s
 from .cluster.supervisor import Supervisor
-from .messages import ClientMessage, Ledger, NotJoined, PoolMessage
-from .protocol import PoolConfig
+from .protocol import ClientMessage, Ledger, NotJoined, PoolConfig, PoolMessage
 from .routed_task import RoutedTask
 from .router import Router
 from .stats import Snapshot

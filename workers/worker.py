@@ -15,9 +15,8 @@ import ray
 from ..cache.redis_tier import RedisTier
 from ..engine.devices import pin_process
 from ..engine.engine import Engine
-from ..engine.events import Event
 from ..engine.loop import EngineLoop
-from ..engine.tasks import Task
+from ..engine.tasks import Event, Task
 from ..models.registry import load_same_model
 from .cluster.placement import Placement
 from .cluster.redis_service import RedisAddress, connect

@@ -1,19 +1,99 @@
-"""Puts pages together into their documents' files, each as soon as it has its last page."""
+"""Puts pages together into their documents' files, each as soon as it has its last page, in a folder or a bucket."""
 
 import errno
 import logging
-from collections.abc import Callable, Iterable
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path, PurePosixPath
+from urllib.parse import quote, unquote, unquote_to_bytes
 
+from blake3 import blake3
+
+from ...cache.schema.keys import digest
+from ...configs.errors import SetupError
+from ...configs.files import replacing
+from ...media.pages import PageRanges
+from ...storage import buckets
+from ...storage.addresses import is_bucket
+from ...storage.bucket_output import BucketOutput
 from ..doctags.formats import FORMATS
 from ..doctags.page import Page
-from ..rows import Row
-from .document_folder import DocumentFolder
+from ..rows import Row, printable
 
 log = logging.getLogger(__name__)
 
+_STATE = ".convert"
 _FULL_DISK = (errno.ENOSPC, errno.EDQUOT)
+_MAX_PART_BYTES = 200  # A file system takes 255, which must hold a mark, the pages and an ending too.
+_MAX_RANGES_BYTES = 28
+_NO_NAMES = ("", ".", "..")
+
+
+class DocumentFolder:
+    """It replaces only what it wrote itself, since people correct a converted text."""
+
+    def __init__(self, place: Path | str) -> None:
+        """Text is a prefix in a bucket, whose state stays on this machine."""
+        if isinstance(place, str):
+            place = place.rstrip("/")
+            (marker := BucketOutput(f"{place}/{_STATE}")).check_writable()
+            self.state = marker.path
+        elif place.exists() and not place.is_dir():
+            raise SetupError(f"the output {place} is not a folder")
+        else:
+            self.state = place / _STATE
+        self._place, self._draft = place, self.state / "draft"
+        self._ledger = self.state / "files"  # a line for each file that was written: its digest, and its source
+
+    @cached_property
+    def _written(self) -> dict[str, str]:
+        lines = self._ledger.read_text().splitlines() if self._ledger.exists() else []
+        pairs = (line.partition(" ") for line in lines)
+        return {digest: unquote(source, errors="surrogateescape") for digest, _, source in pairs}
+
+    def write(self, name: PurePosixPath, data: bytes, url: str) -> None:
+        """Writes the text of the document at `url`, all at once or not at all."""
+        source = re.split("#(?:member|page)=", url)[0]
+        if isinstance(self._place, str):
+            with BucketOutput(output := f"{self._place}/{name}").downloaded() as present:
+                if self._needs_writing(data, source, present, output):
+                    self._draft.write_bytes(data)
+                    buckets.upload(self._draft, output)
+            return
+        target = self._place / name
+        if not target.resolve().is_relative_to(self._place.resolve()):
+            raise PermissionError(f"{target} leads out of {self._place} through a link")
+        if self._needs_writing(data, source, target if target.exists() else None, target):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(target, self._draft) as draft:
+                draft.write_bytes(data)
+
+    def _needs_writing(self, data: bytes, source: str, present: Path | None, shown_as: Path | str) -> bool:
+        """Refuses to replace what must stay, and notes the new text in the ledger."""
+        digest = blake3(data).hexdigest()
+        present_digest = blake3(present.read_bytes()).hexdigest() if present and present.is_file() else None
+        if present and present_digest != digest and present_digest not in self._written:
+            raise FileExistsError(f"{shown_as} was edited, or not written by convert: move it away")
+        earlier = self._written.get(present_digest or "", "")
+        if present_digest != digest and _is_another_document(earlier, source):
+            raise FileExistsError(f"{shown_as} holds {earlier}: convert both in one command, or into two folders")
+        if self._written.get(digest) != source:
+            with self._ledger.open("a") as ledger:
+                print(digest, quote(source, errors="surrogateescape"), file=ledger)
+        return present_digest != digest
+
+
+def _is_another_document(earlier: str, source: str) -> bool:
+    """A source that is no longer where it was has moved, and is not another."""
+    if is_bucket(earlier):
+        return earlier != source and buckets.is_object(earlier)
+    then, now = (Path(os.fsdecode(unquote_to_bytes(url.removeprefix("file://")))) for url in (earlier, source))
+    return bool(earlier) and then.exists() and then.resolve() != now.resolve()
 
 
 @dataclass
@@ -78,3 +158,49 @@ class DocumentWriter:
                 raise
             self.unwritten.append(document.name)
             log.warning("%s is not written: %s", document.name, error)
+
+
+class FileNames:
+    """A name keeps its own ending, so `a.pdf` and `a.tif` never meet, whichever of them a run has."""
+
+    def __init__(self, sources: Sequence[str], ending: str, wanted: PageRanges | None = None) -> None:
+        """The names of several sources' documents begin with their source. What all those share is left out."""
+        self._ending, self._wanted, self._taken = ending, wanted, set[str]()
+        self._named = {posixpath.basename(printable(source)) for source in sources}
+        folders = ["/".join(_parts(source)[:-1]) for source in sources]
+        self._shared = _parts(posixpath.commonpath(folders)) if len(set(sources)) > 1 else []
+
+    def take(self, document: str, rows: Sequence[Row] = ()) -> PurePosixPath:
+        """Relative, and without `..`. A name that had to be bent, or that is taken, gets a mark of its own."""
+        file, _, member = document.partition("#member=")
+        parts = _parts(file)
+        parts = parts[len(self._shared) :] if parts[: len(self._shared)] == self._shared else parts
+        parts += _parts(member)
+        name = "/".join(_fit(part) for part in parts)
+        pages = self._pages_mark(rows)
+        is_bent = name != "/".join(parts) or ".." in member.split("/") or member.startswith("/")
+        if is_bent or name + pages in self._taken:
+            name += f"~{digest(document)[:8]}"
+        self._taken.add(name + pages)
+        return PurePosixPath(f"{name}{pages}.{self._ending}")
+
+    def _pages_mark(self, rows: Sequence[Row]) -> str:
+        """Some of a document's pages are named apart, so that their file never replaces that of the whole."""
+        numbers = sorted(row.page for row in rows if row.page)
+        # If the next page is wanted too and is not there, the document has ended.
+        beyond = len(numbers) + 1
+        is_whole = not self._wanted or len(list(self._wanted.within(beyond))) == beyond
+        if not numbers or (is_whole and not any(posixpath.basename(row.name) in self._named for row in rows)):
+            return ""
+        runs = ([number for _, number in run] for _, run in groupby(enumerate(numbers), lambda it: it[1] - it[0]))
+        ranges = ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+        return f".pages-{ranges if len(ranges) <= _MAX_RANGES_BYTES else digest(ranges)[:8]}"
+
+
+def _parts(name: str) -> list[str]:
+    return [part for part in name.replace("://", "/", 1).split("/") if part not in _NO_NAMES]
+
+
+def _fit(part: str) -> str:
+    plain = "".join(character if character.isprintable() else "_" for character in part)
+    return plain.encode()[:_MAX_PART_BYTES].decode(errors="ignore")

@@ -4,12 +4,14 @@ import base64
 import io
 import itertools
 import json
+import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.resources import files as package_files
 from pathlib import Path
+from urllib.parse import quote
 
 from ...cache.schema.keys import digest
 from ...configs.errors import RequestError
@@ -18,14 +20,14 @@ from ...media.pages import shown_by
 from ...media.pictures import Picture
 from ...models.layout import Tiling
 from ...pipeline.responses import Json
+from ...storage.addresses import local_path, member_splits, page_url
 from ...storage.reader import MediaReader, is_local
 from ...storage.redaction import redact_within, redacted
 from ..answers import Answer, AnsweredRow
 from ..cells import Cells, as_text
-from ..media_note import local_path
+from ..media_note import local_copy
 from ..row_requests import job_reader
 from ..rows import Row
-from .links import link_to
 from .table_layout import TableLayout
 from .text_tables import csv_header, csv_line, open_text
 
@@ -90,7 +92,7 @@ class _EarlierPictures:
 
 def write_gallery(layout: TableLayout, rows: Iterable[AnsweredRow], path: Path, output: Path | str) -> None:
     head, _, tail = _INCLUDE.sub(lambda name: _source(name[1]), _source("gallery.html")).partition("<!-- data -->")
-    redactor, earlier = _Redactor(), _EarlierPictures(local_path(output))
+    redactor, earlier = _Redactor(), _EarlierPictures(local_copy(output))
     questions = [{"text": redactor.text(it.text), "choices": list(it.choices or ())} for it in layout.questions]
     remaining, look = iter(rows), partial(_picture, job_reader(), output.parent if isinstance(output, Path) else None)
     with open_text(path) as target, ThreadPoolExecutor(_THREADS) as threads:
@@ -161,3 +163,29 @@ def _thumbnail(reader: MediaReader, row: Row) -> str:
     picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
     picture.save(encoded := io.BytesIO(), "WEBP", quality=60)
     return f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}"
+
+
+def link_to(row: Row, reader: MediaReader, folder: Path | None) -> str | None:
+    """For a page that lies in `folder`, or with None on another machine. None where a link would lead nowhere."""
+    if not is_local(row.url):
+        return row.url if _is_open_on_the_web(row.url) else None
+    if row.content or folder is None:
+        return None
+    document, page = reader.locate(row.url)
+    if not os.path.isfile(path := local_path(document)):  # noqa: PTH113 (a member's long name must not raise)
+        return None
+    link = _file_link(Path(path), folder.absolute())
+    return page_url(link, page) if page else link
+
+
+def _is_open_on_the_web(url: str) -> bool:
+    return url.lower().startswith(("http://", "https://")) and not member_splits(url) and redacted(url) == url
+
+
+def _file_link(path: Path, folder: Path) -> str:
+    """Relative where the two share a folder, so that they can move together."""
+    relative, real = os.path.relpath(path, folder), path.resolve()
+    # A browser drops a folder for each `..`, even one that is a symbolic link. The system follows the link first.
+    is_reliable = (folder / relative).resolve() == Path(os.path.normpath(path)).resolve() == real
+    share_a_folder = path.parts[:2] == folder.parts[:2]
+    return quote(os.fsencode(relative)) if is_reliable and share_a_folder else real.as_uri()

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from ..cells import Cells, Columns, as_text
+from ..cells import Cells, Columns, as_text, fields_of
 from ..parquet_columns import ParquetColumn, carrier, output_schema
-from ..schemas import fields_of
 
 _ROWS_AT_ONCE = 128  # few, since each may hold a photo
 _ROW_GROUP_BYTES = 8 << 20

@@ -11,7 +11,7 @@ from ...configs.errors import SetupError
 from ...configs.files import private_folder, replacing
 from ...storage.bucket_output import BucketOutput
 from ..answers import AnsweredRow
-from ..media_note import hidden_folder, local_path
+from ..media_note import hidden_folder, local_copy
 from .gallery import write_gallery
 from .table_layout import TableLayout
 from .text_tables import write_csv, write_json_lines
@@ -39,7 +39,7 @@ class TableFile:
 
     def __init__(self, output: Path | str) -> None:
         """Text is the URL of an object. This finds out whether the output can be written."""
-        self.output, self._path, self.folder = output, local_path(output), hidden_folder(output)
+        self.output, self._path, self.folder = output, local_copy(output), hidden_folder(output)
         if (ending := self._path.suffix.lower()) not in WRITERS:
             raise SetupError(f"the output {output} must end in one of {', '.join(WRITERS)}")
         self._write, self._in_bucket = WRITERS[ending], BucketOutput(output) if isinstance(output, str) else None

@@ -9,10 +9,9 @@ from typing import NamedTuple
 from ...configs.errors import SetupError
 from ...pipeline.responses import Json
 from ..answers import Answer, AnsweredRow
-from ..cells import FLAG, PROBABILITY, TEXT, Cells, Columns
+from ..cells import FLAG, PROBABILITY, TEXT, Cells, Columns, column_type, fields_of
 from ..media_note import MediaNote
 from ..questions import Question
-from ..schemas import column_type, fields_of
 from ..sources.find import Sources
 
 log = logging.getLogger(__name__)
@@ -46,9 +45,8 @@ class TableLayout:
         self._details = [_DETAIL] * details
         manifests, has_files = (sources.manifests, sources.file_count > 0) if sources else ([], False)
         left_out = {manifest.media_column for manifest in manifests if manifest.holds_bytes and not keeps_bytes}
-        self.columns: Columns = {
-            it: kind for it, kind in (sources.columns if sources else {}).items() if it not in left_out
-        }
+        given = sources.columns if sources else {}
+        self.columns: Columns = {name: kind for name, kind in given.items() if name not in left_out}
         self.carried = list(self.columns)  # the manifests' own
         media_columns = {manifest.media_column for manifest in manifests}
         has_file = not has_files and "file" in self.columns and media_columns == {"file"}

@@ -1,4 +1,4 @@
-"""Tables as JSON lines, and as CSV in which a spreadsheet finds no formula."""
+"""Answers as text: for a person to read, as JSON lines, and as CSV in which a spreadsheet finds no formula."""
 
 import csv
 import io
@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
-from ..answers import AnsweredRow
+from ..answers import Answer, AnsweredRow
 from ..cells import FORMULA, PROBABILITY, Cells, Columns, as_text, json_line
 from .table_layout import TableLayout
 
 _NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
 _BOM = "\ufeff"  # without it, Excel takes UTF-8 for a local code page
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these.
 
 
 def write_csv(layout: TableLayout, rows: Iterable[AnsweredRow], path: Path, _: Path | str) -> None:
@@ -50,3 +51,24 @@ def _cell(value: object, kind: object) -> str:
     text = as_text(value)
     is_number = isinstance(value, int | float) or _NUMBER.fullmatch(text)
     return f"'{text}" if FORMULA.match(text) and not is_number else text
+
+
+def print_rows(target: TextIO, as_json: bool, layout: TableLayout, rows: Iterable[AnsweredRow]) -> None:
+    for row in rows:
+        if as_json or layout.wide:
+            lines = list(map(json_line, layout.cells([row])))
+        else:
+            lines = [_UNPRINTABLE.sub("\ufffd", _in_words(answer, layout)) for answer in row.answers.values()]
+        print(*lines, sep="\n", file=target, flush=True)
+
+
+def _in_words(answer: Answer, layout: TableLayout) -> str:
+    said = f"error: {answer.error}" if answer.error else f"{answer.answer}{' [cut]' * answer.cut}"
+    if answer.scores and layout.scores:
+        said += f" ({', '.join(f'{choice} {share:.0%}' for choice, share in answer.scores.items())})"
+    elif answer.probability is not None:
+        said += f" ({answer.probability:.0%})"
+    if answer.detail:
+        said += f" [{answer.detail} detail]"
+    question = f"{answer.question}  " if len(layout.questions) > 1 else ""
+    return f"{answer.file}: {question}{said}".replace("\n", "\n    ")

@@ -12,7 +12,7 @@ from ...pipeline.fingerprints import file_status
 from ...pipeline.responses import Json
 from ...storage.reader import ALLOW_ALL, MediaReader, Unreadable
 from ..rows import Row
-from .endings import MEDIA_ENDINGS
+from .references import MEDIA_ENDINGS
 
 log = logging.getLogger(__name__)
 

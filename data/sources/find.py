@@ -18,15 +18,13 @@ from ...storage.bucket_output import path_or_url, store_errors
 from ...storage.reader import media_name
 from ...storage.scratch import scratch_folder
 from ..cells import ANYTHING, Columns
-from ..row_store import RowStore
-from ..rows import NO_VIDEO, Row
+from ..rows import NO_VIDEO, Row, RowStore
 from .documents import SavedReply, with_pages
-from .endings import SOURCE_ENDINGS
 from .finder import BucketSource, DiskSource, expand_braces
 from .frames import FrameSource, is_data_frame
 from .manifest import Manifest
 from .protocol import Listing, Source
-from .references import Reference
+from .references import SOURCE_ENDINGS, Reference
 from .table_formats import MANIFEST_ENDINGS
 
 # The first kind that recognises what the user gave opens it.

@@ -14,10 +14,9 @@ from ...configs.errors import SetupError
 from ...storage import buckets
 from ...storage.addresses import ARCHIVE_ENDINGS
 from ..rows import Row
-from .endings import PACKED_ENDINGS
 from .folder import Walk, is_hidden
 from .protocol import Listing, TablePlace
-from .references import Reference, ending_of
+from .references import PACKED_ENDINGS, Reference, ending_of
 from .table_formats import MANIFEST_ENDINGS
 
 _WILDCARD = re.compile(r"[*?\[]")

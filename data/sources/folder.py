@@ -11,8 +11,7 @@ from ...configs.errors import RequestError, SetupError
 from ...storage import archives, buckets
 from ...storage.addresses import ARCHIVE_ENDINGS, is_bucket, key_fault, member_url
 from ..rows import Row, printable
-from .endings import MEDIA_ENDINGS, SOURCE_ENDINGS, kind_by_name, why_unread
-from .references import Reference, ending_of
+from .references import MEDIA_ENDINGS, SOURCE_ENDINGS, Reference, ending_of, kind_by_name, why_unread
 from .table_formats import MANIFEST_ENDINGS
 
 log = logging.getLogger(__name__)

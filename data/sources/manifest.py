@@ -18,9 +18,8 @@ from ...storage.reader import is_local, media_name
 from ..cells import FORMULA, Cells, as_text, find_column, listed
 from ..media_note import MediaNote
 from ..rows import Row
-from .endings import MEDIA_ENDINGS, SOURCE_ENDINGS, kind_by_name
 from .protocol import Listing, TableFile, TablePlace
-from .references import Reference, ending_of, existing_path
+from .references import MEDIA_ENDINGS, SOURCE_ENDINGS, Reference, ending_of, existing_path, kind_by_name
 from .table_formats import READERS
 
 _SAMPLED_ROWS = 100

@@ -18,9 +18,8 @@ from ...storage.addresses import page_url
 from ...storage.content import content_of
 from ...storage.reader import ALLOW_ALL, MediaReader, is_local, media_name
 from ..rows import NO_VIDEO, Row
-from .endings import kind_by_name
 from .folder import Walk
-from .references import Reference
+from .references import Reference, kind_by_name
 
 log = logging.getLogger(__name__)
 

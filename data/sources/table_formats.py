@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 
-from .delimited import read_delimited
-from .json_lines import JsonLinesTable
 from .protocol import Table, TableFile
+from .text_tables import JsonLinesTable, read_delimited
 from .workbook import read_workbook
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from blake3 import blake3
 
 from ...configs.settings import Detail
-from .audit import Audit, Medium, Plan
-from .risk import GRADES, Flags, Floats, Integers, graded, risks
+from .audit import GRADES, Audit, Flags, Floats, Integers, Medium, Plan, graded, risks
 
 DETAILS: tuple[Detail, ...] = ("low", "medium", "high")
 LOW, MEDIUM, FULL = range(3)

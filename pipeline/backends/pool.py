@@ -1,35 +1,90 @@
 """The backend whose workers this process reaches itself: on Ray, or one engine on a thread."""
 
+import contextlib
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
-from dataclasses import replace
-from functools import partial
-from pathlib import Path
+from dataclasses import dataclass, replace
 
+from ...configs.borrowing import borrowable
+from ...configs.errors import SetupError
+from ...configs.settings import Settings, is_int8
+from ...models.registry import load_model, load_same_model
 from ...storage.reader import MediaReader
-from ..answering import Pipeline, Prepared
+from ...workers.in_process import start_in_process
+from ...workers.protocol import PoolClient
+from ..answering import Pipeline, Prepared, load_template
 from ..progress import Progress
 from ..requests import Request
 from ..responses import Json
+from ..templates import ChatTemplate
 from ..unverified import PartialCheck
-from .int8_notices import Int8Hint
-from .protocol import Ready, ServedModel
-from .session import Session
+from .notices import Int8Hint, check_kernels, warn_if_int8_is_unused
+from .protocol import Backend, Ready
 
+_OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "served_model_name", "verbose"}  # of a run that joins
+
+IsSmall = Callable[[Collection[str]], bool]  # of a job, given the kinds of media that the model takes
 _REQUESTS_A_WORKER = 256  # in the pool at once
 
 
-class PipelineBackend:
+@dataclass(frozen=True)
+class Session:
+    client: PoolClient
+    pipeline: Pipeline
+
+    @classmethod
+    def start(cls, settings: Settings, stack: contextlib.ExitStack, is_small: IsSmall | None = None) -> "Session":
+        return cls.join(settings, stack) if settings.pool else cls.launch(settings, stack, is_small)
+
+    @classmethod
+    def launch(cls, settings: Settings, stack: contextlib.ExitStack, is_small: IsSmall | None = None) -> "Session":
+        """A small job runs in this process, unless the settings say anything about workers."""
+        began_at_s = time.time()
+        check_kernels(settings)
+        model = load_model(settings.model, settings.weights, settings.revision)
+        template = load_template(model, settings)
+        client: PoolClient
+        if settings.in_process or (settings.leaves_workers_open and is_small and is_small(model.family.placeholders)):
+            client = stack.enter_context(start_in_process(settings, model, template.text, began_at_s))
+        else:
+            from ...workers.client import launch_pool  # Ray takes a second to import
+
+            client = stack.enter_context(launch_pool(settings, model.id, template.text, began_at_s))
+        warn_if_int8_is_unused(client.config)
+        return cls(client, Pipeline(model, template, settings, client.config.precisions, client))
+
+    @classmethod
+    def join(cls, settings: Settings, stack: contextlib.ExitStack) -> "Session":
+        from ...workers.client import join_pool
+
+        client = stack.enter_context(join_pool(settings))
+        pool, given = client.config, {name: getattr(settings, name) for name in settings.model_fields_set}
+        # A pool that borrows from other precisions cannot promise the bits of the one that it computes in.
+        is_exact = not borrowable(pool.settings, pool.precisions) and not is_int8(pool.precisions.encoder)
+        resolved = pool.precisions.decoder if is_exact else "auto"
+        for name in {"model", "weights", "device", "encoder_device", "precision"} & given.keys():
+            if given[name] not in (actual := getattr(pool.settings, name), resolved, "auto"):
+                raise SetupError(f"{name} is {given[name]!r}, but the pool {settings.pool!r} has {actual!r}")
+        if settings.revision not in (None, pool.settings.revision, pool.model.commit):
+            raise SetupError(
+                f"revision is {settings.revision!r}, but the pool {settings.pool!r} has {pool.model.commit!r}"
+            )
+        model = load_same_model(pool.model)
+        template = load_template(model, settings) if settings.chat_template else ChatTemplate(pool.template)
+        merged = pool.settings.model_copy(update={name: given[name] for name in _OWN_SETTINGS & given.keys()})
+        return cls(client, Pipeline(model, template, merged, pool.precisions, client))
+
+
+class PipelineBackend(Backend):
     """All that takes the model but no workers: preparing prompts, and checking saved answers against them."""
 
-    session: Session | None = None
     workers, window, readers = 1, 8, 8
 
     def __init__(self, pipeline: Pipeline, send: Callable[[Request, Prepared], Future[Json]]) -> None:
+        super().__init__(pipeline.description())
         self._pipeline, self._send, self._partial_check = pipeline, send, PartialCheck(pipeline)
-        self.model = ServedModel.of(pipeline.description())
-        self.detail = self.model.detail
         self._by_precision = dict(zip(pipeline.precisions, self.model.fingerprints, strict=True))
 
     def prepare(self, request: Request, reader: MediaReader) -> Ready:
@@ -40,9 +95,6 @@ class PipelineBackend:
 
         return Ready(lambda _: self._send(request, prepared), prepared.fingerprint, given_by)
 
-    def reads_here(self, url: str, request: Request) -> bool:
-        return True
-
     def vouch(self, request: Request, reply: Json, named_by: str | None) -> str | None:
         if named_by:
             return named_by if self._partial_check.fits_readable_media(request, reply) else None
@@ -51,24 +103,12 @@ class PipelineBackend:
     def named_in_release(self, request: Request, reply: Json) -> bool:
         return bool(self._partial_check.named_at(request, reply))
 
-    def collect(self, note: Path | None, on_wait: Callable[[Json], object]) -> Iterator[Json]:
-        return iter(())
-
-    def watch(self, progress: Progress) -> None:
-        """Only a pool has advice."""
-
-    def count(self, counts: Counter[str]) -> None:
-        self._pipeline.count(counts)
-
-    def stats(self, seconds: float) -> Json:
-        return {"notices": []}
-
 
 class PoolBackend(PipelineBackend):
     def __init__(self, session: Session) -> None:
-        super().__init__(session.pipeline, partial(_submit, session.pipeline))
+        super().__init__(session.pipeline, self._submit)
         self.session, self._client, self._int8_hint = session, session.client, Int8Hint(session.client.config)
-        self._start, self._counts_before = self._client.snapshot(), self._client.own_counts.copy()
+        self._start, self._unfinished, self.is_stopped = self._client.snapshot(), set[Future[Json]](), False
         self.workers = max(1, len(self._start.workers))
         # With room for the pool to grow during the job.
         self.window = _REQUESTS_A_WORKER * max(2 * self.workers, self._client.config.settings.max_workers or 1)
@@ -76,15 +116,25 @@ class PoolBackend(PipelineBackend):
     def watch(self, progress: Progress) -> None:
         self._int8_hint.watch(progress)
 
+    def count(self, counts: Counter[str]) -> None:
+        self._pipeline.count(counts)
+        super().count(counts)
+
     def stats(self, seconds: float) -> Json:
         self._client.flush()
-        return self._client.snapshot().since(self._start, self.counts(), seconds).document()
+        return self._client.snapshot().since(self._start, self.counts, seconds).document()
 
-    def counts(self) -> Counter[str]:
-        """What the job has added to the pool's stats."""
-        return self._client.own_counts - self._counts_before
+    def stop(self) -> None:
+        """Cancels the job's requests, and any that come later, which ends its `run`. It is for any thread."""
+        self.is_stopped = True
+        for response in self._unfinished.copy():
+            response.cancel()
 
-
-def _submit(pipeline: Pipeline, request: Request, prepared: Prepared) -> Future[Json]:
-    # A job's reader keeps what its next requests need. On Ray, a lease would be a second copy of all in flight.
-    return pipeline.submit(replace(prepared, leases=()), as_arrays=request.wants_arrays)
+    def _submit(self, request: Request, prepared: Prepared) -> Future[Json]:
+        # A job's reader keeps what its next requests need. On Ray, a lease would be a second copy of all in flight.
+        response = self._pipeline.submit(replace(prepared, leases=()), None, super().count, request.wants_arrays)
+        self._unfinished.add(response)
+        response.add_done_callback(self._unfinished.discard)
+        if self.is_stopped:
+            response.cancel()
+        return response

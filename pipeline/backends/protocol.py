@@ -1,10 +1,12 @@
 """What `run` needs of the place that answers its requests."""
 
+import threading
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from ...configs.settings import Detail
 from ...storage.reader import MediaReader
@@ -13,7 +15,7 @@ from ..responses import Json
 
 if TYPE_CHECKING:
     from ..progress import Progress
-    from .session import Session
+    from .pool import Session
 
 
 class ServedModel(NamedTuple):
@@ -38,37 +40,48 @@ class Ready(NamedTuple):
     given_by: Callable[[Json], str | None] = lambda _: None  # the model fingerprint, if a reply answers that prompt
 
 
-class Backend(Protocol):
-    """It serves one job, and its stats are that job's. `prepare` is for any thread, and the rest for one."""
+class Backend(ABC):
+    """It serves one job, and its stats are that job's. `prepare` and `count` are for any thread."""
 
-    model: ServedModel
-    detail: Detail  # that the job's pictures get, unless they name one
     workers: int
     window: int  # how many requests may be under way
     readers: int  # how many of those may be in `prepare` and `send` at once
-    session: "Session | None"  # None where the model runs out of this process's reach
+    session: "Session | None" = None  # None where the model runs out of this process's reach
 
+    def __init__(self, description: Json, detail: Detail | None = None) -> None:
+        self.model = ServedModel.of(description)
+        self.detail = detail or self.model.detail  # that the job's pictures get, unless they name one
+        self.counts, self._lock = Counter[str](), threading.Lock()  # what the job has added to the stats
+
+    @abstractmethod
     def prepare(self, request: Request, reader: MediaReader) -> Ready:
         """Raises RequestError if only this request fails, and SetupError if all would."""
 
-    def reads_here(self, url: str, request: Request) -> bool:
-        """Whether this machine may look at that URL of the request."""
-
-    def collect(self, note: Path | None, on_wait: Callable[[Json], object]) -> Iterator[Json]:
-        """The replies that `send` has put off. `note` is the file that names batches until their replies are home."""
-
+    @abstractmethod
     def vouch(self, request: Request, reply: Json, named_by: str | None) -> str | None:
         """The model fingerprint of a saved reply, if the media that can be read do not rule it out.
 
         `named_by` is that fingerprint if the journal knows the reply to be about the same URLs.
         """
 
+    def reads_here(self, url: str, request: Request) -> bool:
+        """Whether this machine may look at that URL of the request."""
+        return True
+
+    def collect(self, note: Path | None, on_wait: Callable[[Json], object]) -> Iterator[Json]:
+        """The replies that `send` has put off. `note` is the file that names batches until their replies are home."""
+        return iter(())
+
     def named_in_release(self, request: Request, reply: Json) -> bool:
         """Whether a reply has the line fingerprint that an earlier release gave this request."""
+        return False
 
-    def watch(self, progress: "Progress") -> None:
+    def watch(self, progress: "Progress") -> None:  # noqa: B027
         """It may give the user advice."""
 
-    def count(self, counts: Counter[str]) -> None: ...
+    def count(self, counts: Counter[str]) -> None:
+        with self._lock:
+            self.counts.update(counts)
 
-    def stats(self, seconds: float) -> Json: ...
+    def stats(self, seconds: float) -> Json:
+        return {"notices": []}

@@ -2,38 +2,32 @@
 
 import contextlib
 import io
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cachetools import TTLCache
 
 from ...configs.errors import RequestError, SetupError
 from ...configs.settings import Detail
 from ...storage.addresses import split_page
-from ...storage.reader import Lease, MediaReader, is_local, is_upload, media_name, upload_url
+from ...storage.origins import Lease
+from ...storage.reader import MediaReader, is_local, is_upload, media_name, upload_url
 from ...workers.stats import Snapshot
-from ..progress import Progress
 from ..requests import Request, media_urls, with_media
 from ..responses import Json
-from .protocol import Ready, ServedModel
-from .remote import NotFound, Remote
-from .server_batch import ServerBatch
-
-if TYPE_CHECKING:
-    from .session import Session
+from .protocol import Backend, Ready
+from .remote import NotFound, Remote, ServerBatch
 
 _MAX_LIVE_REQUESTS = 32
 _SAFE_LIFETIME_S = 24 * 3600  # An upload with less left is sent again.
 
 
-class ServerBackend:
-    session: "Session | None" = None
+class ServerBackend(Backend):
     workers = 2  # So many workers' share of requests keeps `_MAX_LIVE_REQUESTS` busy.
 
     def __init__(self, remote: Remote, model_name: str | None = None, detail: Detail | None = None) -> None:
@@ -43,14 +37,12 @@ class ServerBackend:
         described = described if model_name else described["data"][0]
         if "model_fingerprints" not in described:
             raise SetupError(f"the server at {remote.url} runs an earlier release of prefill-pool: upgrade it")
-        self.model = ServedModel.of(described)
-        self.detail = detail or self.model.detail
+        super().__init__(described, detail)
         # Half of the server's queue is left to others.
         self.readers = max(1, min(_MAX_LIVE_REQUESTS, described["max_queued_requests"] // 2))
         self.window = 2 * self.readers
-        self._start, self._counts = self._snapshot(), Counter[str]()
+        self._start, self._batch = self._snapshot(), ServerBatch(remote)
         self._uploaded: TTLCache[str, bool] = TTLCache(1 << 16, _SAFE_LIFETIME_S / 2)
-        self._batch, self._lock = ServerBatch(remote), threading.Lock()
 
     def prepare(self, request: Request, reader: MediaReader) -> Ready:
         leases = {}
@@ -83,18 +75,8 @@ class ServerBackend:
                     return None
         return named_by
 
-    def named_in_release(self, request: Request, reply: Json) -> bool:
-        return False
-
-    def watch(self, progress: Progress) -> None:
-        """The server's operator chooses its settings."""
-
-    def count(self, counts: Counter[str]) -> None:
-        with self._lock:
-            self._counts.update(counts)
-
     def stats(self, seconds: float) -> Json:
-        return self._snapshot().since(self._start, self._counts, seconds).document()
+        return self._snapshot().since(self._start, self.counts, seconds).document()
 
     def _send(self, request: Request, leases: dict[str, Lease], fields: Json) -> Future[Json] | None:
         body = self._as_sent(request.body, leases)

@@ -14,7 +14,7 @@ from prefill_pool.api import Pool, RequestError, SetupError
 from prefill_pool.media import pages, pdf_process
 from prefill_pool.pipeline import prompts
 from prefill_pool.storage import content, origins
-from prefill_pool.storage.reader import Lease
+from prefill_pool.storage.origins import Lease
 from tests.support.documents import numbered_pdf, pdf, stream, text, tiff
 from tests.support.samples import assert_same, chat, drawing, encoded, image, read_bodies, read_rows, write_batch
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import redis
 
-from prefill_pool.cache import kv_backlog, kv_store
+from prefill_pool.cache import kv_store
+from prefill_pool.cache import kv_store as kv_backlog
 from prefill_pool.cache.kv_store import KvStore
 from prefill_pool.cache.redis_tier import RedisTier, pipelined
 from prefill_pool.engine.attention import PagedBackend

@@ -8,16 +8,15 @@ import pytest
 from pydantic import SecretStr
 
 from prefill_pool.api import Pool
-from prefill_pool.cache import claims
+from prefill_pool.cache import store as claims
 from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cache.inventory import clear, holdings, named_tiers
 from prefill_pool.cache.kv_store import DEFAULT_BUDGET_BYTES, KvStore
-from prefill_pool.cache.lifetimes import KVROCKS_LIFETIME_S
 from prefill_pool.cache.redis_link import check_url
 from prefill_pool.cache.redis_tier import RedisTier
 from prefill_pool.cache.schema.entry import Entry
 from prefill_pool.cache.schema.keys import NAMESPACE
-from prefill_pool.cache.store import EmbeddingStore, MemoryTier
+from prefill_pool.cache.store import KVROCKS_LIFETIME_S, EmbeddingStore, MemoryTier
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Settings
 from prefill_pool.workers.cluster.redis_service import connect

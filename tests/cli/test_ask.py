@@ -54,7 +54,7 @@ LAUNCH_SPY = """
 import sys, types
 from prefill_pool.cli.main import app
 sys.modules["ray"] = None  # importing it fails
-sys.modules["prefill_pool.workers.launch"] = types.SimpleNamespace(launch_pool=lambda *_: sys.exit(77))
+sys.modules["prefill_pool.workers.client"] = types.SimpleNamespace(launch_pool=lambda *_: sys.exit(77))
 app()
 """
 

@@ -13,7 +13,7 @@ import pytest
 
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.questions import Question
-from prefill_pool.data.sinks.printer import print_rows
+from prefill_pool.data.sinks.text_tables import print_rows
 from tests.support.jobs import answer_of
 from tests.support.jobs import ask_here as ask
 from tests.support.processes import cli

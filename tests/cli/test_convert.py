@@ -12,9 +12,9 @@ from prefill_pool.cli.main import app
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import load_settings
 from prefill_pool.data.doctags import formats
-from prefill_pool.data.sinks.document_folder import DocumentFolder
+from prefill_pool.data.sinks.documents import DocumentFolder
 from prefill_pool.jobs.convert import _with_room_for_pages
-from prefill_pool.pipeline.backends.session import Session
+from prefill_pool.pipeline.backends.pool import Session
 from prefill_pool.pipeline.journal import Journal
 from prefill_pool.storage import buckets
 from tests.support.s3 import S3Server, isolated

@@ -9,7 +9,7 @@ from prefill_pool.cli.main import app
 from prefill_pool.configs.settings import load_settings
 from prefill_pool.engine.costs import DecoderCosts, EncoderCosts
 from prefill_pool.jobs import dry_run, workload
-from prefill_pool.pipeline.pace import Pace
+from prefill_pool.pipeline.progress import Pace
 from tests.support.samples import chat, encoded, image, read_bodies, write_batch, write_pictures
 
 

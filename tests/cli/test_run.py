@@ -165,11 +165,11 @@ def test_a_ray_that_starts_too_slowly_costs_one_line(arguments, temporary):
 @pytest.mark.parametrize("redirection", ["2>&1 | true", "<&- >&- 2>&-", "2>/dev/full"])
 def test_the_status_is_the_same_though_nobody_reads_stderr(redirection):
     script = """
-from prefill_pool.cli.main import app, console, user_errors
+from prefill_pool.cli.main import app, console
 
 @app.command()
 def chatter():
-    with user_errors(), open("/dev/null") as file:
+    with open("/dev/null") as file:
         assert file.fileno() > 2
         for _ in range(3):
             console.print("x" * 30000)  # more than a pipe holds
@@ -185,8 +185,8 @@ app()
         ("{}['key']", 2, "error: unexpected KeyError('key')"),
         ("raise EOFError", 2, "error: unexpected EOFError"),
         ("sys.exit(1)", 2, "error: unexpected SystemExit"),
-        ("try: term()\n        finally: raise ImportError", 130, STOPPED),
-        ("try: term()\n        finally: term()", 130, STOPPED),
+        ("try: term()\n    finally: raise ImportError", 130, STOPPED),
+        ("try: term()\n    finally: term()", 130, STOPPED),
         ("weakref.finalize(set(), term); time.sleep(30)", 130, STOPPED),
         ("atexit.register(term); console.print('done')", 0, "done"),
     ],
@@ -194,13 +194,12 @@ app()
 def test_no_fault_and_no_moment_of_sigterm_gives_a_stack_or_status_1(body, status, line):
     script = f"""
 import atexit, signal, sys, time, weakref
-from prefill_pool.cli.main import app, console, user_errors
+from prefill_pool.cli.main import app, console
 term = lambda: signal.raise_signal(signal.SIGTERM)
 
 @app.command()
 def fault():
-    with user_errors():
-        {body}
+    {body}
 app()
 """
     result = subprocess.run([sys.executable, "-c", script, "fault"], capture_output=True, text=True)

@@ -11,8 +11,8 @@ from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 from prefill_pool.cli.main import app
-from prefill_pool.data.sinks import tensor_file
-from prefill_pool.data.sinks.shards import INDEX_NAME, Shards
+from prefill_pool.data.sinks import tensors as tensor_file
+from prefill_pool.data.sinks.tensors import INDEX_NAME, Shards
 from prefill_pool.jobs import encode
 from prefill_pool.jobs import warm as warming
 from tests.support.random_qwen import write_qwen3_vl

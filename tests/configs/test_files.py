@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 
 from prefill_pool.configs.files import private_folder, replacing
-from prefill_pool.data.sinks.shards import Shards
-from prefill_pool.data.sinks.tensor_file import TensorFile
+from prefill_pool.data.sinks.tensors import Shards, TensorFile
 from prefill_pool.jobs.batch import opened_batch
-from prefill_pool.jobs.hidden_journal import hidden_journal
+from prefill_pool.jobs.journals import hidden_journal
 from prefill_pool.pipeline.journal import Journal
 from prefill_pool.pipeline.replies import answered_reply
 from tests.data.test_tables import write as write_table

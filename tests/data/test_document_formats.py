@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 
 from prefill_pool.data.doctags.formats import FORMATS
 from prefill_pool.data.rows import Row
-from prefill_pool.data.sinks.document_names import FileNames
-from prefill_pool.media.page_ranges import PageRanges
+from prefill_pool.data.sinks.documents import FileNames
+from prefill_pool.media.pages import PageRanges
 from tests.support.doctags import AT, page
 
 FIELDS = f"<key_value_region>{AT}<key_1>{AT}Grower<link_2></key_1><value_2>{AT}Farm</value_2></key_value_region>"

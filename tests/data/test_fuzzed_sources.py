@@ -15,8 +15,7 @@ import pytest
 
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.answers import Answer
-from prefill_pool.data.placeholders import Template
-from prefill_pool.data.questions import Question
+from prefill_pool.data.questions import Question, Template
 from prefill_pool.data.row_requests import RowRequests
 from prefill_pool.data.sources.find import split_arguments
 from tests.support.jobs import find, write_table

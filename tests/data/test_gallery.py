@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from prefill_pool.data.answers import Answer
 from prefill_pool.data.questions import Question
 from prefill_pool.data.rows import Row
-from prefill_pool.data.sinks.links import link_to
+from prefill_pool.data.sinks.gallery import link_to
 from prefill_pool.storage.content import content_of
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.browser import open_page

@@ -8,8 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.data.placeholders import Template
-from prefill_pool.data.questions import Question
+from prefill_pool.data.questions import Question, Template
 from prefill_pool.data.row_requests import RowRequests
 from prefill_pool.data.sources.find import split_arguments
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader

@@ -1,8 +1,7 @@
 import pytest
 
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.data.cells import ANYTHING
-from prefill_pool.data.schemas import column_type
+from prefill_pool.data.cells import ANYTHING, column_type
 
 
 def nested(levels, level):

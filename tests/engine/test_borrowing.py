@@ -11,8 +11,8 @@ from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Settings
 from prefill_pool.engine.devices import Device
 from prefill_pool.kernels.library import usable_builds
-from prefill_pool.pipeline.backends import kernel_notices
-from prefill_pool.pipeline.backends.session import Session
+from prefill_pool.pipeline.backends import notices
+from prefill_pool.pipeline.backends.pool import Session
 from prefill_pool.pipeline.requests import Request
 from prefill_pool.server.metrics import Metrics
 from tests.support.samples import assert_same, cached_tokens, chat, encode, encoded, image, tensor_of, url_of
@@ -52,7 +52,7 @@ def test_what_auto_makes_of_borrowed_tiles_reaches_no_named_precision(rig, new_r
 
     assert keeps(auto, rig) and keeps(auto, named) and not keeps(named, auto) and not keeps(rig, auto)
 
-    monkeypatch.setattr("prefill_pool.workers.launch.join_pool", lambda _: contextlib.nullcontext(auto.pool))
+    monkeypatch.setattr("prefill_pool.workers.client.join_pool", lambda _: contextlib.nullcontext(auto.pool))
     with pytest.raises(SetupError, match="precision is 'int16', but the pool 'p' has 'auto'"):
         Session.join(Settings(pool="p", precision="int16"), contextlib.ExitStack())
 
@@ -72,14 +72,14 @@ def test_only_the_tile_that_a_lender_lost_is_encoded_and_only_once(rig, new_auto
 
 def test_an_installation_without_kernels_says_so_once_and_refuses_int16(monkeypatch):
     said = []
-    monkeypatch.setattr(kernel_notices, "usable_builds", dict)
-    monkeypatch.setattr(kernel_notices, "log", SimpleNamespace(warning=lambda *parts: said.append(parts)))
-    kernel_notices._warn_once.cache_clear()
+    monkeypatch.setattr(notices, "usable_builds", dict)
+    monkeypatch.setattr(notices, "log", SimpleNamespace(warning=lambda *parts: said.append(parts)))
+    notices._warn_once.cache_clear()
     for settings in (Settings(precision="f32"), Settings(device="GPU"), Settings(address="127.0.0.1:1")):
-        kernel_notices.check_kernels(settings)
+        notices.check_kernels(settings)
     assert not said
     for precision in ("auto", "int8"):
-        kernel_notices.check_kernels(Settings(precision=precision, in_process=True))
+        notices.check_kernels(Settings(precision=precision, in_process=True))
     assert len(said) == 1
     with pytest.raises(SetupError, match="C compiler"):
         Session.launch(Settings(precision="int16", in_process=True), contextlib.ExitStack())

@@ -10,7 +10,7 @@ from prefill_pool.engine.devices import Device, native_precisions
 from prefill_pool.engine.encoder import Encoder
 from prefill_pool.kernels import library
 from prefill_pool.models.registry import load_model
-from prefill_pool.pipeline.backends.int8_notices import Int8Hint
+from prefill_pool.pipeline.backends.notices import Int8Hint
 from prefill_pool.workers.protocol import PoolConfig
 from tests.support.random_qwen import write_qwen2_5_vl, write_qwen3_vl
 from tests.support.samples import REAL_MODEL, assert_same, cached_tokens, choose, drawing, encoded, image, numbers

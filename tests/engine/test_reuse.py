@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from prefill_pool.cache import claims
+from prefill_pool.cache import store
 from prefill_pool.cache.disk import DiskTier
 from prefill_pool.cache.schema.entry import Entry
 from prefill_pool.cache.schema.keys import Producer
@@ -134,10 +134,10 @@ def test_a_dead_holders_claim_delays_only_its_own_tile(rig, new_rig, alone):
 
 
 def test_a_claim_expires_unless_its_holder_lives_to_renew_it(rig, monkeypatch):
-    monkeypatch.setattr(claims, "LIFETIME_MS", 900)
-    with claims.claim(rig.redis_tier, "tile") as first:
+    monkeypatch.setattr(store, "LIFETIME_MS", 900)
+    with store.claim(rig.redis_tier, "tile") as first:
         time.sleep(1.2)
-        with claims.claim(rig.redis_tier, "tile") as second:
+        with store.claim(rig.redis_tier, "tile") as second:
             assert (first, second) == (True, False)
         assert 0 < rig.redis.pttl("prefill-pool:claim:tile") <= 900
     assert not rig.redis.keys("*:claim:*")

@@ -81,7 +81,7 @@ CASES.remove((Door("batch"), "server"))  # A batch file always goes as a batch.
 def pools(tiny_model, tmp_path_factory):
     """Their default details differ, which must not keep them from sharing answers."""
     with (
-        mock.patch("prefill_pool.pipeline.backends.server_batch._POLL_S", 0.02),
+        mock.patch("prefill_pool.pipeline.backends.remote._POLL_S", 0.02),
         mock.patch("prefill_pool.server.dispatcher._POLL_S", 0.02),
         ThreadServer(tiny_model, tmp_path_factory.mktemp("server") / "state") as server,
         Pool(server=server.url, api_key=KEY, detail="low") as there,

@@ -14,8 +14,8 @@ from redis import ResponseError
 from prefill_pool.cache.redis_tier import pipelined
 from prefill_pool.cache.schema.keys import NAMESPACE
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.engine.events import TilesMissing
-from prefill_pool.pipeline import encodings
+from prefill_pool.engine.tasks import TilesMissing
+from prefill_pool.pipeline import responses
 from prefill_pool.workers import in_flight
 from prefill_pool.workers.routed_task import RoutedTask
 from prefill_pool.workers.router import Router
@@ -217,7 +217,7 @@ def test_a_file_that_breaks_in_the_worker_fails_alone(rig):
 
 
 def test_a_response_past_the_limit_is_refused_before_the_rest_is_read(rig, monkeypatch):
-    monkeypatch.setattr(encodings, "MAX_RESPONSE_BYTES", len(rig.answer(encode(image(1)))["data"][0]["embedding"]) // 2)
+    monkeypatch.setattr(responses, "MAX_RESPONSE_BYTES", len(rig.answer(encode(image(1)))["data"][0]["embedding"]) // 2)
     for body in (encode(image(2)), encode(image(2), image("missing.png"))):
         with pytest.raises(RequestError, match="limit") as caught:
             rig.start(body)

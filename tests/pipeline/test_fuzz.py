@@ -12,12 +12,10 @@ from hypothesis import strategies as st
 
 from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.media.pictures import FORMATS, Picture
-from prefill_pool.pipeline.batch_file import BatchFile
-from prefill_pool.pipeline.batch_lines import parse_line, raw_lines
+from prefill_pool.pipeline.batch_file import BatchFile, parse_line, raw_lines
 from prefill_pool.pipeline.journal import Journal
-from prefill_pool.pipeline.planner import shared_prefix
 from prefill_pool.pipeline.replies import answered_reply
-from prefill_pool.pipeline.requests import with_media
+from prefill_pool.pipeline.requests import shared_prefix, with_media
 from tests.support.samples import batch_line, chat, choose, drawing, file_bytes, image, read_rows, write_batch
 
 LINES = [

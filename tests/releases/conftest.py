@@ -6,7 +6,7 @@ import pytest
 
 from tests.releases.inputs import MODELS, model_digest
 
-SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
+SAMPLES = sorted(path.parent for path in Path(__file__).parent.glob("*/models.json"))
 assert SAMPLES, "no release has a sample"
 
 

@@ -152,7 +152,7 @@ def main():
         release = Release(args.command.absolute(), Path(scratch))
         write_inputs(release.folder)
         store_models(release)
-        release.call(HERE / "surface.py", program=release.command.with_name("python"))
+        release.call(HERE / "settings.py", program=release.command.with_name("python"))
         store_output_and_caches(release)
         store_server_state(release)
         store_table(release)

@@ -12,9 +12,9 @@ from safetensors.numpy import load_file
 from prefill_pool.api import Pool
 from prefill_pool.cache.schema.keys import digest
 from prefill_pool.data.questions import Question
-from prefill_pool.media.digests import digest_of
+from prefill_pool.media.items import digest_of
 from prefill_pool.media.pictures import Picture
-from prefill_pool.pipeline.backends.session import Session
+from prefill_pool.pipeline.backends.pool import Session
 from prefill_pool.server.job import BatchFolder, run_batch
 from prefill_pool.storage.content import Content
 from tests.releases.rewriting import as_first_release, as_second_release, as_second_release_on_a_server
@@ -51,7 +51,7 @@ def released_pixels(data):
 @contextlib.contextmanager
 def as_the_release():
     with (
-        mock.patch("prefill_pool.media.digests.correction_of", lambda _: ""),
+        mock.patch("prefill_pool.media.items.correction_of", lambda _: ""),
         mock.patch.object(Content, "derived", lambda self, name, compute: compute()),  # without its memo
         mock.patch("prefill_pool.pipeline.fingerprints.CORRECTIONS_VERSION", "0"),
         mock.patch("prefill_pool.pipeline.answering.corrections_by_name", lambda _: []),

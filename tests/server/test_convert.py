@@ -4,7 +4,7 @@ import pytest
 from typer.testing import CliRunner
 
 from prefill_pool.cli.main import app
-from prefill_pool.data.sources import find as sources
+from prefill_pool.data.sources import find
 from tests.support.samples import chat, drawing
 
 
@@ -18,7 +18,7 @@ def test_a_server_gives_the_file_of_a_run_here_and_keeps_other_pages(
 
     drawing(1).save(tmp_path / "a.pdf", save_all=True, append_images=[drawing(2), drawing(3)])
     convert("here", "--model", tiny_model, "--precision", "f32")
-    monkeypatch.setattr(sources, "_SMALL_JOB_PICTURES", small_job_pictures)
+    monkeypatch.setattr(find, "_SMALL_JOB_PICTURES", small_job_pictures)
     assert "granite-docling-258M' is not served" in convert("there", *server.flags)
     assert "1 page read in" in convert("there", "--model", tiny_model, "--pages", 2, *server.flags)
     assert "2 pages read, 1 kept" in convert("there", "--model", tiny_model, *server.flags)

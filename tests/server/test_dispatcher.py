@@ -13,8 +13,8 @@ from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.configs.settings import Settings
 from prefill_pool.pipeline.replies import answered_reply, failed_reply
 from prefill_pool.server import dispatcher
+from prefill_pool.server.batch_folder import failure_reasons
 from prefill_pool.server.batches import Batches
-from prefill_pool.server.failures import failure_reasons
 from prefill_pool.server.files import FileStore
 from tests.support.samples import batch_line, chat, image
 

@@ -3,7 +3,7 @@
 import httpx
 import numpy as np
 
-from prefill_pool.pipeline import encodings
+from prefill_pool.pipeline import responses
 from prefill_pool.pipeline.bodies import CHAT_URL
 from prefill_pool.server import inference
 from tests.support.processes import cli
@@ -43,7 +43,7 @@ def test_responses_past_the_limits_are_refused_before_any_work(tiny_model, tmp_p
         size = len(server.http.post("/v1/encode", json=encode(image(1))).json()["data"][0]["embedding"])
         tiles = server.stats()["tiles"]
         monkeypatch.setattr(inference, "_MAX_AWAITED_BYTES", size)
-        monkeypatch.setattr(encodings, "MAX_RESPONSE_BYTES", 2 * size)
+        monkeypatch.setattr(responses, "MAX_RESPONSE_BYTES", 2 * size)
         assert [status(image(2), image(3)), status(image(2), image(3), image(4))] == [429, 413]
         assert server.stats()["tiles"] == tiles
         assert [status(image(2)), status(image(3)), status(image(2), image(3), return_embeddings=False)] == [200] * 3

@@ -14,7 +14,7 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from prefill_pool.server.state import load, save
+from prefill_pool.server.files import load, save
 from tests.support.processes import COMMAND, RedisServer, cli, free_port, wait_for
 from tests.support.samples import (
     assert_same,

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.configs.settings import load_settings
 from prefill_pool.pipeline.replies import answered_reply, failed_reply
-from prefill_pool.server import failures
+from prefill_pool.server import batch_folder
 from prefill_pool.server.batches import Batches
 from prefill_pool.server.files import FileStore
 from prefill_pool.server.history import KEPT_S, History
@@ -59,14 +59,14 @@ def test_lines_that_differ_only_in_their_particulars_share_a_reason(tmp_path):
     messages = [f"cannot read my photo {name}.png: No such file" for name in "abcdefg"]
     messages += [f"cannot download http://host/{n}: the server answered {404 if n else 403}" for n in range(3)]
     messages += ["cannot read a.png: it is no picture"]
-    reasons = failures.failure_reasons(write_rows(tmp_path / "rows", messages))["reasons"]
+    reasons = batch_folder.failure_reasons(write_rows(tmp_path / "rows", messages))["reasons"]
     assert [(it["count"], it["lines"]) for it in reasons] == [(7, [1, 2, 3, 4, 5]), (2, [9, 10]), (1, [8]), (1, [11])]
     assert reasons[0]["message"] == messages[0]
 
 
 def test_reasons_are_bounded_in_number_in_length_and_in_what_is_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(failures, "_MAX_READ_BYTES", 100_000)
-    found = failures.failure_reasons(write_rows(tmp_path / "rows", ["x" * n + " y" * 1000 for n in range(100)]))
+    monkeypatch.setattr(batch_folder, "_MAX_READ_BYTES", 100_000)
+    found = batch_folder.failure_reasons(write_rows(tmp_path / "rows", ["x" * n + " y" * 1000 for n in range(100)]))
     assert len(found["reasons"]) == 10 < found["counted"] < 100 and len(json.dumps(found)) < 6000
 
 

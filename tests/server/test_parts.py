@@ -7,7 +7,7 @@ from starlette.testclient import TestClient
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.configs.settings import Settings
 from prefill_pool.server.files import FileStore
-from prefill_pool.server.gate import Gate
+from prefill_pool.server.http_server import Gate
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """`ask --server` and a server's batch, resumed while media cannot be read."""
 
-from prefill_pool.pipeline.backends.session import Session
+from prefill_pool.pipeline.backends.pool import Session
+from prefill_pool.server.files import load
 from prefill_pool.server.job import BatchFolder, run_batch
-from prefill_pool.server.state import load
 from tests.server.test_ask import Watched, ask
 from tests.support.samples import chat, image, read_table, write_batch, write_pictures
 

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from prefill_pool.configs.errors import RequestError, SetupError
-from prefill_pool.engine.events import Finished, Prefilled, TilesMissing
+from prefill_pool.engine.tasks import Finished, Prefilled, TilesMissing
 from prefill_pool.workers.cluster.placement import Node
 from prefill_pool.workers.cluster.runtime import NodeOffer, Report, SharedRedis, now_s
 from tests.simulation.clock import forever

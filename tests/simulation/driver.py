@@ -10,8 +10,8 @@ from prefill_pool.configs.settings import Settings
 from prefill_pool.engine.tasks import Generate, Prompt, Span, Task
 from prefill_pool.models.layout import Layout, Tiling
 from prefill_pool.models.registry import ModelId
-from prefill_pool.workers.messages import ClientMessage
 from prefill_pool.workers.pool import PoolActor
+from prefill_pool.workers.protocol import ClientMessage
 
 _TOKEN_IDS, _TILING, _LAYOUT = [0] * 880, Tiling(True, 2048), Layout("", 13, 8, 8)
 

@@ -7,7 +7,7 @@ from functools import wraps
 import pytest
 
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.workers.messages import ClientMessage, NotJoined
+from prefill_pool.workers.protocol import ClientMessage, NotJoined
 from tests.simulation.clock import simulate
 from tests.simulation.cluster import FakeCluster
 from tests.simulation.driver import Driver, question

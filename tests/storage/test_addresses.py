@@ -8,13 +8,11 @@ from pathlib import Path
 import pytest
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.pipeline.backends.remote import NotFound
+from prefill_pool.pipeline.backends.remote import NotFound, ServerBatch
 from prefill_pool.pipeline.backends.server import ServerBackend
-from prefill_pool.pipeline.backends.server_batch import ServerBatch
 from prefill_pool.pipeline.batch_file import BatchFile
 from prefill_pool.pipeline.journal import Journal
-from prefill_pool.pipeline.planner import shared_prefix
-from prefill_pool.pipeline.requests import Request, media_urls
+from prefill_pool.pipeline.requests import Request, media_urls, shared_prefix
 from prefill_pool.storage import downloads, origins
 from prefill_pool.storage.content import content_of
 from prefill_pool.storage.reader import ALLOW_ALL, MediaPolicy, MediaReader, media_name

@@ -6,10 +6,11 @@ from cachetools import LRUCache
 
 from prefill_pool.configs.errors import RequestError
 from prefill_pool.data.sources.folder import Walk
-from prefill_pool.storage import archive_index, archives, member_links
+from prefill_pool.storage import archive_index, archives
+from prefill_pool.storage import archive_index as member_links
 from prefill_pool.storage.archives import member_names
-from prefill_pool.storage.buckets import StorageError
 from prefill_pool.storage.reader import MediaPolicy, MediaReader
+from prefill_pool.storage.stores import StorageError
 from tests.support.archive_bytes import tar_bytes, zip_bytes
 from tests.support.shelf import MEMBERS, NAMES, PACKERS
 

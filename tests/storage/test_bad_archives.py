@@ -11,9 +11,9 @@ from functools import partial
 import pytest
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.storage import limits, zips
+from prefill_pool.storage import content, zips
 from prefill_pool.storage.archives import member_names
-from prefill_pool.storage.buckets import StorageError
+from prefill_pool.storage.stores import StorageError
 from tests.support.archive_bytes import tar_bytes, zip_bytes
 from tests.support.shelf import MEMBERS, PACKERS, deflate64_bytes
 
@@ -99,7 +99,7 @@ def test_reading_deflate64_leaves_nothing_in_memory(shelf):
 
 @pytest.mark.parametrize("kind", ["pax", "stored"])
 def test_a_member_past_the_limit_fails_alone(shelf, monkeypatch, kind):
-    monkeypatch.setattr(limits, "MAX_MEDIA_BYTES", 100)
+    monkeypatch.setattr(content, "MAX_MEDIA_BYTES", 100)
     shelf.put(PACKERS[kind]({"large": bytes(101), "small": bytes(100)}))
     assert "larger than the limit" in shelf.fault("large") and shelf.read("small") == bytes(100)
 

@@ -9,7 +9,7 @@ import pytest
 from prefill_pool.configs.errors import RequestError, SetupError
 from prefill_pool.configs.settings import load_settings
 from prefill_pool.server.job import server_reader
-from prefill_pool.storage import limits
+from prefill_pool.storage import content
 from prefill_pool.storage.archives import member_names
 from tests.support.archive_bytes import tar_bytes, zip_bytes
 
@@ -25,7 +25,7 @@ def test_an_object_is_downloaded_once_for_its_pages_and_again_when_it_changed(st
     assert store.count("GET", "a.pdf") == 1
     store.objects["a.pdf"] = b"other"
     assert reader.read("s3://bucket/a.pdf#page=1") == b"other"
-    monkeypatch.setattr(limits, "MAX_MEDIA_BYTES", 5)
+    monkeypatch.setattr(content, "MAX_MEDIA_BYTES", 5)
     store.objects["a.pdf"] = b"larger"
     with pytest.raises(RequestError, match="larger than the limit"):
         reader.read("s3://bucket/a.pdf")

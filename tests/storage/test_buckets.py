@@ -10,8 +10,8 @@ from prefill_pool.configs.errors import SetupError
 from prefill_pool.jobs.batch import answer_batch
 from prefill_pool.storage import buckets, retries, stores
 from prefill_pool.storage.bucket_output import BucketOutput
-from prefill_pool.storage.buckets import StorageError
 from prefill_pool.storage.reader import Unreadable, is_local, media_name
+from prefill_pool.storage.stores import StorageError
 from tests.support.mock_s3 import TOKEN
 from tests.support.s3 import KEY, SECRET
 from tests.support.samples import chat, write_batch

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from prefill_pool.configs.errors import RequestError
-from prefill_pool.storage import downloads, limits
+from prefill_pool.storage import content, downloads
 from prefill_pool.storage.reader import ALLOW_ALL, MediaPolicy, MediaReader
 
 DATA = bytes(range(256)) + b"\xff"
@@ -96,7 +96,7 @@ def test_a_download_that_stalls_is_given_up(site, tmp_path, monkeypatch, path):
 
 
 def test_a_download_past_the_cap_is_refused(site, tmp_path, monkeypatch):
-    monkeypatch.setattr(limits, "MAX_MEDIA_BYTES", 100)
+    monkeypatch.setattr(content, "MAX_MEDIA_BYTES", 100)
     with pytest.raises(RequestError, match="limit"):
         MediaReader(ALLOW_ALL, tmp_path).read(f"{site[0]}/photo")
 
@@ -117,7 +117,7 @@ def test_an_encoded_reply_gives_its_files_bytes(site, tmp_path, path):
     ],
 )
 def test_a_reply_that_cannot_be_inflated_is_refused_in_little_memory(site, tmp_path, monkeypatch, path, cause):
-    monkeypatch.setattr(limits, "MAX_INFLATED_BYTES", 8 << 20)
+    monkeypatch.setattr(content, "MAX_INFLATED_BYTES", 8 << 20)
     tracemalloc.start()
     try:
         with pytest.raises(RequestError, match=cause):

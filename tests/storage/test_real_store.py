@@ -8,6 +8,7 @@ import pytest
 from prefill_pool.storage import buckets
 from prefill_pool.storage.archives import member_names
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
+from prefill_pool.storage.stores import StorageError
 from tests.support.s3 import S3Server, isolated
 
 KEYS = ["a b.jpg", "100%.jpg", "%41.jpg", "x#page=2", "what?.jpg", "a+b&c=d.jpg", "größe/写真.jpg", "{[~*|]}.jpg"]
@@ -42,8 +43,8 @@ def test_a_real_store_keeps_odd_keys_large_objects_and_archives_through_a_restar
         buckets.download("s3://bucket/in.tar", tmp_path / "copy")
         assert (tmp_path / "copy").read_bytes() == file.read_bytes()
         assert not any(map(buckets.is_object, ["s3://bucket/in", "s3://bucket/in/", "s3://bucket", "s3://bucket/no"]))
-        with pytest.raises(buckets.StorageError, match="no such bucket"):
+        with pytest.raises(StorageError, match="no such bucket"):
             list(buckets.list_objects("s3://another/in"))
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-        with pytest.raises(buckets.StorageError, match=r"denied \(403 SignatureDoesNotMatch"):
+        with pytest.raises(StorageError, match=r"denied \(403 SignatureDoesNotMatch"):
             list(buckets.list_objects("s3://bucket/in"))

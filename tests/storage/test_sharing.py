@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from prefill_pool.api import Pool, RequestError
-from prefill_pool.media import digests
+from prefill_pool.media import items
 from prefill_pool.storage import origins
 from prefill_pool.storage.reader import ALLOW_ALL, MediaPolicy, MediaReader
 from tests.support.samples import assert_same, chat, drawing, file_bytes, image, write_batch
@@ -66,8 +66,8 @@ def bytes_read():
 
 
 def test_many_questions_about_a_picture_read_and_hash_it_once(pool, photo, tmp_path, monkeypatch):
-    hashed, item_digest = [], digests.item_digest
-    monkeypatch.setattr(digests, "item_digest", lambda *given: hashed.append(1) or item_digest(*given))
+    hashed, item_digest = [], items.item_digest
+    monkeypatch.setattr(items, "item_digest", lambda *given: hashed.append(1) or item_digest(*given))
     batch = write_batch(tmp_path / "in", [chat(image(photo), f"{n}?", max_tokens=0) for n in range(100)])
     for outcome in ("answered", "kept"):
         before = bytes_read()

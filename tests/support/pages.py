@@ -3,7 +3,7 @@
 from prefill_pool.media.pages import shown_by
 from prefill_pool.media.pictures import Picture
 from prefill_pool.storage.content import Content
-from prefill_pool.storage.reader import Lease
+from prefill_pool.storage.origins import Lease
 
 SQUARE = "0 0 1 rg 0 0 306 396 re f"  # the lower left quarter, in blue
 BLUE, WHITE = (0, 0, 255), (255, 255, 255)

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.configs.settings import Precisions, Settings
 from prefill_pool.workers.cluster.placement import Node, device_fault, place, resolve_precisions
-from prefill_pool.workers.cluster.scaling import Scaler
+from prefill_pool.workers.cluster.supervisor import Scaler
 
 NEW = Node("a", "new-node", (0, 1), {"CPU": ("bf16", "f32"), "GPU.0": ("f16", "f32"), "GPU.1": ("f16", "f32")})
 OLD = Node("b", "old-node", (4, 5, 6), {"CPU": ("f32",)})

@@ -57,7 +57,7 @@ def test_only_one_module_uses_names_that_are_private_to_ray():
 def test_joining_a_cluster_does_not_load_that_module():
     script = """
 import sys, ray
-from prefill_pool.workers.launch import ray_connection
+from prefill_pool.workers.client import ray_connection
 ray.init = lambda address, **options: print(address)
 sys.modules[ray_connection.__module__].find_daemons = lambda _: []
 with ray_connection("127.0.0.1:6390"):

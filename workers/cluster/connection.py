@@ -17,8 +17,8 @@ from typing import Any
 import psutil
 import ray
 
-from ...configs.environment import environment
 from ...configs.errors import SetupError
+from ...configs.quiet import environment
 from .liveness import Liveness, find_daemons
 
 log = logging.getLogger(__name__)

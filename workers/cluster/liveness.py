@@ -7,10 +7,11 @@ import contextlib
 import socket
 import threading
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 import ray
+
+from ...configs.polling import on_thread
 
 _KNOCK_INTERVAL_S = 0.5
 _LONGEST_ROUND_S = 2  # The rest of a longer one was spent suspended, and does not count.
@@ -48,16 +49,9 @@ class Liveness:
         self.loss: str | None = None
         self._daemons: list[Daemon] = []
 
-    @contextlib.contextmanager
-    def watching(self, daemons: list[Daemon]) -> Iterator[None]:
-        self._daemons, over = daemons, threading.Event()
-        thread = threading.Thread(target=self._watch, args=[over], name="ray-liveness", daemon=True)
-        thread.start()
-        try:
-            yield
-        finally:
-            over.set()
-            thread.join()
+    def watching(self, daemons: list[Daemon]) -> contextlib.AbstractContextManager[None]:
+        self._daemons = daemons
+        return on_thread(self._watch, "ray-liveness")
 
     def look_now(self) -> None:
         """Knocks at once, for a caller whose call has just failed."""

@@ -119,9 +119,8 @@ def place(
         return Placement(node.id, node.address, devices, cpus, pinned=bool(cpus) and node.has_free_cores)
 
     if settings.device != "CPU":
-        return [placement(node, *named) for node in nodes for named in enumerate(node.matching(settings.device))][
-            :workers
-        ]
+        everywhere = [placement(node, *named) for node in nodes for named in enumerate(node.matching(settings.device))]
+        return everywhere[:workers]
     counts = [0 if workers else node.default_workers(weight_bytes) for node in nodes]
     for _ in range(workers or 0):  # to an unused node first, then wherever it would get the most cores
         counts[max(range(len(nodes)), key=lambda i: (not counts[i], len(nodes[i].cpus) / (counts[i] + 1)))] += 1

@@ -15,13 +15,13 @@ from ...configs.settings import Settings
 from ...engine.devices import native_precisions, usable_cpus
 from ...engine.tasks import Task
 from ..local import this_machine
-from ..protocol import PoolConfig
+from ..protocol import Media, PoolConfig
 from ..worker import Worker
 from .connection import inherited_address, ray_connection
 from .nodes import NodeRegistry
 from .placement import Node, Placement
 from .redis_service import RedisService
-from .runtime import Media, NodeOffer, Report, SharedRedis
+from .runtime import NodeOffer, Report, SharedRedis
 
 _FREE_CORE_TIMEOUT_S = 3
 

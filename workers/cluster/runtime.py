@@ -9,12 +9,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ...configs.settings import Settings
-from ...engine.events import Event
-from ...engine.tasks import Task
-from ..protocol import PoolConfig
+from ...engine.tasks import Event, Task
+from ..protocol import Media, PoolConfig
 from .placement import Node, Placement
-
-Media = Any  # references to a task's items, which a pool passes on unopened
 
 _MAX_BACKOFF_S = 60.0
 

@@ -1,4 +1,4 @@
-"""The journal in the hidden folder beside a table, or within a folder of documents."""
+"""Where a job's journal lies: it is a batch's output, or in a hidden folder beside a table or among documents."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -8,10 +8,43 @@ from ..configs.files import private_folder
 from ..data.questions import Question
 from ..data.row_requests import request_id
 from ..data.rows import Row
-from ..pipeline.journal import Journal
+from ..pipeline.journal import Journal, removed_file
 from ..pipeline.responses import Json
+from ..storage.bucket_output import BucketOutput
 
 _OWN_FILE = "rows.jsonl"
+
+
+@contextlib.contextmanager
+def saved_replies(output: Path | str) -> Iterator[list[tuple[Path, str]]]:
+    """The files that an output's journal would read, for one that only looks."""
+    path = output if isinstance(output, Path) else BucketOutput(output).path
+    with _stored(output) as stored:
+        yield [*stored, *((it, str(it)) for it in (removed_file(path.resolve()), path) if it.exists())]
+
+
+@contextlib.contextmanager
+def output_journal(output: Path | str) -> Iterator[Journal]:
+    """If the block ends well, the output is put in order, and an object's is uploaded."""
+    in_bucket = BucketOutput(output) if isinstance(output, str) else None
+    if in_bucket:
+        in_bucket.check_writable()
+        in_bucket.path.touch(0o600)
+        in_bucket.path.chmod(0o600)
+    path = in_bucket.path if in_bucket else Path(output)
+    with _stored(output) as stored, Journal(path, stored, is_output=True) as journal:
+        yield journal
+        journal.finish()
+        if in_bucket:
+            with in_bucket.reassuring(), _stored(output) as now, Journal(None, now):  # It refuses what is not ours.
+                in_bucket.upload()
+
+
+@contextlib.contextmanager
+def _stored(output: Path | str) -> Iterator[list[tuple[Path, str]]]:
+    """What a bucket holds under the output's name. Another machine may have given those answers."""
+    with BucketOutput(output).downloaded() if isinstance(output, str) else contextlib.nullcontext() as copy:
+        yield [(copy, str(output))] if copy else []
 
 
 @contextlib.contextmanager

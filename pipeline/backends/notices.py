@@ -1,8 +1,12 @@
-"""Tells a user when int8 would pay, and when it was asked for and would not."""
+"""Tells a user about precisions: when int8 would pay, when it would not, and when our own kernels are missing."""
 
 import logging
+import os
+from functools import cache
 
-from ...configs.settings import is_int8
+from ...configs.errors import SetupError
+from ...configs.settings import Settings, is_int8
+from ...kernels.library import usable_builds
 from ...workers.protocol import PoolConfig
 from ..progress import Progress
 
@@ -10,6 +14,8 @@ log = logging.getLogger(__name__)
 
 _LONG_RUN_S = 600
 _TELLING_ANSWERS = 8  # Fewer say little about a run's length or its hits.
+_CAUSE = "prefill-pool has no build of its own kernels for this CPU"
+_REMEDY = "with a C compiler, on x86-64 Linux with AVX2"
 
 
 def warn_if_int8_is_unused(config: PoolConfig) -> None:
@@ -39,3 +45,19 @@ def _is_long_and_cold(progress: Progress) -> bool:
     """Eight questions about each new picture still spend most of their time in the encoder."""
     is_cold = progress.tiles_encoded > 0 and 8 * progress.tiles_encoded >= progress.tiles
     return progress.answered >= _TELLING_ANSWERS and is_cold and (progress.seconds_left or 0) >= _LONG_RUN_S
+
+
+def check_kernels(settings: Settings) -> None:
+    """For a pool that is about to start. A cluster's nodes have installations of their own, which it leaves alone."""
+    is_local = settings.in_process or not (settings.address or os.environ.get("RAY_ADDRESS"))
+    if not is_local or "CPU" not in (settings.device, settings.encoder_device) or usable_builds():
+        return
+    if settings.precision == "int16":
+        raise SetupError(f"precision is int16, but {_CAUSE}: reinstall it {_REMEDY}, or leave precision out")
+    if settings.precision in ("auto", "int8"):
+        _warn_once()
+
+
+@cache
+def _warn_once() -> None:
+    log.warning("%s, so it uses OpenVINO's. It is faster when reinstalled %s.", _CAUSE, _REMEDY)
