@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefill_pool import api
-from prefill_pool.cli.estimates import estimate_batch
+from prefill_pool.cli.estimates import estimator_for
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.questions import Question
 from prefill_pool.data.sources.find import split_arguments
@@ -182,7 +182,7 @@ def check_batches(monkeypatch):
     begun = read_rows(get("out/rows.jsonl"))
 
     monkeypatch.setenv("XDG_STATE_HOME", str(Path("another machine").absolute()))
-    assert estimate_batch(batch, output, {}, None, False).work.kept == 2 and not Path("another machine").exists()
+    assert estimator_for((batch, output), {})(None, False).work.kept == 2 and not Path("another machine").exists()
     with api.Pool() as pool:
         progress = pool.run(batch, output).progress
         assert (progress.kept, progress.answered, progress.failed) == (2, 2, 1)

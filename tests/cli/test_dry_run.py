@@ -104,7 +104,7 @@ def test_a_sample_counts_nearly_what_all_lines_do(tmp_path, tiny_model, monkeypa
     monkeypatch.setattr(workload, "_STRETCH_LINES", 8)
     batch = write_batch(tmp_path / "in.jsonl", about(range(100), ["A?", "B?", "C?"]))
     files, settings = (batch, tmp_path / "out"), load_settings(model=str(tiny_model))
-    whole, part = (dry_run.estimate_batch(*files, settings, None, sample).work for sample in (False, True))
+    whole, part = (dry_run.estimate(files, settings, None, sample).work for sample in (False, True))
     assert part.is_sampled and not whole.is_sampled
     for name in ("requests", "tiles", "prefill_tokens"):
         assert getattr(part, name) == pytest.approx(getattr(whole, name), rel=0.15)

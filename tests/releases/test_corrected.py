@@ -163,7 +163,7 @@ def test_in_a_servers_unfinished_batch(new_rig, assert_corrected, tmp_path):
         write_batch(folder.input, BODIES.values())
         rig.pool.start()
         with contextlib.closing(rig.pool):
-            run_batch(Session(rig.pool, rig.pipeline), "batch_1")
+            run_batch(Session(rig.pool, rig.pipeline).backend(), rig.settings, "batch_1")
         return rows_by_name(folder.rows)
 
     with as_the_release():

@@ -130,9 +130,9 @@ def test_int8_entries_are_listed_and_the_record_explains_a_miss(sample, model):
 
 def test_convert_keeps_its_pages(sample, model):
     journal = sample_has("converted/.convert/rows.jsonl")
-    before = answers(read_rows(journal))
+    before = {answer["id"]: answer for answer in answers(read_rows(journal))}
     assert "was edited" not in command("convert", *CONVERTING, "--model", model, status=1)
-    assert answers(read_rows(journal)) == before != []
+    assert {answer["id"]: answer for answer in answers(read_rows(journal))} == before != {}
 
 
 def test_the_journal_of_an_output_in_a_bucket_stays_where_it_was(monkeypatch):
