@@ -74,6 +74,7 @@ bench-templates: .venv/installed build/reference/installed
 parity-answers: build/reference/installed
 	build/reference/bin/python -m tests.parity.regenerate
 	build/reference/bin/python -m tests.parity.logits_cases
+	build/reference/bin/python -m tests.parity.siglip_cases
 
 .venv/installed: pyproject.toml setup.py $(wildcard kernels/*.[ch])
 	$(PYTHON) -m venv .venv

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,15 +12,17 @@ from pydantic import BaseModel
 
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Detail, load_settings
-from ..data.answers import Answer
+from ..data.answers import Answer, AnsweredRow
 from ..data.questions import GivenQuestion, gather_questions, questions_in
+from ..data.sinks.table_layout import TableLayout
 from ..data.sources.find import SourceOptions
-from ..data.sources.objects import Media, is_folder
-from ..jobs.agreement.rounds import check_agree
+from ..data.sources.objects import Media, Medium, is_folder
+from ..jobs.agreement.guarantee import Guarantee
 from ..jobs.ask import Ask
 from ..jobs.backends import OpenBackend, backend_for, server_backends
 from ..jobs.batch import Name, answer_batch
 from ..jobs.convert import Conversion, convert
+from ..jobs.embed import DEFAULT_TOP, VectorJob
 from ..jobs.stream import ask_objects
 from ..media.pages import PageRanges
 from ..pipeline.backends.remote import Remote
@@ -68,6 +71,7 @@ class Pool:
         wide: bool = False,
         scores: bool = False,
         agree: float | None = None,
+        recall: Mapping[str, float] | None = None,
         limit: int | None = None,
         on_progress: OnProgress | None = None,
     ) -> Any:
@@ -77,19 +81,46 @@ class Pool:
         text, a dict with the keys of a `[[question]]`, or the path of a TOML file. With an `output`, the table is
         written there too, and the same call goes on from the answers that are saved beside it.
         """
-        from ..data.sinks.parquet import arrow_table  # pyarrow is slow to load
-
         given = [questions] if isinstance(questions, str | Mapping | os.PathLike) else questions
         given = [Path(it) if isinstance(it, str) and it.endswith(".toml") else it for it in given]
         asked = gather_questions(given, system, choices=choices, max_tokens=max_tokens, schema=schema)
         target, options = path_or_url(output) if output else None, SourceOptions(media_column, pages, encoding)
-        job, tables = Ask(_as_list(source), asked, target, options, wide, scores, agree, keeps_bytes=True), []
-        job.run(
-            self._workers.open_backend,
-            limit,
-            on_progress or in_notebook(),
-            lambda layout, rows: tables.append(arrow_table(layout.columns, layout.cells(rows))),
-        )
+        goal = Guarantee.of(agree, recall, asked)
+        job, tables = Ask(_as_list(source), asked, target, options, wide, scores, goal, keeps_bytes=True), list[Any]()
+        job.run(self._workers.open_backend, limit, on_progress or in_notebook(), partial(_collect, tables))
+        return tables[0]
+
+    def embed(
+        self,
+        source: Any,
+        output: Name | None = None,
+        *,
+        media_column: str | None = None,
+        encoding: str | None = None,
+        pages: Pages | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Any:
+        """Does what the command `embed` does, and returns its table as a `pyarrow.Table`."""
+        job, tables = self._vector_job(source, output, SourceOptions(media_column, pages, encoding), on_progress)
+        job.embed()
+        return tables[0]
+
+    def search(
+        self,
+        source: Any,
+        text: str | None = None,
+        *,
+        like: Medium | None = None,
+        top: int = DEFAULT_TOP,
+        output: Name | None = None,
+        media_column: str | None = None,
+        encoding: str | None = None,
+        pages: Pages | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Any:
+        """Does what the command `search` does, and returns the best rows as a `pyarrow.Table`."""
+        job, tables = self._vector_job(source, output, SourceOptions(media_column, pages, encoding), on_progress)
+        job.search(text, like, top)
         return tables[0]
 
     def convert(
@@ -124,25 +155,25 @@ class Pool:
         system: str | None = None,
         schema: Schema | None = None,
         agree: float | None = None,
+        recall: Mapping[str, float] | None = None,
         pages: Pages | None = None,
     ) -> Iterator[Answer]:
         """One answer for each item and question, in that order.
 
         `media` is a folder, one item, or any number of items or of pairs `(id, item)`.
         `schema` is a JSON schema, or a pydantic model, whose instance each answer's `value` then is.
-        With `agree`, pictures get only the detail that it takes for that share of answers to equal full detail's.
+        With `agree`, pictures get only the detail that it takes for that share of answers to equal those at the pool's.
+        `recall`, such as `{"Yes": 0.9}`, adds that this share of the model's answers of a choice is found.
         With `pages`, such as "all", "1-3,7" or [1, 2], each of those pages of a PDF or TIFF is an item.
         In a folder, all pages are unless `pages` chooses some.
         """
         form = {"choices": choices, "max_tokens": max_tokens, "schema": schema}
         questions = questions_in([{"text": text, **form} for text in (question, *more_questions)], system)
         pages = "all" if pages is None and is_folder(media) else pages
-        if agree is not None:
-            check_agree(agree)
-            if isinstance(media, Iterator):
-                raise SetupError("agree needs all items at once, and an iterator may never end: give list(media)")
+        if (goal := Guarantee.of(agree, recall, questions)) and isinstance(media, Iterator):
+            raise SetupError("agree needs all items at once, and an iterator may never end: give list(media)")
         ranges = None if pages is None else PageRanges.of(pages)
-        return ask_objects(media, questions, self._workers.open_backend(), ranges, agree)
+        return ask_objects(media, questions, self._workers.open_backend, ranges, goal)
 
     def answer(self, body: dict[str, Any], url: str = CHAT_URL) -> dict[str, Any]:
         """Answers one request body, or raises `RequestError`. Calls from several threads run side by side."""
@@ -165,6 +196,13 @@ class Pool:
     def close(self) -> None:
         self._resources.close()
 
+    def _vector_job(
+        self, source: Any, output: Name | None, options: SourceOptions, on_progress: OnProgress | None
+    ) -> tuple[VectorJob, list[Any]]:
+        target, show, tables = path_or_url(output) if output else None, on_progress or in_notebook("items"), list[Any]()
+        sink = partial(_collect, tables)
+        return VectorJob(_as_list(source), self._workers.open_backend, target, options, show, sink, True), tables
+
 
 def run(
     input: Name,
@@ -180,6 +218,12 @@ def run(
         return answer_batch(input, output, open_backend, limit, on_progress or in_notebook())
 
 
+def _collect(tables: list[Any], layout: TableLayout, rows: Iterable[AnsweredRow]) -> None:
+    from ..data.sinks.parquet import arrow_table  # pyarrow is slow to load
+
+    tables.append(arrow_table(layout.columns, layout.cells(rows)))
+
+
 def _as_list(source: Any) -> list[Any]:
     return list(source) if isinstance(source, list | tuple) else [source]
 
@@ -188,13 +232,10 @@ class OwnWorkers:
     """Workers that this program has started, or a named pool that it has joined."""
 
     def __init__(self, flags: dict[str, Any], stack: contextlib.ExitStack) -> None:
-        from ..pipeline.backends.pool import (
-            PoolBackend,  # A client of a server has no use for OpenVINO.
-            Session,
-        )
+        from ..pipeline.backends.pool import Session  # A client of a server has no use for OpenVINO.
 
-        session = self.session = Session.start(load_settings(**flags), stack)
-        self.open_backend: OpenBackend = lambda is_small=None, tune=None: PoolBackend(session)
+        self.session = Session.start(settings := load_settings(**flags), stack)
+        self.open_backend = OpenBackend(settings, self.session.backend)
 
     def answer(self, route: str, body: Json) -> Json:
         pipeline = self.session.pipeline

@@ -4,27 +4,30 @@ import argparse
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from benchmarks.harness import print_table
+from benchmarks.harness import machine, print_table
 from benchmarks.labelled import GROUPS, group, shuffled
 from prefill_pool.api import Pool
 from prefill_pool.data.questions import Question
-from prefill_pool.jobs.agreement.audit import margin_of
-from prefill_pool.jobs.agreement.cascade import Replies
-from tests.support.cascades import replay, some
-from tests.support.samples import REAL_MODEL
+from prefill_pool.jobs.agreement.stages import STAGES
+from tests.support.cascades import World, replay, replies_of
+from tests.support.samples import REAL_MODEL, image
 
 QUESTIONS = [
     Question(name="person", text="Is there a person?", choices=("Yes", "No")),
     Question(name="animal", text="Is there an animal in this picture?", choices=("Yes", "No")),
+    Question(name="food", text="Is there food in this picture?", choices=("Yes", "No")),
+    Question(name="outdoors", text="Was this picture taken outdoors?", choices=("Yes", "No")),
     Question(name="group", text=f"What is this? Answer with one of: {', '.join(GROUPS)}.", choices=GROUPS),
 ]
 TRUTHS = {"animal": lambda kind: "Yes" if kind == "Animal" else "No", "group": lambda kind: kind}
 DETAILS = {"low": "low", "medium": "medium", "full": "high"}
 PHOTOS_AT_ONCE = 4
+EMBEDDING_MODEL = "google/siglip2-base-patch16-224"
 
 
 def read(recording):
@@ -34,7 +37,6 @@ def read(recording):
 
 
 def record(args):
-    """Of a row's `seconds`, the first question's are those of a cold photo, and the others' of one more question."""
     setup = {"model": args.model, "precision": args.precision, "detail": args.detail}
     rows = read(args.out)
     if any(row["setup"] != setup for row in rows):
@@ -44,25 +46,48 @@ def record(args):
     args.out.write_text("".join(json.dumps(row) + "\n" for row in rows))
     with Pool(in_process=True, **setup | {"detail": DETAILS[args.detail]}) as pool, args.out.open("a") as out:
         for first in range(0, len(photos), PHOTOS_AT_ONCE):
-            for row in answer(pool, photos[first : first + PHOTOS_AT_ONCE]):
+            for row in answer(pool, photos[first : first + PHOTOS_AT_ONCE], named(args.questions)):
                 print(json.dumps(row | {"setup": setup}), file=out, flush=True)
     print(f"{args.out} holds {len(rows) + len(photos)} photos")
 
 
-def answer(pool, photos):
-    rows = [{"file": photo.name, "scores": {}, "seconds": {}} for photo in photos]
-    for question in QUESTIONS:
-        began_s = time.perf_counter()
+def named(names):
+    return [question for question in QUESTIONS if question.name in names]
+
+
+def answer(pool, photos, questions, detail="auto"):
+    rows = [{"file": photo.name, "scores": {}} for photo in photos]
+    for question in questions:
         with ThreadPoolExecutor(len(photos)) as threads:
-            responses = list(threads.map(pool.answer, [question.body(str(photo), "image", "auto") for photo in photos]))
-        seconds = (time.perf_counter() - began_s) / len(photos)
+            responses = list(threads.map(pool.answer, [question.body(str(photo), "image", detail) for photo in photos]))
         for row, response in zip(rows, responses, strict=True):
             row["tiles"] = response["prefill_pool"]["items"][0]["tiles"]
+            row.setdefault("tokens", response["usage"]["prompt_tokens"])
             row["scores"][question.name] = {
                 it["choice"]: it["prob"] for it in response["choices"][0]["choice_logprobs"]
             }
-            row["seconds"][question.name] = seconds
     return rows
+
+
+def vectors_of(pool, inputs):
+    response = pool.answer({"model": EMBEDDING_MODEL, "input": list(inputs)}, "/v1/embeddings")
+    return np.array([row["embedding"] for row in response["data"]], np.float32)
+
+
+def time_stages(args):
+    """The stages take turns at new photos. The first turn only warms them up."""
+    photos, turns = iter(shuffled(args.folder)), []
+    with Pool(in_process=True, model=args.model, precision=args.precision) as pool:
+        for _ in range(args.rounds + 1):
+            turns.append([])
+            for stage, count in zip(STAGES, (64, 16, 8, 4), strict=True):
+                some, began_s = [next(photos) for _ in range(count)], time.perf_counter()
+                if stage == "probe":
+                    tiles = len(vectors_of(pool, map(image, some)))
+                else:
+                    tiles = sum(row["tiles"] for row in answer(pool, some, QUESTIONS[:1], stage))
+                turns[-1].append((time.perf_counter() - began_s) / tiles)
+    print(machine(), "\n--seconds", *(f"{seconds:.4f}" for seconds in np.median(turns[1:], 0)))
 
 
 def read_alike(*recordings):
@@ -74,49 +99,56 @@ def read_alike(*recordings):
     return [[table[file] for file in files] for table in tables]
 
 
-def replies_of(rows, names):
-    scores = [[list(row["scores"][name].values()) for name in names] for row in rows]
-    choices, margins = ([[measure(each) for each in row] for row in scores] for measure in (np.argmax, margin_of))
-    tiles = np.array([row["tiles"] for row in rows])
-    return Replies(np.array(choices), np.array(margins), tiles, tiles)
+def replies_in(rows, questions):
+    shares = [np.array([list(row["scores"][question.name].values()) for row in rows]) for question in questions]
+    return replies_of(shares, [row["tiles"] for row in rows], [row["tokens"] for row in rows])
+
+
+def worlds_of(args):
+    """For each question, and for all of them in one job."""
+    recordings = read_alike(*args.recordings)
+    setup, questions = recordings[0][0]["setup"], named(recordings[0][0]["scores"])
+    with Pool(in_process=True, model=setup["model"], precision=setup["precision"]) as pool:
+        table = pool.embed([args.folder / row["file"] for row in recordings[0]])
+        vectors = np.array(table["embedding"].to_pylist(), np.float32)
+        texts = {it.name: vectors_of(pool, [it.text, *(it.choices if len(it.choices) > 2 else ())]) for it in questions}
+    for name, asked in [*((it.name, [it]) for it in questions), ("all in one job", questions)]:
+        replies = {DETAILS[rows[0]["setup"]["detail"]]: replies_in(rows, asked) for rows in recordings}
+        yield name, World(replies, vectors, [texts[it.name] for it in asked])
 
 
 def report_gains(args):
-    recordings, names = read_alike(args.low, args.medium, args.full), [question.name for question in QUESTIONS]
-    tile_s = args.seconds or [np.median([it["seconds"][names[0]] / it["tiles"] for it in rows]) for rows in recordings]
-    print("Seconds a tile at each detail:", *(f"{seconds:.3f}" for seconds in tile_s), "\n")
-    table = []
-    for asked in [*([name] for name in names), names]:
-        replies = [replies_of(rows, asked) for rows in recordings]
-        alone = [f"{np.mean(cheap.choices == replies[-1].choices):.1%}" for cheap in replies[:-1]]
-        for photos in (len(recordings[0]), args.projected):
-            runs = np.array([measure(replies, photos, tile_s, args.agree, seed) for seed in range(args.seeds)])
-            gain, in_tiles, agreement, medium, full = np.median(runs, 0)
-            gains = [
-                f"{gain:.2f}x",
-                "{:.2f} to {:.2f}".format(*np.quantile(runs[:, 0], [0.1, 0.9])),
-                f"{in_tiles:.2f}x",
-            ]
-            agreements = [f"{share:.1%}" for share in (agreement, runs[:, 2].min(), np.mean(runs[:, 2] < args.agree))]
-            table.append([", ".join(asked), *alone, photos, *gains, f"{medium:.0%}", f"{full:.0%}", *agreements])
-    header = ["questions", "low agrees", "medium agrees", "photos", "gain", "in 80% of seeds", "gain in tiles"]
-    print_table([*header, "seen at medium", "at full", "agreement", "lowest", "seeds that miss"], table)
+    seconds, table, singles = dict(zip(STAGES, args.seconds, strict=True)), [], []
+    for name, world in worlds_of(args):
+        jobs = [(world, None), (world, 10_000), (world, 10**6), (replace(world, is_cached=True), 10**6)]
+        runs = np.array([[measure(*job, seconds, args.agree, seed) for seed in range(args.seeds)] for job in jobs])
+        singles += [runs] * (len(world.texts) == 1)
+        table.append(summarise(name, runs, args.agree))
+    table.append(summarise("one question, the median", np.concatenate(singles, 1), args.agree))
+    jobs = "as recorded", "10,000", "a million", "a million, vectors cached"
+    print_table(["gain, and agreement", *jobs, "runs that miss"], table)
 
 
-def measure(replies, photos, tile_s, agree, seed):
-    if photos != (recorded := len(replies[0].tiles)):
-        drawn = np.random.default_rng(seed).integers(recorded, size=photos)
-        replies = [some(each, drawn) for each in replies]
-    run, tiles = replay(replies, seed, agree), np.array([each.tiles for each in replies])
-    taken, at_full = (run.looked * tiles).sum(1), tiles[-1].sum()
-    return at_full * tile_s[-1] / (taken @ tile_s), at_full / taken.sum(), run.agreement.min(), *run.looked.mean(1)[1:]
+def measure(world, rows, seconds, agree, seed):
+    """The gain over asking about each row at the reference, and the least agreement of any question."""
+    run = replay(world, seed, agree, rows=rows)
+    costs = {detail: replies.tiles[run.shown] * seconds[detail] for detail, replies in world.replies.items()}
+    taken = sum(run.looked[detail] @ cost for detail, cost in costs.items())
+    taken += 0 if world.is_cached else run.looked["probe"].sum() * seconds["probe"]
+    return [*costs.values()][-1].sum() / taken, run.agreement.min()
+
+
+def summarise(name, runs, agree):
+    """`runs` is [jobs, seeds, 2]."""
+    cells = [f"{gain:.1f}x, {agreement:.1%}" for gain, agreement in np.median(runs, 1)]
+    return [name, *cells, f"{np.sum(runs[..., 1] < agree)} of {runs[..., 1].size}"]
 
 
 def compare(args):
     recordings, table, equal = read_alike(args.first, args.second), [], []
     kinds = [group(Path(row["file"])) for row in recordings[0]]
-    for question in QUESTIONS:
-        first, second = (replies_of(rows, [question.name]).choices[:, 0] for rows in recordings)
+    for question in named(recordings[0][0]["scores"]):
+        first, second = (replies_in(rows, [question]).choices[:, 0] for rows in recordings)
         equal += list(first == second)
         row = [question.name, f"{np.mean(first == second):.1%}", "", "", ""]
         if truth := TRUTHS.get(question.name):
@@ -141,14 +173,20 @@ def main():
     step.add_argument("--precision", default="f32")
     step.add_argument("--detail", choices=DETAILS, default="full")
     step.add_argument("--photos", type=int, default=400)
+    step.add_argument("--questions", nargs="+", default=[question.name for question in QUESTIONS])
     step.set_defaults(run=record)
-    step = steps.add_parser("replay", help="run --agree over a recording at each detail")
-    for detail in DETAILS:
-        step.add_argument(detail, type=Path)
+    step = steps.add_parser("time", help="the seconds of a vector, and of a tile at each detail")
+    step.add_argument("folder", type=Path)
+    step.add_argument("--model", default=REAL_MODEL)
+    step.add_argument("--precision", default="f32")
+    step.add_argument("--rounds", type=int, default=3)
+    step.set_defaults(run=time_stages)
+    step = steps.add_parser("replay", help="run --agree over recordings, from low detail up to the reference")
+    step.add_argument("folder", type=Path)
+    step.add_argument("recordings", type=Path, nargs="+")
     step.add_argument("--agree", type=float, default=0.95)
-    step.add_argument("--seeds", type=int, default=200)
-    step.add_argument("--projected", type=int, default=10_000, metavar="PHOTOS")
-    step.add_argument("--seconds", type=float, nargs=3, help="of a tile at each detail, in place of those recorded")
+    step.add_argument("--seeds", type=int, default=9)
+    step.add_argument("--seconds", type=float, nargs=4, required=True, help="as `time` gives them")
     step.set_defaults(run=report_gains)
     step = steps.add_parser("compare", help="equal choices in two recordings, and the accuracy of each")
     step.add_argument("first", type=Path)

@@ -25,8 +25,9 @@ _PLACES = ("config", "redis", "cache_dir")
 def info(**flags: Any) -> None:
     """Count entries and bytes, by model and kind."""
     from ..cache.inventory import holdings, named_tiers
+    from ..cache.vectors import index_files
 
-    for place, tier in named_tiers(_settings(flags)):
+    for place, tier in named_tiers(settings := _settings(flags)):
         held = holdings(tier) if tier else []
         print(f"{place}: {decimal(sum(row.size_bytes for row in held)) if held else 'empty'}")
         numbers = (Column(name, justify="right") for name in ("entries", "bytes"))
@@ -35,6 +36,8 @@ def info(**flags: Any) -> None:
             table.add_row(row.model, row.kind, f"{row.entries:,}", f"{row.size_bytes:,}")
         if held:
             out.print(table)
+    for file in index_files(settings.cache_dir)[:1] if settings.cache_dir else ():
+        print(f"{file}: {decimal(file.stat().st_size)} of vectors, for search and probes")
 
 
 @app.command()
@@ -42,9 +45,13 @@ def info(**flags: Any) -> None:
 def clear(**flags: Any) -> None:
     """Delete prefill-pool's entries, and nothing else."""
     from ..cache.inventory import clear, named_tiers
+    from ..cache.vectors import index_files
 
-    for place, tier in named_tiers(_settings(flags)):
+    for place, tier in named_tiers(settings := _settings(flags)):
         print(f"{place}: freed {decimal(clear(tier) if tier else 0)}")
+    for file in index_files(settings.cache_dir) if settings.cache_dir else ():
+        print(f"{file}: freed {decimal(file.stat().st_size)}")
+        file.unlink()
 
 
 @app.command()

@@ -33,6 +33,8 @@ def estimator_for(job: "Ask | tuple[str, str]", flags: dict[str, Any]) -> Estima
 def report_dry_run(estimator: Estimator, limit: int | None, stats: Path | None) -> None:
     from pydantic import ByteSize
 
+    from ..pipeline.progress import duration
+
     with progress_bar("counting the work"):
         estimate = estimator(limit, False)
     work = estimate.work
@@ -45,6 +47,11 @@ def report_dry_run(estimator: Estimator, limit: int | None, stats: Path | None) 
         "cache": f"{space} for all these tiles",
         "time": _time(estimate),
     }
+    if (forecast := estimate.forecast) and forecast.why_no_gain:
+        lines["--agree"] = f"saves nothing: {forecast.why_no_gain}"
+    elif forecast:
+        looks = f"{forecast.looks:.0%} of those looks, and {forecast.embeddings} embeddings"
+        lines["--agree"] = f"likely {duration(math.ceil(estimate.likely_s))}, for {looks}. That depends on the answers."
     if work.failing:
         lines["failing"] = f"{work.failing:.0f}. The first: {work.first_error}"
     for name, text in lines.items():

@@ -31,6 +31,7 @@ from .options import (
     with_pool_flags,
 )
 from .program import Program, console
+from .search import embed, search
 
 if TYPE_CHECKING:
     from ..api import Result
@@ -74,7 +75,11 @@ def ask(
     scores: Annotated[bool, typer.Option("--scores", help="The probability of every choice.")] = False,
     agree: Annotated[
         float | None,
-        typer.Option(metavar="0.95", help="Use less detail, yet give this share of full detail's answers."),
+        typer.Option(metavar="0.95", help="Use a probe or less detail, yet give this share of the model's answers."),
+    ] = None,
+    recall: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CHOICE=0.9", help="With --agree: find this share of the model's answers of a choice."),
     ] = None,
     stats: Stats = None,
     limit: Limit = None,
@@ -87,7 +92,7 @@ def ask(
     from ..data.questions import gather_questions, split_choices
     from ..data.sinks.text_tables import print_rows
     from ..data.sources.find import SourceOptions, split_arguments
-    from ..jobs.agreement.rounds import check_agree
+    from ..jobs.agreement.guarantee import Guarantee, parse_recalls
     from ..jobs.ask import Ask
     from ..jobs.backends import backend_for
     from ..storage.bucket_output import path_or_url
@@ -96,16 +101,13 @@ def ask(
     check_stats_path(stats, *names, *filter(None, [output, questions]))
     form = {"choices": None if choices is None else split_choices(choices), "max_tokens": max_tokens}
     asked = gather_questions([*texts, *filter(None, [questions])], system, **form)
-    if agree is not None:
-        check_agree(agree, settings["detail"])
+    guarantee = Guarantee.of(agree, parse_recalls(recall or []), asked)
     table = None if output is None or output == "-" else path_or_url(output)
-    job = Ask(names, asked, table, SourceOptions(media_column, pages, encoding), wide, scores, agree)
+    job = Ask(names, asked, table, SourceOptions(media_column, pages, encoding), wide, scores, guarantee)
     estimator = estimator_for(job, settings)
     if dry_run:
         if server:
             raise SetupError("--dry-run does not go with --server: it measures this machine, and reads its caches")
-        if agree:
-            console.print("This is the job at full detail. What --agree saves of it depends on the answers.")
         return report_dry_run(estimator, limit, stats)
     printer = None if table else partial(print_rows, sys.stdout, output is not None)  # A bar would redirect it.
     with (
@@ -159,6 +161,10 @@ def convert(
         console.print(f"Incomplete pages: {pages_lost}. Documents not written: {documents_lost}.")
     write_stats(stats, result.stats)
     raise typer.Exit(int(is_incomplete))
+
+
+app.command()(embed)
+app.command()(search)
 
 
 @app.command()
@@ -262,7 +268,7 @@ def _conclude(
 
     print_summary(result.progress, result.stats, output, token_limit)
     if "agreement" in result.stats:
-        from ..jobs.agreement.rounds import summary
+        from ..jobs.agreement.report import summary
 
         for sentence in summary(result.stats["agreement"]):
             console.print(sentence)

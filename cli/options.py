@@ -21,6 +21,7 @@ _POOL_FLAGS = {
     "model": _pool_flag(str, "ID_OR_FOLDER", "A hub id or a folder."),
     "revision": _pool_flag(str, "REV", "A hub model's branch, tag or commit. Without it, the newest."),
     "served_model_name": _pool_flag(str, "NAME", "What responses and /v1/models call the model."),
+    "embedding_model": _pool_flag(str, "ID_OR_FOLDER", "A SigLIP, for embed, search and the probe of --agree."),
     "config": _pool_flag(Path, "FILE.toml", "Settings, which flags and PREFILL_POOL_* variables override."),
     "in_process": _pool_flag(bool, "", "One engine on all cores in this process, without Ray."),
     "workers": _pool_flag(int, "N", "How many workers in all. Any number uses all cores."),

@@ -30,6 +30,7 @@ Int8Precision = Literal["int8-int16", "int8-bf16", "int8-f32"]  # of an encoder,
 Precision = Literal["f32", "bf16", "f16", "int16", Int8Precision]
 WeightFormat = Literal["stored", "int8"]
 Detail = Literal["low", "medium", "high"]
+StageName = Literal["probe", Detail]  # what gave an answer under `agree`
 DeviceName = Annotated[str, AfterValidator(str.upper)]
 UserPath = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
@@ -80,6 +81,7 @@ class Settings(BaseSettings):
     model: str = Field("HuggingFaceTB/SmolVLM-500M-Instruct", min_length=1)
     revision: str | None = Field(None, min_length=1)
     served_model_name: str | None = Field(None, min_length=1)
+    embedding_model: str = Field("google/siglip2-base-patch16-224", min_length=1)
     chat_template: UserPath | None = None
     detail: Detail = "high"
     weights: WeightFormat = "stored"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 from pydantic import ValidationError
 
 from ..configs.errors import describe
-from ..configs.settings import Detail
+from ..configs.settings import StageName
 from ..pipeline.replies import error_message
 from ..pipeline.responses import Json
 from ..storage.reader import media_name
@@ -27,10 +27,10 @@ class Answer:
     value: Any = field(default=None, compare=False)  # parsed, if its question has a schema; None if cut or failed
     scores: dict[str, float] | None = field(default=None, compare=False)  # the probability of each choice
     cut: bool = field(default=False, compare=False)  # whether it ended at its token limit, or in a loop
-    detail: Detail | None = field(default=None, compare=False)  # that gave it, if `agree` chose that
+    detail: StageName | None = field(default=None, compare=False)  # that gave it, if `agree` chose that
 
     @classmethod
-    def of(cls, row: Row, question: Question, reply: Json, detail: Detail | None = None) -> Self:
+    def of(cls, row: Row, question: Question, reply: Json, detail: StageName | None = None) -> Self:
         if error := error_of(row, reply):
             return cls(row.name, question.text, error=error)
         choice = reply["response"]["body"]["choices"][0]

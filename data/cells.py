@@ -8,6 +8,7 @@ from functools import partial, reduce
 from typing import Any
 from urllib.parse import unquote
 
+import numpy as np
 from pydantic_core import to_jsonable_python
 
 from ..configs.errors import SetupError
@@ -25,10 +26,16 @@ _MAX_PARTS = 20_000  # References can double a schema at each level.
 _MAX_DEPTH = 32  # Readers of Parquet refuse columns that nest far deeper.
 
 
+def vector_of(dimensions: int) -> Json:
+    """The type of a column of embeddings, whose cells are NumPy arrays."""
+    return {"type": "array", "items": NUMBER, "dimensions": dimensions}
+
+
 def plain(value: object) -> Any:
     """As JSON can hold it."""
     if value is None or isinstance(value, str | int):
         return value
+    value = value.tolist() if isinstance(value, np.ndarray) else value
     return to_jsonable_python(value, bytes_mode="hex", inf_nan_mode="null", fallback=str)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..cache.schema.keys import canonical
 from ..configs.errors import RequestError
-from ..configs.settings import Detail
+from ..configs.settings import Detail, StageName
 from ..pipeline.bodies import CHAT_URL
 from ..pipeline.requests import Delivery, IndexedRequests, Request, SharedPrefix
 from ..pipeline.responses import Json
@@ -66,7 +66,7 @@ class RowRequests(IndexedRequests):
         request = request_about(row, number, CHAT_URL, question.body(row.url, row.kind, self.detail), self.reader)
         return request._replace(id=request_id(row.id, question), delivery=self.delivery)
 
-    def answered(self, replies: Iterable[Json], details: Sequence[Detail] = ()) -> Iterator[AnsweredRow]:
+    def answered(self, replies: Iterable[Json], details: Sequence[StageName] = ()) -> Iterator[AnsweredRow]:
         """From replies by ascending number. `details` has each row's, where `agree` chose them."""
         for place, its_replies in groupby(replies, lambda reply: (reply["line"] - 1) // len(self.templates)):
             row, answers = self.rows[place].for_model(self.kinds), {}

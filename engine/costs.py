@@ -12,7 +12,7 @@ from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..media.items import open_item
 from ..models.attention import Window
-from ..models.registry import Model
+from ..models.registry import EmbeddingModel, Model
 from .devices import Device
 from .encoder import Encoder
 from .language_model import LanguageModel
@@ -35,7 +35,7 @@ class DecoderCosts(NamedTuple):
     decode_token_s: float = 0.0
 
 
-def measure_encoder(model: Model, device: Device, items: Iterable[tuple[Span, bytes]]) -> EncoderCosts:
+def measure_encoder(model: Model | EmbeddingModel, device: Device, items: Iterable[tuple[Span, bytes]]) -> EncoderCosts:
     """Times the encoder on the first of `items` that decodes. Nothing is stored."""
     encoder = Encoder(model, device)
     for span, data in items:

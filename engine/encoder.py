@@ -1,4 +1,4 @@
-"""The vision encoder, compiled for one device."""
+"""A vision encoder or a text tower, compiled for one device."""
 
 import time
 from contextlib import nullcontext
@@ -11,8 +11,8 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 from ..configs.errors import RequestError
-from ..models.layout import Pixels
-from ..models.registry import Model
+from ..models.family import EncoderGraph
+from ..models.registry import EmbeddingModel, Model
 from .devices import DTYPES, Device
 
 _MAX_STATIC_SHAPES = 4  # compiled at once; each holds the weights anew
@@ -23,17 +23,17 @@ Shapes = tuple[tuple[str, tuple[int, ...]], ...]  # of each input; empty leaves 
 class Encoder:
     """Compiles for its first tile, so that a job whose tiles are all cached never pays for it. For one thread."""
 
-    def __init__(self, model: Model, device: Device) -> None:
-        self._family, self._weights, self._device = model.family, model.weights, device
+    def __init__(self, model: Model | EmbeddingModel, device: Device, tower: EncoderGraph | None = None) -> None:
+        self._tower, self._weights, self._device = tower or model.family, model.weights, device
         self._requests: LRUCache[Shapes, ov.InferRequest] = LRUCache(_MAX_STATIC_SHAPES)
         self._kernels = device.new_kernels()
         self.last_tile_s = 0.0  # without compiling
 
     def warm_up(self) -> None:
         """Compiles now, so that a device which cannot run the encoder fails at start-up and no request waits."""
-        self._infer(self._family.blank_tile())
+        self._infer(self._tower.blank_tile())
 
-    def encode(self, tile: Pixels) -> NDArray[Any]:
+    def encode(self, tile: NDArray[Any]) -> NDArray[Any]:
         """The tile's [tokens, width] embedding, in the stored precision, so that a later hit gives the same bits."""
         embedding = self._infer(tile).astype(DTYPES[self._device.precision])
         if not np.isfinite(embedding).all():
@@ -45,10 +45,10 @@ class Encoder:
     def _graph(self) -> ov.Model:
         self._weights.check_unchanged()  # reading past the end of a file that was cut would end the process
         with self._weights.shedding():
-            return self._family.encoder_graph(self._device.precision, self._kernels)
+            return self._tower.encoder_graph(self._device.precision, self._kernels)
 
-    def _infer(self, tile: Pixels) -> NDArray[np.float32]:
-        given = self._family.encoder_inputs(tile)
+    def _infer(self, tile: NDArray[Any]) -> NDArray[np.float32]:
+        given = self._tower.encoder_inputs(tile)
         inputs = {port.any_name: given[port.any_name] for port in self._graph.inputs}
         shapes = tuple((name, array.shape) for name, array in inputs.items() if self._device.needs_static_shapes)
         # Both compiling and the first call after it read the weights.

@@ -1,7 +1,6 @@
 """Runs tasks on one device, a short step at a time. Knows nothing of Ray."""
 
 import os
-import threading
 import time
 from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +16,7 @@ from ..models.attention import Window
 from ..models.registry import Model
 from .attention import Floats
 from .devices import Devices
+from .embedder import CANCELLED, Embedder
 from .encode_queue import EncodeQueue
 from .grammars import Grammars
 from .items import PromptTiles, ReadMedia
@@ -49,7 +49,8 @@ class Engine:
         self, name: str, model: Model, devices: Devices, settings: Settings, redis: RedisTier, kv_redis: RedisTier
     ) -> None:
         self._name, self._model, self._settings, self._redis = name, model, settings, redis
-        self.wake = threading.Event()
+        self._embedder = Embedder(name, devices, settings, redis)
+        self.wake, self._events = self._embedder.wake, self._embedder.events
         self.tiles = TileSupply(model, devices, settings, redis, self.wake.set)
         with model.weights.shedding(), ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
             # A named pool has clients that should not wait, and another device may be unable to run the encoder.
@@ -65,12 +66,15 @@ class Engine:
         self._waiting: deque[TaskState] = deque()
         self._running: list[TaskState] = []
         self._helping: dict[str, PromptTiles] = {}  # of other workers' tasks, by id
-        self._events: list[Event] = []
         self._encodes = EncodeQueue(name, self.tiles, self._events.append)
 
     @property
     def queued(self) -> int:
-        return len(self._waiting) + self._encodes.queued
+        return len(self._waiting) + self._encodes.queued + self._embedder.queued
+
+    @property
+    def supplies(self) -> list[TileSupply]:
+        return [self.tiles, *self._embedder.supplies]
 
     def step(self) -> bool:
         """Returns whether it did anything."""
@@ -78,6 +82,7 @@ class Engine:
         encoded = self._encodes.step(urgent=True, may_encode=True)
         encoded |= self._gather(may_encode=not encoded)
         encoded |= self._encodes.step(urgent=False, may_encode=not encoded and not self._has_urgent_work())
+        encoded |= self._embedder.step(may_encode=not self._has_urgent_work())
         encoded = encoded or self._help()
         self._grow()
         if plan := self._plan():
@@ -92,12 +97,13 @@ class Engine:
 
     def rest(self) -> None:
         """Waits until a step may have something to do."""
-        self.wake.wait(CLAIM_POLL_S if self._running or self._encodes.is_running else None)
+        is_running = self._running or self._encodes.is_running or self._embedder.is_running
+        self.wake.wait(CLAIM_POLL_S if is_running else None)
         self.wake.clear()
 
     def add(self, task: Task, read_media: ReadMedia) -> None:
         if isinstance(task.goal, Encode):
-            self._encodes.add(task, read_media)
+            (self._embedder if task.embedding_model else self._encodes).add(task, read_media)
             return
         rotary = self._model.family.decoder.config.rope_scaling
         sampler = sampler_for(task, self._model, self._grammars, self.kv.capacity_tokens)
@@ -113,23 +119,22 @@ class Engine:
         tiles.slots = tiles.between(first_token, task.prompt.spans[-1].end)[::-1]  # its worker starts in front
 
     def cancel(self, task_id: str) -> None:
-        cancelled = RequestError("cancelled", 499, "cancelled")
         self._helping.pop(task_id, None)
-        self._encodes.cancel(task_id, cancelled)
+        self._encodes.cancel(task_id, CANCELLED)
+        self._embedder.cancel(task_id)
         for state in [*self._waiting, *self._running]:
             if state.task.id == task_id:
-                self._finish(state, cancelled)
+                self._finish(state, CANCELLED)
 
     def take_events(self) -> list[Event]:
-        events = self._events.copy()
-        self._events.clear()
-        return events
+        return self._embedder.take_events()
+
+    def flush(self) -> None:
+        self.kv.flush()
 
     def counts(self) -> Counter[str]:
         """What the engine has counted since its start, by the stats' dotted names. Any thread may ask."""
-        counts = Counter({f"redis.{kind}": count for kind, count in self._redis.faults.items()})
-        counts["redis.errors"], counts["disk.errors"] = self._redis.errors, self.tiles.store.disk_errors
-        counts["tiles_encoded"] = self.tiles.encoded
+        counts = self._embedder.counts(self.tiles)
         counts.update(self.kv.counts())
         return counts
 

@@ -4,12 +4,13 @@ import queue
 import time
 from collections.abc import Callable
 
+from .embedder import Embedder
 from .engine import Engine
 from .tasks import Event
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, on_events: Callable[[list[Event]], object]) -> None:
+    def __init__(self, engine: Engine | Embedder, on_events: Callable[[list[Event]], object]) -> None:
         self.engine, self._on_events = engine, on_events
         self._orders: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._step_began_s: float | None = None
@@ -18,7 +19,7 @@ class EngineLoop:
     @property
     def stuck_for_s(self) -> float:
         """How long the present step, or the decoding of a file, has lasted."""
-        now_s, begun = time.monotonic(), (self._step_began_s, self.engine.tiles.decoding_began_s)
+        now_s, begun = time.monotonic(), [self._step_began_s, *(it.decoding_began_s for it in self.engine.supplies)]
         return now_s - min(filter(None, begun), default=now_s)
 
     def order(self, *orders: Callable[[], None]) -> None:

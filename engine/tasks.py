@@ -4,13 +4,16 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..configs.errors import RequestError, SetupError
 from ..models.layout import Layout, Tiling
+
+if TYPE_CHECKING:
+    from ..models.registry import ModelId
 
 TileSource = Literal["prefix_hits", "local_hits", "redis_hits", "disk_hits", "encoded"]
 TokenSource = Literal["local_hits", "redis_hits", "computed"]
@@ -136,9 +139,10 @@ class Embed:
 
 @dataclass(frozen=True)
 class Encode:
-    """Its prompt has one span and no token ids: the item's tiles lie end to end."""
+    """Its prompt has one span and no token ids: the item's tiles lie end to end. An embedding model takes texts too."""
 
     returns_embedding: bool = True  # or else it makes sure that Redis and the disk hold every tile
+    embedding_model: "ModelId | None" = None  # whose towers run, in place of the pool's own encoder
 
 
 Goal = Generate | Score | Classify | Embed | Encode
@@ -151,6 +155,10 @@ class Task:
     goal: Goal
     urgent: bool = False  # somebody is waiting for it, so it goes before batches
     streams: bool = False
+
+    @property
+    def embedding_model(self) -> "ModelId | None":
+        return self.goal.embedding_model if isinstance(self.goal, Encode) else None
 
     @property
     def extra_tokens(self) -> int:

@@ -19,7 +19,7 @@ from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..media.items import digest_of, open_item
 from ..models.layout import Tiling
-from ..models.registry import Model
+from ..models.registry import EmbeddingModel, Model
 from .devices import DTYPES, Devices
 from .encoder import Encoder
 from .items import DecodedItem, ItemState, PromptTiles, ReadMedia, Stage, TileSlot
@@ -40,7 +40,12 @@ class TileSupply:
     """`wake` is called, from another thread, when an item's pixels have come."""
 
     def __init__(
-        self, model: Model, devices: Devices, settings: Settings, redis: RedisTier, wake: Callable[[], None]
+        self,
+        model: Model | EmbeddingModel,
+        devices: Devices,
+        settings: Settings,
+        redis: RedisTier,
+        wake: Callable[[], None],
     ) -> None:
         self._family, self.encoder, self._wake = model.family, Encoder(model, devices.encoder), wake
         lent, self.dtype = borrowable_encoders(settings, devices.precisions), DTYPES[devices.encoder.precision]
@@ -50,13 +55,17 @@ class TileSupply:
         self.store = EmbeddingStore(MemoryTier(settings.memory_cache_bytes), redis, disk, settings.redis_lifetime_s)
         self.store.label(self.producer, model.id.name, devices.precisions)
         self.record_tiers, precision = RecordTiers(redis, disk), devices.encoder.precision
-        if redis.exists:
+        # A vector is too cheap to be worth a row of the record, and would distort the price of a decoder's tiles.
+        self._misses: MissExplainer | None = None
+        self._price: Price | None = None
+        if isinstance(model, Model):
+            self._misses = MissExplainer(model, self.producer, precision, settings, Record(self.record_tiers), redis)
+            self._price = Price("encoding", price_key(self.producer.encoder, devices.encoder.name), self.record_tiers)
+        if isinstance(model, Model) and redis.exists:
             tiling = model.family.tiling("image", Tiling(), settings.detail)
             encoder_digest = model.weights.digest(ENCODER_TENSORS, None)
             traits = encoder_traits(model.checkpoint, model.weights.format, encoder_digest, tiling.options, precision)
             self.store.publish(Description(model.id.name, self.producer.encoder, traits))
-        self._misses = MissExplainer(model, self.producer, precision, settings, Record(self.record_tiers), redis)
-        self._price = Price("encoding", price_key(self.producer.encoder, devices.encoder.name), self.record_tiers)
         self._decoding = ThreadPoolExecutor(1, "decode")  # beside inference, and one huge picture at a time
         self._in_use: WeakValueDictionary[tuple[Key, str], Future[DecodedItem]] = WeakValueDictionary()
         self.encoded = self.decoded = 0  # tiles, and items
@@ -110,9 +119,11 @@ class TileSupply:
             else:
                 saved_tokens += slot.end - slot.start
                 counts["other_precisions.tiles"] += bool(slot.lent_key)
+        tiles.release()
+        if not (self._misses and self._price):
+            return counts
         for item, size_bytes in stored_bytes.items():
             self._misses.note_stored(tiles.cache_salt, item.span, size_bytes)
-        tiles.release()
         return counts + self._price.counts(sum(slot.end - slot.start for slot in tiles.slots), saved_tokens)
 
     def _lacking(self, keys: list[Key]) -> dict[Key, str]:
@@ -160,9 +171,11 @@ class TileSupply:
             if hits := self.store.get([slot.key]):  # the last holder finished between our lookup and our claim
                 return hits
             item = slot.item
-            item.miss = item.miss or self._misses.explain(tiles.cache_salt, item.span)
+            if not item.miss:
+                item.miss = self._misses.explain(tiles.cache_salt, item.span) if self._misses else Miss("unknown")
             embedding = self.encoder.encode(item.decoded.pixels[slot.tile])
-            self._price.observe(len(embedding), self.encoder.last_tile_s)
+            if self._price:
+                self._price.observe(len(embedding), self.encoder.last_tile_s)
             entry = Entry(embedding, tiles.task_id, item.miss.text, self._marks(tiles.prompt, slot))
             self.encoded += 1
             self.store.put(slot.key, entry)

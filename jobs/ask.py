@@ -25,7 +25,8 @@ from ..pipeline.progress import Meter, OnProgress, Result
 from ..pipeline.requests import Delivery
 from ..pipeline.run import run
 from ..storage.reader import is_local
-from .agreement.rounds import Agreement, check_agree
+from .agreement.guarantee import Guarantee
+from .agreement.rounds import Agreement
 from .backends import OpenBackend, with_user_cache
 from .batch import check_limit
 from .journals import hidden_journal, reply_files, saved_reply
@@ -45,13 +46,11 @@ class Ask:
     options: SourceOptions = SourceOptions()  # noqa: RUF009 (it is frozen)
     wide: bool = False
     scores: bool = False
-    agree: float | None = None
+    guarantee: Guarantee | None = None  # With one, rows get cheaper looks than the backend's detail.
     keeps_bytes: bool = False  # whether the sink can hold the media that a manifest has as bytes
     _sources: Sources | None = None
 
     def __post_init__(self) -> None:
-        if self.agree is not None:
-            check_agree(self.agree)
         if self._ending == ".html" and (self.wide or self.scores):
             raise SetupError("--wide and --scores give columns, which a gallery lacks: name another output")
 
@@ -69,18 +68,18 @@ class Ask:
             sources, layout = self._read(journal)
             backend = open_backend(sources.is_small_job, with_user_cache)
             requests, meter, first = self._requests(backend), Meter(backend, on_progress), dict[str, Any]()
-            agreement = Agreement(requests, backend, journal, meter) if self.agree else None
-            if agreement and self.agree:
-                agreement.reach(self.agree, limit)
+            agreement = self.guarantee and Agreement(requests, backend, journal, meter, open_backend.settings)
+            if agreement and self.guarantee:
+                agreement.reach(self.guarantee, limit)
             elif journal.is_empty:
                 advise(requests, backend)
             details = agreement.details if agreement else ()
-            replies = journal.replies() if agreement else run(requests, backend, journal, meter=meter, limit=limit)
+            replies = agreement.replies() if agreement else run(requests, backend, journal, meter=meter, limit=limit)
             with contextlib.closing(replies):
                 rows = _noting_faults(requests.answered(replies, details), first)
                 if table:
                     table.write(layout, rows)
-                    rows = requests.answered(journal.replies(), details)
+                    rows = requests.answered((agreement or journal).replies(), details)
                 if sink:
                     sink(layout, rows)
             return agreement.result(**first) if agreement else meter.result(**first)
@@ -100,26 +99,21 @@ class Ask:
         """This finds most of a user's mistakes."""
         find_reply = partial(saved_reply, journal, self.questions)
         sources = self._sources = self._sources or Sources(self.given, self.options, saved_reply=find_reply)
-        for manifest in sources.manifests:
-            is_there = isinstance(self.output, Path) and self.output.exists()
-            files = (part for part in manifest.parts if is_there and Path(part).exists())
-            if self.output in manifest.parts or any(map(Path(self.output or "").samefile, files)):
-                raise SetupError(f"the output {self.output} is a source too: name another output")
+        sources.check_not_output(self.output)
         tables = {manifest.name: manifest.columns for manifest in sources.manifests}
         self._templates = [Template(question, tables) for question in self.questions]
         if sources.file_count and (filled := [column for template in self._templates for column in template.columns]):
             file = sources.rows[0].name
             raise SetupError(f"a question has {{{filled[0]}}}, but {file} is in no manifest: ask about it apart")
         keeps_bytes = self._ending == ".parquet" or (self.keeps_bytes and not self.output)
-        return sources, TableLayout(sources, self.questions, self.wide, self.scores, keeps_bytes, bool(self.agree))
+        return sources, TableLayout(sources, self.questions, self.wide, self.scores, keeps_bytes, bool(self.guarantee))
 
     def _requests(self, backend: Backend) -> RowRequests:
         sources, kinds = self._sources, backend.model.kinds
         assert sources is not None
         sources.check_taken(kinds)
-        detail = "high" if self.agree else backend.detail
         delivery: Delivery = "live" if sources.is_small_job(kinds) else "batch"
-        return RowRequests(sources.rows, self._templates, detail, kinds, delivery)
+        return RowRequests(sources.rows, self._templates, backend.detail, kinds, delivery)
 
 
 def _noting_faults(rows: Iterable[AnsweredRow], noted: dict[str, Any]) -> Iterator[AnsweredRow]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from pydantic import ByteSize
 
@@ -19,9 +19,36 @@ IsSmall = Callable[[Collection[str]], bool]  # of a job, given the kinds of medi
 Tune = Callable[[Settings], Settings]  # fills in a job's own defaults
 
 
-class OpenBackend(Protocol):
+class OpenBackend:
+    """Gives each job a backend of its own, on workers or a server that are there already."""
+
+    def __init__(self, settings: Settings, new_backend: Callable[[], Backend]) -> None:
+        self.settings, self._new_backend = settings, new_backend
+
     def __call__(self, is_small: IsSmall | None = None, tune: Tune | None = None) -> Backend:
         """Both are for a pool that starts for this job alone."""
+        return self._new_backend()
+
+    def embedder(self, is_small: bool) -> Backend:
+        """For a job that needs only the embedding model."""
+        return self().embedder
+
+
+class _StartPool(OpenBackend):
+    """Its pools last as long as the stack. They are imported late, since a server's client has no use for OpenVINO."""
+
+    def __init__(self, settings: Settings, stack: contextlib.ExitStack) -> None:
+        self.settings, self._stack = settings, stack
+
+    def __call__(self, is_small: IsSmall | None = None, tune: Tune | None = None) -> Backend:
+        from ..pipeline.backends.pool import Session
+
+        return Session.start(tune(self.settings) if tune else self.settings, self._stack, is_small).backend()
+
+    def embedder(self, is_small: bool) -> Backend:
+        from ..pipeline.backends.pool import start_embedder
+
+        return start_embedder(with_user_cache(self.settings), self._stack, is_small)
 
 
 @contextlib.contextmanager
@@ -32,25 +59,16 @@ def backend_for(
     with contextlib.ExitStack() as stack:
         if server:
             yield server_backends(stack.enter_context(contextlib.closing(Remote(server, api_key))), flags)
-            return
-        settings = load_settings(**flags)
-
-        def open_pool(is_small: IsSmall | None = None, tune: Tune | None = None) -> Backend:
-            from ..pipeline.backends.pool import (
-                PoolBackend,  # A client of a server has no use for OpenVINO.
-                Session,
-            )
-
-            return PoolBackend(Session.start(tune(settings) if tune else settings, stack, is_small))
-
-        yield open_pool
+        else:
+            yield _StartPool(load_settings(**flags), stack)
 
 
 def server_backends(remote: Remote, flags: Mapping[str, Any]) -> OpenBackend:
     if given := [name for name, value in flags.items() if value is not None and name not in ("model", "detail")]:
         raise SetupError(f"--{given[0].replace('_', '-')} does not go with --server: the server has its own")
-    detail = load_settings(detail=flags["detail"]).detail if flags.get("detail") else None
-    return lambda is_small=None, tune=None: ServerBackend(remote, flags.get("model"), detail)
+    settings = load_settings(detail=flags.get("detail"))
+    detail = settings.detail if flags.get("detail") else None
+    return OpenBackend(settings, lambda: ServerBackend(remote, flags.get("model"), detail))
 
 
 def with_user_cache(settings: Settings) -> Settings:

@@ -3,31 +3,39 @@
 import contextlib
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 
 from ..cache.inventory import Presence
 from ..cache.schema.keys import Producer
 from ..configs.borrowing import borrowable_encoders
 from ..configs.settings import Settings
+from ..data.row_requests import RowRequests
 from ..engine.costs import DecoderCosts, EncoderCosts, measure_decoder, measure_encoder
 from ..engine.devices import DTYPES
-from ..models.registry import load_model, load_same_model
+from ..models.registry import load_embedding_model, load_model, load_same_model
 from ..pipeline.answering import Pipeline, load_template
 from ..pipeline.backends.notices import check_kernels
 from ..pipeline.backends.pool import Session
 from ..pipeline.journal import Journal
+from ..pipeline.progress import Meter
 from ..pipeline.requests import IndexedRequests
 from ..pipeline.responses import Json
 from ..storage.bucket_output import path_or_url
 from ..workers.local import place_here
 from ..workers.redis_access import RedisAccess
+from .agreement.forecast import Forecast, likely_share
+from .agreement.guarantee import Guarantee
+from .agreement.rounds import why_no_gain, why_no_probe
 from .ask import Ask
 from .backends import with_user_cache
 from .batch import Name, opened_batch
 from .journals import saved_replies
+from .vectors import Vectors, open_index
 from .workload import WorkCounter, Workload
 
 _USUAL_ANSWER_TOKENS = 64  # where no earlier answer says otherwise
+_SAMPLED_ROWS = 500
 
 
 @dataclass(frozen=True)
@@ -36,10 +44,18 @@ class Estimate:
     cache_bytes: int  # for all tiles of the work, cached or not
     seconds: float
     longest_s: float  # if every answer runs to its token limit
+    forecast: Forecast | None = None  # for a job with `agree`. All the rest is about asking about each row.
+
+    @property
+    def likely_s(self) -> float:
+        return self.seconds * self.forecast.looks + self.forecast.embedding_s if self.forecast else self.seconds
 
     def document(self) -> Json:
         counts = {name: round(getattr(self.work, name)) for name in ("requests", "tiles", "tiles_cached")}
-        return counts | {"cache_bytes": self.cache_bytes, "seconds": round(self.seconds, 3)}
+        document: Json = counts | {"cache_bytes": self.cache_bytes, "seconds": round(self.seconds, 3)}
+        if self.forecast:
+            document["agreement"] = {"embeddings": self.forecast.embeddings, "seconds": round(self.likely_s, 3)}
+        return document
 
 
 def estimate(job: Ask | tuple[Name, Name], settings: Settings, limit: int | None, sample: bool) -> Estimate:
@@ -47,7 +63,8 @@ def estimate(job: Ask | tuple[Name, Name], settings: Settings, limit: int | None
     if isinstance(job, Ask):
         dry_run = _DryRun(with_user_cache(settings))
         with job.rehearsal(dry_run.counter.backend) as (requests, journal):
-            return dry_run.estimate(requests, journal, limit, sample)
+            plain = dry_run.estimate(requests, journal, limit, sample or bool(job.guarantee))
+            return replace(plain, forecast=dry_run.forecast(requests, job.guarantee, limit)) if job.guarantee else plain
     with opened_batch(*job) as batch, saved_replies(path_or_url(job[1])) as files, Journal(None, files) as journal:
         return _DryRun(settings).estimate(batch, journal, limit, sample)
 
@@ -93,6 +110,20 @@ class _DryRun:
             seconds=fixed_s + _decode_seconds(work, expected, decoder, settings.max_running),
             longest_s=fixed_s + _decode_seconds(work, at_most, decoder, settings.max_running),
         )
+
+    def forecast(self, requests: RowRequests, guarantee: Guarantee, limit: int | None) -> Forecast:
+        rows = islice(requests.rows, limit and -(-limit // len(requests.templates)))
+        places = [place for place, row in enumerate(rows) if row.kind == "image"]
+        if reason := why_no_gain(requests, len(places), guarantee):
+            return Forecast(1, why_no_gain=reason)
+        if why_no_probe(requests, len(places)):
+            return Forecast(likely_share(len(places), requests.detail, guarantee, has_probe=False))
+        with open_index(self._settings) as index:
+            vectors = Vectors(embedder := self.counter.backend.embedder, index, Meter(embedder))
+            cached = vectors.cached_share([requests.rows[at] for at in places[:: -(-len(places) // _SAMPLED_ROWS)]])
+        new, model = round(len(places) * (1 - cached)), load_embedding_model(self._settings.embedding_model)
+        vector_s = measure_encoder(model, place_here(self._settings).devices.encoder, []).token_s if new else 0
+        return Forecast(likely_share(len(places), requests.detail, guarantee, has_probe=True), new, new * vector_s)
 
 
 def _prefill_seconds(work: Workload, encoder: EncoderCosts, decoder: DecoderCosts) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain, count
 
+from ..configs.settings import Settings
 from ..data.answers import Answer
 from ..data.questions import Question, Template
 from ..data.row_requests import RowRequests, job_reader, request_about
@@ -19,7 +20,10 @@ from ..pipeline.journal import Journal
 from ..pipeline.progress import Meter
 from ..pipeline.requests import Request
 from ..pipeline.run import run
-from .agreement.rounds import Agreement, summary
+from .agreement.guarantee import Guarantee
+from .agreement.report import summary
+from .agreement.rounds import Agreement
+from .backends import OpenBackend
 
 log = logging.getLogger(__name__)
 
@@ -47,12 +51,20 @@ def stream_answers(rows: Iterable[Row], templates: Sequence[Template], backend: 
 
 
 def ask_objects(
-    media: Media, questions: Sequence[Question], backend: Backend, pages: PageRanges | None, agree: float | None
+    media: Media,
+    questions: Sequence[Question],
+    open_backend: OpenBackend,
+    pages: PageRanges | None,
+    guarantee: Guarantee | None,
 ) -> Iterator[Answer]:
-    """With `agree`, it takes in all of `media`, and gives its first answer once the last is settled."""
+    """With a `guarantee`, it takes in all of `media`, and gives its first answer once the last is settled."""
+    backend = open_backend()
     rows = chain.from_iterable(read_now(row, pages) for row in rows_of(media, backend.model.kinds))
     templates, record_type = [Template(question, {}) for question in questions], questions[0].record_type
-    answers = _agreeing(rows, templates, backend, agree) if agree else stream_answers(rows, templates, backend)
+    if guarantee:
+        answers = _agreeing(rows, templates, backend, guarantee, open_backend.settings)
+    else:
+        answers = stream_answers(rows, templates, backend)
     with contextlib.closing(answers):
         for row, answer in answers:
             answer = replace(answer, file=str(row.cells.get("file", row.name)))
@@ -61,13 +73,15 @@ def ask_objects(
             yield answer
 
 
-def _agreeing(rows: Iterable[Row], templates: Sequence[Template], backend: Backend, agree: float) -> Answers:
-    requests = RowRequests(RowStore(rows), templates, "high", backend.model.kinds, "batch")
+def _agreeing(
+    rows: Iterable[Row], templates: Sequence[Template], backend: Backend, guarantee: Guarantee, settings: Settings
+) -> Answers:
+    requests = RowRequests(RowStore(rows), templates, backend.detail, backend.model.kinds, "batch")
     if not requests.rows:
         return
     with Journal(None) as journal:
-        (agreement := Agreement(requests, backend, journal, Meter(backend))).reach(agree)
+        (agreement := Agreement(requests, backend, journal, Meter(backend), settings)).reach(guarantee)
         for sentence in summary(agreement.report):
             log.info("%s", sentence)
-        for row, answers in requests.answered(journal.replies(), agreement.details):
+        for row, answers in requests.answered(agreement.replies(), agreement.details):
             yield from ((row, answer) for answer in answers.values())

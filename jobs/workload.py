@@ -14,12 +14,13 @@ from cachetools import LRUCache
 
 from ..cache.schema.keys import Key, Producer
 from ..engine.tasks import Classify, Generate, Prompt, Score, Span
-from ..pipeline.answering import Pipeline, Prepared
+from ..pipeline.answering import Pipeline
 from ..pipeline.backends.pool import PipelineBackend
 from ..pipeline.journal import Journal
 from ..pipeline.requests import IndexedRequests, Request, SharedPrefix
 from ..pipeline.responses import Json
 from ..pipeline.run import run
+from ..pipeline.submitting import Prepared
 
 _REMEMBERED_KEYS = 100_000  # Requests about one picture run side by side, so few repeats lie further apart.
 _BLOCK_TOKENS = 32
@@ -101,7 +102,7 @@ class WorkCounter:
 
     def _add_request(self, work: Workload, prepared: Prepared, weight: float, token_limit: int) -> None:
         work.requests += weight
-        for task in prepared.tasks:
+        for task in (task for task in prepared.tasks if not task.embedding_model):
             for span in task.prompt.spans:
                 if self._is_new(key := self._producer.item_key(task.prompt.cache_salt, span.digest)):
                     lent_keys = self._producer.lent_item_keys(task.prompt.cache_salt, span.digest)

@@ -44,22 +44,19 @@ class Picture:
         """The upright width and height, from the header alone."""
         return self.read(_upright_size)
 
-    def frames(self) -> Iterator[Image.Image]:
+    def frames(self, least_pixels: int | None = None) -> Iterator[Image.Image]:
         """Upright 8-bit sRGB, on white. Of an animation or a document, only the first frame."""
-        rgb = self.read(_upright_rgb)
-        if rgb.size != (size := self.size):
+
+        def drafted(picture: Image.Image, data: bytes) -> Image.Image:
+            if least_pixels and picture.format in ("JPEG", "MPO"):
+                picture.draft(None, (least_pixels, least_pixels))
+            return _upright_rgb(picture, data)
+
+        rgb = self.read(drafted)
+        if not least_pixels and rgb.size != (size := self.size):
             with _explaining(self.name):
                 raise ValueError(f"its header gives the size {size}, but its pixels {rgb.size}")
         yield rgb
-
-    def preview(self, least_pixels: int) -> Image.Image:
-        """The picture as `frames` gives it, but smaller where that is quicker to decode."""
-
-        def drafted(picture: Image.Image, data: bytes) -> Image.Image:
-            picture.draft(None, (least_pixels, least_pixels))
-            return _upright_rgb(picture, data)
-
-        return self.read(drafted)
 
     def read(self, take: Callable[[Image.Image, bytes], T]) -> T:
         """Gives `take` the opened picture and its file. Only a file that fails as it is gets mended."""

@@ -92,7 +92,7 @@ class Video:
         [first] = self._frames_at([0.0])
         return first.size
 
-    def frames(self) -> Iterator[Image.Image]:
+    def frames(self, least_pixels: int | None = None) -> Iterator[Image.Image]:
         return self._frames_at(self.sampling.times_s)
 
     def corrections(self) -> dict[str, bool]:

@@ -17,17 +17,20 @@ class Placeholder(NamedTuple):
     text: str  # what it then writes, which the item's layout replaces
 
 
-class Family(Protocol):
-    @property
-    def decoder(self) -> Decoder: ...
+class EncoderGraph(Protocol):
+    """What an `Encoder` runs."""
 
-    @property
-    def placeholders(self) -> Mapping[Kind, Placeholder]:
-        """A placeholder for each kind of item that the model takes."""
+    def blank_tile(self) -> NDArray[Any]:
+        """A tile to warm the encoder up with."""
 
-    @property
-    def tile_markers(self) -> frozenset[str]:
-        """Special tokens, each repeated in the prompt for all positions that a tile fills."""
+    def encoder_graph(self, precision: Precision, kernels: Kernels | None = None) -> ov.Model:
+        """From `encoder_inputs` to a [1, tokens, width] embedding. Some precisions come with kernels."""
+
+    def encoder_inputs(self, tile: NDArray[Any]) -> dict[str, NDArray[Any]]: ...
+
+
+class VisionSide(EncoderGraph, Protocol):
+    """What every family has, with a decoder or without."""
 
     def vision_digest(self) -> str:
         """A digest of all that decides a layout or an embedding, apart from the item and its tiling."""
@@ -40,13 +43,20 @@ class Family(Protocol):
     def tiles(self, item: Item, tiling: Tiling) -> Iterator[Pixels]:
         """The pixels of the item's tiles, in the prompt's order."""
 
+
+class Family(VisionSide, Protocol):
+    """A family that answers questions."""
+
+    @property
+    def decoder(self) -> Decoder: ...
+
+    @property
+    def placeholders(self) -> Mapping[Kind, Placeholder]:
+        """A placeholder for each kind of item that the model takes."""
+
+    @property
+    def tile_markers(self) -> frozenset[str]:
+        """Special tokens, each repeated in the prompt for all positions that a tile fills."""
+
     def decoder_inputs(self, kind: Kind, layout: Layout) -> dict[str, Any]:
         """What another engine's decoder needs beside an item's embedding, under vLLM's names and fit for JSON."""
-
-    def blank_tile(self) -> Pixels:
-        """A tile to warm the encoder up with."""
-
-    def encoder_graph(self, precision: Precision, kernels: Kernels | None = None) -> ov.Model:
-        """From `encoder_inputs` to a [1, tokens, decoder.input_width] embedding. Some precisions come with kernels."""
-
-    def encoder_inputs(self, tile: Pixels) -> dict[str, NDArray[Any]]: ...

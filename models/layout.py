@@ -51,8 +51,8 @@ class Item(Protocol):
     def sampling(self) -> "Sampling | None":
         """None for a picture."""
 
-    def frames(self) -> Iterator[Image.Image]:
-        """Upright RGB."""
+    def frames(self, least_pixels: int | None = None) -> Iterator[Image.Image]:
+        """Upright RGB. They may be smaller where that is quicker, but keep `least_pixels` along each edge."""
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """Finds the family that a checkpoint belongs to."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from .checkpoint import CONFIG_FILES, Checkpoint
 from .family import Family
 from .qwen2_5_vl import Qwen25VL
 from .qwen3_vl import Qwen3VL
+from .siglip import Siglip
 from .smolvlm import SmolVLM
 from .tokenizer import Tokenizer
 from .weights import Weights
@@ -31,6 +33,10 @@ _SUPPORTED = (
     "HuggingFaceTB/SmolVLM2-256M-Video-Instruct, ibm-granite/granite-docling-258M, "
     "and other unquantised checkpoints of the types " + ", ".join(_FAMILIES)
 )
+_EMBEDDING_FAMILIES = {"siglip": Siglip}  # SigLIP 2 has this type too, unless it is NaFlex.
+_SUPPORTED_FOR_EMBEDDING = "google/siglip2-base-patch16-224, and any other SigLIP or SigLIP 2 of a fixed resolution"
+
+AnyFamily = TypeVar("AnyFamily")
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,8 @@ class ModelId:
     weight_format: WeightFormat
     weight_bytes: int
     vision_digest: str
-    language_digest: str
+    language_digest: str  # of the decoder, or of an embedding model's text tower
+    has_decoder: bool = True
 
     @property
     def name(self) -> str:
@@ -79,44 +86,95 @@ class Model:
         return np.array([not self.tokenizer.continues_word(token) for token in tokens], np.float32)
 
 
+@dataclass(frozen=True)
+class EmbeddingModel:
+    """It has no decoder, and gives a picture or a text one vector."""
+
+    id: ModelId
+    checkpoint: Checkpoint
+    weights: Weights
+    family: Siglip
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer(self.checkpoint)
+
+
 def load_same_model(wanted: ModelId) -> Model:
     model = load_model(wanted.source, wanted.weight_format, wanted.commit)
-    if model.id != wanted:
-        raise SetupError(f"the copy of {wanted.source} on this node has other weights than the pool's")
+    _check_same(model.id, wanted)
+    return model
+
+
+def load_same_embedding_model(wanted: ModelId) -> EmbeddingModel:
+    model = load_embedding_model(wanted.source, wanted.commit)
+    _check_same(model.id, wanted)
     return model
 
 
 def load_model(name: str, weight_format: WeightFormat = "stored", revision: str | None = None) -> Model:
-    """Reads the config first, so that an unsupported model is refused before its weights are downloaded."""
-    recent = Checkpoint.recent(name, revision)
-    try:
-        preview = recent or Checkpoint.fetch(name, CONFIG_FILES, revision)
-    except SetupError as error:
-        raise SetupError(f"{error}\nSupported: {_SUPPORTED}") from None
-    if revision and not preview.commit:
-        raise SetupError(f"model {name!r} is a folder, which has no revision {revision!r}: leave revision out")
-    config = preview.json("config.json")
-    if (model_type := config.get("model_type")) not in _FAMILIES:
-        raise SetupError(f"model {name!r} has the unsupported type {model_type!r}. Supported: {_SUPPORTED}")
-    if config.get("quantization_config"):
-        raise SetupError(f"model {name!r} is quantised: use its original with --weights int8. Supported: {_SUPPORTED}")
-    checkpoint = recent or Checkpoint.fetch(name, ALL_FILES, preview.commit)
-    weights = Weights(checkpoint.weight_files(), weight_format)
-    try:
-        family = _FAMILIES[model_type](checkpoint, weights)
-    except ValidationError as error:
-        raise SetupError(
-            f"model {name!r} has an unsupported config ({describe(error)}). Supported: {_SUPPORTED}"
-        ) from None
-    source = name if checkpoint.commit else str(checkpoint.folder)
-    digests = family.vision_digest(), family.decoder.digest()
-    model_id = ModelId(source, checkpoint.commit, weight_format, weights.loaded_bytes, *digests)
+    checkpoint, weights, family, is_news = _open(name, weight_format, revision, _FAMILIES, _SUPPORTED)
+    model_id = _identify(name, checkpoint, weights, family.vision_digest(), family.decoder.digest())
     generation = _end_tokens(checkpoint), _sampling_defaults(checkpoint)
     model = Model(model_id, checkpoint, weights, family, *generation, _start_reading_tokenizer(checkpoint))
-    if checkpoint.commit and not (recent or revision):
+    if is_news:
         _ = model.tokenizer  # offline, the hub's client may hand over half a download, which must not be remembered
         checkpoint.remember_as_newest(name)
     return model
+
+
+def load_embedding_model(name: str, revision: str | None = None) -> EmbeddingModel:
+    checkpoint, weights, family, is_news = _open(
+        name, "stored", revision, _EMBEDDING_FAMILIES, _SUPPORTED_FOR_EMBEDDING
+    )
+    if is_news and checkpoint.has("tokenizer.json"):
+        checkpoint.remember_as_newest(name)
+    model_id = _identify(name, checkpoint, weights, family.vision_digest(), family.text.digest(), has_decoder=False)
+    return EmbeddingModel(model_id, checkpoint, weights, family)
+
+
+def _open(
+    name: str,
+    weight_format: WeightFormat,
+    revision: str | None,
+    families: Mapping[str, Callable[[Checkpoint, Weights], AnyFamily]],
+    supported: str,
+) -> tuple[Checkpoint, Weights, AnyFamily, bool]:
+    """Reads the config first, so that an unsupported model is refused before its weights are downloaded.
+
+    The last value says whether the hub has just named this commit as its newest.
+    """
+    recent, hint = Checkpoint.recent(name, revision), f"Supported: {supported}"
+    try:
+        preview = recent or Checkpoint.fetch(name, CONFIG_FILES, revision)
+    except SetupError as error:
+        raise SetupError(f"{error}\n{hint}") from None
+    if revision and not preview.commit:
+        raise SetupError(f"model {name!r} is a folder, which has no revision {revision!r}: leave revision out")
+    config = preview.json("config.json")
+    if (model_type := config.get("model_type")) not in families:
+        raise SetupError(f"model {name!r} has the unsupported type {model_type!r}. {hint}")
+    if config.get("quantization_config"):
+        raise SetupError(f"model {name!r} is quantised: use its original with --weights int8. {hint}")
+    checkpoint = recent or Checkpoint.fetch(name, ALL_FILES, preview.commit)
+    weights = Weights(checkpoint.weight_files(), weight_format)
+    try:
+        family = families[model_type](checkpoint, weights)
+    except ValidationError as error:
+        raise SetupError(f"model {name!r} has an unsupported config ({describe(error)}). {hint}") from None
+    return checkpoint, weights, family, bool(checkpoint.commit and not (recent or revision))
+
+
+def _identify(
+    name: str, files: Checkpoint, weights: Weights, vision: str, text: str, has_decoder: bool = True
+) -> ModelId:
+    source = name if files.commit else str(files.folder)
+    return ModelId(source, files.commit, weights.format, weights.loaded_bytes, vision, text, has_decoder)
+
+
+def _check_same(found: ModelId, wanted: ModelId) -> None:
+    if found != wanted:
+        raise SetupError(f"the copy of {wanted.source} on this node has other weights than the pool's")
 
 
 def _start_reading_tokenizer(checkpoint: Checkpoint) -> Future[Tokenizer]:

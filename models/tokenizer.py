@@ -33,8 +33,9 @@ class Tokenizer:
         }
 
     def encode_text(self, text: str) -> list[int]:
-        """Text that spells a special token stays text."""
-        return self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=True).ids
+        """Text that spells a special token stays text. The padding and truncation in its file do not apply."""
+        plain = {"add_special_tokens": False, "encode_special_tokens": True}
+        return self._compiled.encode(text, **plain, padding=None, truncation=None).ids
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         return self._compiled.decode(token_ids, skip_special_tokens=skip_special_tokens)

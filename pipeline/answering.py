@@ -1,25 +1,20 @@
 """One request's way: validated and turned into tasks, sent to a pool, and answered in OpenAI's form."""
 
-import contextlib
-import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
-from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from ..cache.schema.keys import canonical, digest
-from ..configs.borrowing import borrowable
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Detail, Precisions, Settings
-from ..engine.tasks import Executor, Goal, OnText, Outcome, Prompt, Task
+from ..engine.tasks import Executor, Goal, Outcome, Prompt, Task
 from ..media.corrections import corrections_by_name
 from ..media.pages import Shown
 from ..models.registry import Model
-from ..storage.origins import Lease
 from ..storage.reader import MediaReader
 from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body, without_prediction
+from .embeddings import EmbeddingPipeline
 from .goals import asked_for, goal_of
 from .prompts import PromptBuilder
 from .released_answers import with_literal_choices, with_released_limit
@@ -31,26 +26,11 @@ from .responses import (
     embeddings_response,
     encode_response,
     new_id,
-    outcome_counts,
 )
+from .submitting import ModelPipeline, Prepared
 from .templates import ChatTemplate
 
-OnCounts = Callable[[Counter[str]], object]  # is told what one request adds to the stats
-
 _SYSTEM_FINGERPRINT_FORMAT = "0.1.0"  # Not the package's version: a change retires every answer saved from a server.
-
-
-@dataclass(frozen=True)
-class Prepared:
-    body: Body
-    tasks: tuple[Task, ...]  # several only for a list of inputs
-    media: dict[str, bytes]
-    fingerprint: str  # of all that decides the answer
-    fingerprint_at: Callable[[str], str]  # the same, at any of a pipeline's `precisions`
-    leases: tuple[Lease, ...] = ()  # kept until it is answered, so that other requests share its media
-
-    def media_of(self, task: Task) -> dict[str, bytes]:
-        return {span.digest: self.media[span.digest] for span in task.prompt.spans}
 
 
 def load_template(model: Model, settings: Settings) -> ChatTemplate:
@@ -62,34 +42,25 @@ def load_template(model: Model, settings: Settings) -> ChatTemplate:
         raise SetupError(f"cannot read the chat template {settings.chat_template}: {error}") from None
 
 
-def _precision_text(precisions: Precisions, is_mixed: bool) -> str:
-    """As fingerprints name it."""
-    return " and ".join(precisions) + " or others" * is_mixed
-
-
-class Pipeline:
+class Pipeline(ModelPipeline):
     def __init__(
         self, model: Model, template: ChatTemplate, settings: Settings, precisions: Precisions, pool: Executor | None
     ) -> None:
-        """Without a `pool`, it can only prepare."""
-        self._model, self._template, self._pool = model, template, pool
-        pairs = borrowable(settings, precisions)
-        # An answer that may stem from a lender's tiles is marked as mixed, so that no named precision keeps it.
-        self.precision = _precision_text(precisions, is_mixed=settings.mixed_precision or bool(pairs))
-        others = (_precision_text(pair, is_mixed) for is_mixed in (False, True) for pair in pairs)
-        self.precisions = tuple(dict.fromkeys([self.precision, *others]))  # at which a saved answer stands
+        super().__init__(settings, precisions, pool)
+        self._model, self._template, self.embeddings = model, template, EmbeddingPipeline(settings, precisions, pool)
         self.prompts, self.detail = PromptBuilder(model, template, settings.detail), settings.detail
         self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder.endswith("f32") else 2)
         self.model_name, self.kinds = settings.served_model_name or settings.model, tuple(model.family.placeholders)
         self._model_aliases = {None, self.model_name, settings.model, model.id.source, Path(model.id.source).name}
+        self.embedding_names = sorted(self.embeddings.names - self._model_aliases)
 
     def description(self) -> Json:
-        """What /v1/models says, by which a client can tell whether a saved answer stands."""
         own, *equivalents = map(self.system_fingerprint, self.precisions)
         # A request's own fingerprints cover its detail, so pools that differ only in their default share answers.
         models = [self.system_fingerprint(precision, "high") for precision in self.precisions]
         fingerprints = {"fingerprint": own, "equivalent_fingerprints": equivalents, "model_fingerprints": models}
-        return {"media": self.kinds, "detail": self.detail, **fingerprints}
+        about = {"id": self.model_name, "media": self.kinds, "detail": self.detail}
+        return about | fingerprints | {"embedding_names": self.embedding_names}
 
     def system_fingerprint(self, precision: str | None = None, detail: Detail | None = None) -> str:
         """Covers all that decides an answer, the request aside."""
@@ -111,10 +82,13 @@ class Pipeline:
     def check_model(self, name: str | None) -> None:
         if name not in self._model_aliases:
             message = f"model {str(name)[:200]!r} is not served: this pool has {self.model_name!r}"
+            message += f", and for /v1/embeddings {self.embeddings.name!r} too"
             raise RequestError(message, 404, "model_not_found")
 
     def prepare(self, url: str, raw_body: object, reader: MediaReader) -> Prepared:
         body = parse_body(url, raw_body)
+        if isinstance(body, EmbeddingsBody) and body.model in self.embedding_names:
+            return self.embeddings.prepare(url, raw_body, reader)
         self.check_model(body.model)
         if isinstance(body, EncodeBody):
             prompts, shown = self.prompts.from_parts(body, reader)
@@ -137,72 +111,19 @@ class Pipeline:
         tasks = [Task("", prompt, self._goal(body, prompt))]
         return self.matching(reply["fingerprint"], self._fingerprints(body, tasks))
 
-    def matching(self, saved: str | None, fingerprint_at: Callable[[str], str]) -> str | None:
-        """Which of `precisions` gives a saved fingerprint."""
-        return next((precision for precision in self.precisions if fingerprint_at(precision) == saved), None)
-
     def released_form(self, body: object, reply: Json) -> Json | None:
         """The request as an earlier release would have run it, if `reply` may be that answer and is still right."""
         response, context = reply["response"]["body"], self._model.context_tokens
         return with_literal_choices(body, response) or with_released_limit(body, response, context)
 
     def answered_at(self, request: Request, prepared: Prepared, reply: Json) -> str | None:
-        """The one of `precisions` at which a saved reply answers this prompt, or None if it does not."""
-        if precision := self.matching(reply["fingerprint"], prepared.fingerprint_at):
+        if precision := super().answered_at(request, prepared, reply):
             return precision
         may_be_released = isinstance(prepared.body, ChatBody) and reply["fingerprint"]
         form = self.released_form(request.body, reply) if may_be_released else None
         return self.precision_of(reply, parse_body(request.route, form), prepared.tasks[0].prompt) if form else None
 
-    def submit(
-        self,
-        prepared: Prepared,
-        on_text: OnText | None = None,
-        on_counts: OnCounts | None = None,
-        as_arrays: bool = False,
-    ) -> Future[Json]:
-        """Fails with a `RequestError`, which the caller counts. Cancelling it stops the work.
-
-        With `as_arrays`, a response of /v1/encode holds arrays in place of base64, and its size has no limit.
-        """
-        assert self._pool
-        if not as_arrays:
-            self.checked_response_bytes(prepared)
-        answer = partial(self._respond, prepared.body, prepared.tasks, as_arrays)
-        leases = list(prepared.leases)  # the callbacks must not keep the media alive once the request has ended
-        parts = [self._pool.submit(task, prepared.media_of(task), on_text) for task in prepared.tasks]
-        response: Future[Json] = Future()
-        pending, lock = set(parts), threading.Lock()
-
-        def gather(part: Future[Outcome]) -> None:
-            with lock:
-                pending.discard(part)
-                is_last, ended = not pending, parts.copy()
-            if is_last and not response.cancelled():
-                with contextlib.suppress(InvalidStateError):  # cancelled just now
-                    try:
-                        result = answer(outcomes := [part.result() for part in ended])
-                        self.count(counts := outcome_counts(outcomes))
-                        if on_counts:
-                            on_counts(counts)
-                        response.set_result(result)
-                    except Exception as error:
-                        response.set_exception(error)
-
-        def let_go(_: Future[Json]) -> None:
-            """The futures refer to each other, which would keep their tensors until the garbage collector comes."""
-            leases.clear()
-            for part in parts:
-                part.cancel()
-            parts.clear()
-
-        response.add_done_callback(let_go)
-        for part in parts.copy():
-            part.add_done_callback(gather)
-        return response
-
     def checked_response_bytes(self, prepared: Prepared) -> int:
-        """Of the tensors in a response of `/v1/encode`, and 0 for other routes. It refuses one past the limit."""
         if not isinstance(prepared.body, EncodeBody):
             return 0
         tokens = sum(task.prompt.tile_tokens for task in prepared.tasks)
@@ -213,10 +134,11 @@ class Pipeline:
 
     def count(self, counts: Counter[str]) -> None:
         counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
-        assert self._pool
-        self._pool.count(counts)
+        super().count(counts)
 
-    def _respond(self, body: Body, tasks: Sequence[Task], as_arrays: bool, outcomes: Sequence[Outcome]) -> Json:
+    def respond(self, body: Body, tasks: Sequence[Task], as_arrays: bool, outcomes: Sequence[Outcome]) -> Json:
+        if tasks[0].embedding_model:
+            return self.embeddings.respond(body, tasks, as_arrays, outcomes)
         if isinstance(body, ChatBody):
             response = chat_response(body, tasks[0], outcomes[0], self._model.tokenizer)
         elif isinstance(body, EncodeBody):

@@ -260,7 +260,7 @@ class EmbeddingsBody(CommonBody):
     neutral: ClassVar = {"add_generation_prompt": (False,)}
 
     messages: Messages | None = None
-    input: list[Text | TokenIds] | None = Field(None, min_length=1, max_length=MAX_INPUTS)
+    input: list[Text | TokenIds | MediaPart] | None = Field(None, min_length=1, max_length=MAX_INPUTS)
     encoding_format: Literal["float", "base64"] = "float"
     own_token_ids: Flag = False  # The client's word that the ids in `input` are of this model's tokenizer.
 
@@ -268,7 +268,7 @@ class EmbeddingsBody(CommonBody):
     @classmethod
     def _wrap_one_input(cls, value: Any) -> Any:
         is_token_list = isinstance(value, list) and value and isinstance(value[0], int)
-        return [value] if isinstance(value, str) or is_token_list else value
+        return [value] if isinstance(value, str | dict) or is_token_list else value
 
     @model_validator(mode="after")
     def _check_one_source(self) -> "EmbeddingsBody":

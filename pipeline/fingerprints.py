@@ -33,7 +33,10 @@ class Fingerprints:
     def __init__(self, request: Request, backend: Backend) -> None:
         self._request, sources = request, media_sources(request.body)
         leaves_detail_open = any(source.get("detail") in (None, "auto") for source in sources)
-        self._urls, self._detail = [source["url"] for source in sources], backend.detail if leaves_detail_open else ""
+        self._urls = [source["url"] for source in sources]
+        self._context: str = backend.detail if leaves_detail_open else ""  # what the body leaves to the backend
+        if (model := backend.answerer_of(request.body)) is not backend.model:  # `model_fingerprint` is not that one's.
+            self._context = model.fingerprints[0]
         self._read: dict[str, tuple[str, str]] = {}  # by URL: its id as an upload, and its correction
         self._pages: Json = {}  # of a row's document, so that a rerun need not open it to list them
         self.line = self._digest("names", request.body)
@@ -67,7 +70,7 @@ class Fingerprints:
             self._pages = {"pages": page_count(lease.content, name.removesuffix(page_url("", lease.page)))}
 
     def _digest(self, kind: str, body: Any) -> str:
-        return digest(kind, self._request.route, canonical(without_prediction(body)), self._detail)[:32]
+        return digest(kind, self._request.route, canonical(without_prediction(body)), self._context)[:32]
 
 
 def file_status(reader: MediaReader, urls: Iterable[str]) -> str | None:

@@ -99,6 +99,15 @@ class Meter:
             self._backend.watch(self.progress)
             self._show(self.progress)
 
+    def beside(self, backend: Backend) -> "Meter":
+        """For a part of the job that another backend does. It shows its progress in the same place."""
+        return Meter(backend, self._on_progress)
+
+    def keep(self, count: int) -> None:
+        """Counts rows that needed no request. How many more there will be is unknown, so the plain rate serves."""
+        self.progress, self._pace = replace(self.progress, kept=self.progress.kept + count, paced_s=None), None
+        self._show(self.progress)
+
     def show_batch(self, batch: Json) -> None:
         """Shows how far a server's batch has come, whose replies are still there."""
         now, counts, tiles = self.progress, batch["request_counts"], Counter[str](batch.get("tiles"))

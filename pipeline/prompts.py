@@ -48,7 +48,21 @@ def media_parts(messages: Sequence[Message]) -> list[MediaPart]:
     return [part for message in messages for part in message.content if not isinstance(part, TextPart)]
 
 
-def _hold(media: dict[str, Shown], digest: str, shown: Shown) -> None:
+def asked_tiling(part: MediaPart, body: CommonBody) -> Tiling:
+    """A part's own options beat the request's."""
+    options = body.mm_processor_kwargs
+    own = part.source if isinstance(part, VideoPart) else options
+    return Tiling(
+        split=options.do_image_splitting,
+        longest_edge=options.size.longest_edge if options.size else None,
+        min_pixels=options.min_pixels,
+        max_pixels=options.max_pixels,
+        fps=own.fps or options.fps,
+        max_frames=own.max_frames or options.max_frames,
+    )
+
+
+def hold_item(media: dict[str, Shown], digest: str, shown: Shown) -> None:
     """Adds an item to a request's media, within their limit."""
     media[digest] = shown
     if sum(len(file.data) for file in {held.lease.content for held in media.values()}) > MAX_MEDIA_BYTES:
@@ -84,7 +98,7 @@ class PromptBuilder:
         for part in media_parts(messages):
             item, shown = self.read_item(part, body, reader)
             items.append(item)
-            _hold(media, item.digest, shown)
+            hold_item(media, item.digest, shown)
             self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
         parts = (part for message in messages for part in message.content)
         leading = list(takewhile(lambda part: not isinstance(part, TextPart), parts))
@@ -97,7 +111,7 @@ class PromptBuilder:
         for part in body.input:
             self._placeholder(part)  # refuses a kind that the model does not take
             (digest, name, tiling, layout, pages, checksum), shown = self.read_item(part, body, reader)
-            _hold(media, digest, shown)
+            hold_item(media, digest, shown)
             starts = tuple(tile * layout.tile_tokens for tile in range(layout.tiles))
             prompts.append(Prompt([], (Span(digest, name, tiling, layout, starts, pages, checksum),), body.cache_salt))
             tokens += prompts[-1].tile_tokens
@@ -109,7 +123,9 @@ class PromptBuilder:
         """Reads no media: `items` stand for it."""
         return self._fill(self._pieces(messages, body), items, body)
 
-    def from_input(self, given: str | list[int], body: CommonBody) -> Prompt:
+    def from_input(self, given: str | list[int] | MediaPart, body: CommonBody) -> Prompt:
+        if isinstance(given, MediaPart):
+            raise RequestError("input: this model takes pictures in messages. For search, name the embedding model")
         if isinstance(given, str):
             return Prompt(self._encode(given), cache_salt=body.cache_salt)
         vocabulary = self.family.decoder.config.vocab_size
@@ -166,17 +182,8 @@ class PromptBuilder:
             raise RequestError(message, code="context_length_exceeded")
 
     def tiling(self, part: MediaPart, body: CommonBody) -> Tiling:
-        """A part's own options beat the request's, which beat the pool's."""
-        options, source = body.mm_processor_kwargs, part.source
-        own = part.source if isinstance(part, VideoPart) else options
-        asked = Tiling(
-            split=options.do_image_splitting,
-            longest_edge=options.size.longest_edge if options.size else None,
-            min_pixels=options.min_pixels,
-            max_pixels=options.max_pixels,
-            fps=own.fps or options.fps,
-            max_frames=own.max_frames or options.max_frames,
-        )
+        """A request's own options beat the pool's."""
+        asked, source = asked_tiling(part, body), part.source
         is_left_open = source.detail == "auto" and asked.split is None and asked.max_pixels is None
         own_detail = "high" if source.detail in ("auto", "original") else source.detail
         return self.family.tiling(part.kind, asked, self._detail if is_left_open else own_detail)

@@ -98,7 +98,7 @@ class _Blank:
     size: tuple[int, int]
     sampling: None = None
 
-    def frames(self) -> Iterator[Image.Image]:
+    def frames(self, least_pixels: int | None = None) -> Iterator[Image.Image]:
         return iter(())
 
 

@@ -89,16 +89,20 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
     app.include_router(page_router(history, files, batches))
     for kind in (RequestError, SetupError, RequestValidationError, HTTPException, OSError, ClientDisconnect):
         app.add_exception_handler(kind, partial(_explain, settings))
-    model: Json = {"id": session.pipeline.model_name, "object": "model", "created": 0, "owned_by": "prefill-pool"}
-    model |= session.pipeline.description() | {"max_queued_requests": settings.max_queued_requests}
+    common: Json = {"object": "model", "created": 0, "owned_by": "prefill-pool"}
+    common["max_queued_requests"] = settings.max_queued_requests
+    pipeline, model = session.pipeline, common | session.pipeline.description()
 
     @app.get("/v1/models")
     def list_models() -> Json:
+        """It leaves out the embedding model, since clients offer whatever is listed here for chats."""
         return {"object": "list", "data": [model]}
 
     @app.get("/v1/models/{name:path}")
     def get_model(name: str) -> Json:
-        session.pipeline.check_model(name)
+        if name in pipeline.embedding_names:
+            return common | pipeline.embeddings.description()
+        pipeline.check_model(name)
         return model
 
     probes = CapacityLimiter(4)  # The threads that other routes share can all be busy, or waiting for the pool.

@@ -19,10 +19,11 @@ from starlette.types import Send
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
 from ..engine.tasks import Generate, OnText
-from ..pipeline.answering import OnCounts, Pipeline, Prepared
+from ..pipeline.answering import Pipeline
 from ..pipeline.batch_file import parse_object
 from ..pipeline.bodies import BODIES, CHAT_URL
 from ..pipeline.responses import Json, error_response
+from ..pipeline.submitting import OnCounts, Prepared
 from .job import server_reader
 
 Texts = tuple[str, ...] | None  # of each answer so far; None once the response is whole
@@ -78,7 +79,7 @@ class Inference:
             if first is None:
                 response.result()  # an error before the first word keeps its status
             if not is_stream:
-                whole = response.result() | {"system_fingerprint": self.system_fingerprint}
+                whole = {"system_fingerprint": self.system_fingerprint} | response.result()
                 return JSONResponse(whole, headers={"Prefill-Pool-Counts": json.dumps(counts)})
             with_usage = isinstance(options, dict) and options.get("include_usage") is True
             head = {"id": f"chatcmpl-{task_id}", "created": int(time.time()), "model": self._pipeline.model_name}

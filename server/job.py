@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ..configs.errors import SetupError
 from ..configs.settings import Settings, load_settings
+from ..jobs.backends import OpenBackend
 from ..jobs.batch import answer_batch
 from ..pipeline.backends.pool import PoolBackend, Session
 from ..pipeline.batch_file import raw_lines
@@ -41,7 +42,7 @@ class ThreadJobs:
         return None
 
     def start(self, record: Json) -> None:
-        backend, settings = PoolBackend(self._session), self._session.client.config.settings
+        backend, settings = self._session.backend(), self._session.client.config.settings
         self._jobs[record["id"]] = _Job(backend, self._threads.submit(run_batch, backend, settings, record["id"]))
 
     def state(self, record: Json) -> JobState:
@@ -91,7 +92,7 @@ def run_batch(backend: PoolBackend, settings: Settings, batch_id: str) -> None:
         with folder.input.open("rb") as lines:
             report(Progress(sum(1 for _ in raw_lines(lines))))
         reader = server_reader(settings, folder.uploads)
-        result = answer_batch(folder.input, folder.rows, lambda is_small=None, tune=None: backend, None, report, reader)
+        result = answer_batch(folder.input, folder.rows, OpenBackend(settings, lambda: backend), None, report, reader)
         save(folder.report, _report(result.progress) | {"stats": result.stats, "counts": backend.counts})
     except OSError as error:
         raise SetupError(disk_error(error, f"the state folder {settings.state_dir}").message) from None
@@ -108,7 +109,7 @@ def _main(batch_id: str) -> int:
     with contextlib.ExitStack() as stack:
         try:
             session = Session.join(Settings.model_construct(pool=load_settings().pool), stack)
-            run_batch(PoolBackend(session), session.client.config.settings, batch_id)
+            run_batch(session.backend(), session.client.config.settings, batch_id)
         except SetupError as error:
             print(f"{ERROR_PREFIX}{error}", file=sys.stderr)
             return 2

@@ -12,6 +12,7 @@ from prefill_pool.engine.devices import native_precisions
 from tests.support.processes import RedisServer
 from tests.support.rig import Rig
 from tests.support.tiny_model import write_tiny_model
+from tests.support.tiny_siglip import write_tiny_siglip
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -66,6 +67,11 @@ def private_user_cache(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return write_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_siglip(tmp_path_factory):
+    return write_tiny_siglip(tmp_path_factory.mktemp("siglip"))
 
 
 @pytest.fixture(scope="session")

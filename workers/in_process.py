@@ -12,10 +12,11 @@ from functools import partial
 from ..cache.health import CacheHealth
 from ..configs.errors import SetupError
 from ..configs.settings import Settings
+from ..engine.embedder import Embedder
 from ..engine.engine import Engine
 from ..engine.loop import EngineLoop
 from ..engine.tasks import Encode, Event, Finished, OnText, Outcome, Prefilled, Task, TextDelta
-from ..models.registry import Model
+from ..models.registry import EmbeddingModel, Model
 from .advice import NoticeLog
 from .cluster.placement import Placement, offers_int8
 from .in_flight import InFlight, Submitted
@@ -30,7 +31,9 @@ _WORKER = "worker-0"
 
 
 @contextlib.contextmanager
-def start_in_process(settings: Settings, model: Model, template: str, began_at_s: float) -> Iterator["InProcessPool"]:
+def start_in_process(
+    settings: Settings, model: Model | EmbeddingModel, template: str, began_at_s: float
+) -> Iterator["InProcessPool"]:
     redis, here = RedisAccess.checked(settings.redis), this_machine()
     placement = place_here(settings, here)
     settings = settings.model_copy(update={"redis_kv_bytes": redis.kv_budget_bytes(settings)})
@@ -44,7 +47,12 @@ class InProcessPool:
     """A `PoolClient`. Until `start`, its engine moves only when `loop.step` is called."""
 
     def __init__(
-        self, config: PoolConfig, model: Model, placement: Placement, redis: RedisAccess, began_at_s: float
+        self,
+        config: PoolConfig,
+        model: Model | EmbeddingModel,
+        placement: Placement,
+        redis: RedisAccess,
+        began_at_s: float,
     ) -> None:
         self.config, self._model, self._placement, self._redis = config, model, placement, redis
         self.own_counts: Counter[str] = Counter()
@@ -99,7 +107,7 @@ class InProcessPool:
         return not self._in_flight.failure
 
     def flush(self) -> None:
-        self.loop.engine.kv.flush()
+        self.loop.engine.flush()
 
     def scale(self, workers: int, wait: bool) -> None:
         if workers != 1:
@@ -120,7 +128,9 @@ class InProcessPool:
             self._thread.join()
         self.flush()
 
-    def _new_engine(self) -> Engine:
+    def _new_engine(self) -> Engine | Embedder:
+        if isinstance(self._model, EmbeddingModel):
+            return Embedder(_WORKER, self._placement.devices, self.config.settings, self._redis.tier)
         tiers = self._redis.tier, self._redis.kv_tier
         return Engine(_WORKER, self._model, self._placement.devices, self.config.settings, *tiers)
 
@@ -149,11 +159,11 @@ class InProcessPool:
         self._queue_time.observe(time.monotonic() - submitted.at_s)
         self.loop.engine.add(submitted.task, submitted.media.__getitem__)
 
-    def _replace_engine(self, engine: Engine) -> None:
+    def _replace_engine(self, engine: Engine | Embedder) -> None:
         """The old engine's tasks begin again on the new one."""
         self._take_events(self.loop.engine.take_events())
         self.flush()
-        self._encoded_before += self.loop.engine.tiles.encoded
+        self._encoded_before += self.loop.engine.counts()["tiles_encoded"]
         self.loop.engine = engine
         for submitted in list(self._on_engine.values()):
             self._add(submitted)

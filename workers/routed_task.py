@@ -33,9 +33,8 @@ class RoutedTask:
         }
         self.own_work = length - prompt.tile_tokens
         if isinstance(self.original.goal, Encode):  # It leaves no KV, so a chat must not take its worker for a holder.
-            [span] = prompt.spans
-            self.parts = {(prompt.cache_salt, span.digest, "tiles"): span.layout.tiles * TILE_WORK}
-            self.own_work = span.layout.tiles
+            self.parts = {(prompt.cache_salt, it.digest, "tiles"): it.layout.tiles * TILE_WORK for it in prompt.spans}
+            self.own_work = length + sum(span.layout.tiles for span in prompt.spans)
         if not prompt.spans and length > _TEXT_PREFIX_TOKENS:
             self.parts[prompt.cache_salt, hash(tuple(prompt.token_ids[:_TEXT_PREFIX_TOKENS]))] = _TEXT_PREFIX_TOKENS
         self.group: Hashable = tuple(self.parts) or self.id

@@ -14,6 +14,7 @@ import ray
 
 from ..cache.redis_tier import RedisTier
 from ..engine.devices import pin_process
+from ..engine.embedder import Embedder
 from ..engine.engine import Engine
 from ..engine.loop import EngineLoop
 from ..engine.tasks import Event, Task
@@ -34,9 +35,12 @@ class Worker:
     def start(self, name: str, placement: Placement, config: PoolConfig, redis: RedisAddress) -> dict[str, Any]:
         """Returns what only it knows of itself, once warmed up."""
         pin_process(placement.cpus if placement.pinned else ())
-        model = load_same_model(config.model)
         tier, kv_tier = RedisTier(connect(redis)), RedisTier(connect(redis))
-        self._engine = Engine(name, model, placement.devices, config.settings, tier, kv_tier)
+        self._engine: Engine | Embedder = (
+            Engine(name, load_same_model(config.model), placement.devices, config.settings, tier, kv_tier)
+            if config.model.has_decoder
+            else Embedder(name, placement.devices, config.settings, tier)
+        )
         self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
         self._loop = EngineLoop(self._engine, self._events.put)
         threading.Thread(target=self._run_or_die, name="engine", daemon=True).start()
@@ -49,7 +53,7 @@ class Worker:
         self._loop.order(partial(self._engine.help_with, task, partial(_fetch, media), first_token))
 
     def flush(self) -> Counter[str]:
-        self._engine.kv.flush()
+        self._engine.flush()
         return self._engine.counts()
 
     def cancel(self, task_id: str) -> None:

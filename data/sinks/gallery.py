@@ -17,7 +17,6 @@ from ...cache.schema.keys import digest
 from ...configs.errors import RequestError
 from ...media.items import open_item
 from ...media.pages import shown_by
-from ...media.pictures import Picture
 from ...models.layout import Tiling
 from ...pipeline.responses import Json
 from ...storage.addresses import local_path, member_splits, page_url
@@ -156,10 +155,8 @@ def _picture(reader: MediaReader, folder: Path | None, row: Row) -> Json:
 def _thumbnail(reader: MediaReader, row: Row) -> str:
     """A data: URL."""
     data = shown_by(row.reader(reader).lease(row.url), row.name).content.data
-    if row.kind == "video":
-        picture = next(open_item(data, row.name, Tiling(fps=1, max_frames=1)).frames())
-    else:
-        picture = Picture(data, row.name).preview(_THUMBNAIL_PIXELS)
+    tiling = Tiling(fps=1, max_frames=1) if row.kind == "video" else Tiling()
+    picture = next(open_item(data, row.name, tiling).frames(_THUMBNAIL_PIXELS))
     picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
     picture.save(encoded := io.BytesIO(), "WEBP", quality=60)
     return f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}"

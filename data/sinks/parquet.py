@@ -79,6 +79,8 @@ def _arrow_type(kind: Any) -> Any:
         return kind.type
     if fields := fields_of(kind):
         return pa.struct({name: _arrow_type(field) for name, field in fields.items()})
+    if "dimensions" in kind:
+        return pa.list_(pa.float32(), kind["dimensions"])
     if kind.get("type") == "array":
         return pa.list_(_arrow_type(kind["items"]))
     return _SCALARS.get(kind.get("type", ""), pa.string())

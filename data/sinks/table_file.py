@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from blake3 import blake3
@@ -10,6 +10,7 @@ from blake3 import blake3
 from ...configs.errors import SetupError
 from ...configs.files import private_folder, replacing
 from ...storage.bucket_output import BucketOutput
+from ...storage.locks import locked
 from ..answers import AnsweredRow
 from ..media_note import hidden_folder, local_copy
 from .gallery import write_gallery
@@ -47,6 +48,22 @@ class TableFile:
         if self._in_bucket:
             self._in_bucket.check_writable()
         self._check_replaceable()
+
+    @property
+    def keeps_bytes(self) -> bool:
+        """Whether it can hold the media that a manifest has as bytes."""
+        return self._write is _write_parquet
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        """For a job without a journal, whose lock would keep a second job from the same output."""
+        private_folder(self.folder)
+        try:
+            with locked(self.folder, f"another run is writing to {self.output}"):
+                yield
+        finally:
+            with contextlib.suppress(OSError):  # It stays unless nothing was written.
+                self.folder.rmdir()
 
     def write(self, layout: TableLayout, rows: Iterable[AnsweredRow]) -> None:
         private_folder(self.folder)

@@ -23,6 +23,14 @@ class _Column(NamedTuple):
     read: Callable[[Answer], object]
 
 
+class Measure(NamedTuple):
+    """A column in place of a question's: a vector, or a score. Each answer has it as its `value`."""
+
+    name: str
+    kind: Json
+    can_fail: bool = False  # whether failed rows are written, with the column `error`
+
+
 _PROBABILITY = _Column("probability", PROBABILITY, attrgetter("probability"))
 _CUT = _Column("cut", FLAG, lambda answer: None if answer.error else answer.cut)
 _QUESTION, _ANSWER, _ERROR, _DETAIL = (
@@ -39,9 +47,10 @@ class TableLayout:
         scores: bool,
         keeps_bytes: bool = False,
         details: bool = False,
+        measure: Measure | None = None,
     ) -> None:
         """Without `sources`, it has only the answers' columns. Parquet and Arrow can keep the bytes of media too."""
-        self.wide, self.scores, self.questions = wide, scores, questions
+        self.wide, self.scores, self.questions, self.measure = wide, scores, questions, measure
         self._details = [_DETAIL] * details
         manifests, has_files = (sources.manifests, sources.file_count > 0) if sources else ([], False)
         left_out = {manifest.media_column for manifest in manifests if manifest.holds_bytes and not keeps_bytes}
@@ -54,7 +63,11 @@ class TableLayout:
         self._file = self._add_fixed("file", TEXT) if needs_file else None
         media_column = min(media_columns) if len(media_columns) == 1 and not has_files else self._file
         self.media_note = MediaNote(media_column or "", sources.bases if sources else [])
-        if wide:
+        if measure:
+            self._names = [self._add_fixed(measure.name, measure.kind)]
+            self._by_question = [[_Column(self._names[0], measure.kind, attrgetter("value"))]]
+            self._error = self._add_fixed("error", TEXT) if measure.can_fail else ""
+        elif wide:
             self._names = _names(questions, self.carried)
             self._by_question = list(map(self._add_question, self._names, questions))
             self._error = self._add_fixed("error", TEXT)
@@ -80,6 +93,8 @@ class TableLayout:
             for place, columns in enumerate(self._by_question)
             for column in columns
         }
+        if not self._error:
+            return cells
         errors = {self._names[place]: answer.error for place, answer in answers.items() if answer.error}
         if len(errors) == len(answers) and len(set(errors.values())) == 1:  # The fault is the row's.
             return cells | {self._error: errors.popitem()[1]}

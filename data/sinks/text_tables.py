@@ -55,7 +55,7 @@ def _cell(value: object, kind: object) -> str:
 
 def print_rows(target: TextIO, as_json: bool, layout: TableLayout, rows: Iterable[AnsweredRow]) -> None:
     for row in rows:
-        if as_json or layout.wide:
+        if as_json or (layout.wide and not layout.measure):
             lines = list(map(json_line, layout.cells([row])))
         else:
             lines = [_UNPRINTABLE.sub("\ufffd", _in_words(answer, layout)) for answer in row.answers.values()]
@@ -69,6 +69,6 @@ def _in_words(answer: Answer, layout: TableLayout) -> str:
     elif answer.probability is not None:
         said += f" ({answer.probability:.0%})"
     if answer.detail:
-        said += f" [{answer.detail} detail]"
+        said += " [probe]" if answer.detail == "probe" else f" [{answer.detail} detail]"
     question = f"{answer.question}  " if len(layout.questions) > 1 else ""
     return f"{answer.file}: {question}{said}".replace("\n", "\n    ")

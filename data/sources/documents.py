@@ -27,7 +27,7 @@ def with_pages(rows: Iterable[Row], wanted: PageRanges | None, saved_reply: Save
     remaining, too_short = iter(rows), 0
     first_page = wanted.ranges[0][0] if wanted else 1
     with ThreadPoolExecutor(_READERS, "reader") as threads:
-        while some := [(row, _may_have_pages(row)) for row in islice(remaining, _ROWS_AT_ONCE)]:
+        while some := [(row, may_have_pages(row)) for row in islice(remaining, _ROWS_AT_ONCE)]:
             documents = [row for row, is_document in some if is_document]
             saved = (saved_reply(row.at_page(first_page)) or saved_reply(row) for row in documents)
             counts = threads.map(_count, documents, saved)
@@ -39,7 +39,7 @@ def with_pages(rows: Iterable[Row], wanted: PageRanges | None, saved_reply: Save
         log.warning("Passing over %d of the documents: they have none of these pages", too_short)
 
 
-def _may_have_pages(row: Row) -> bool:
+def may_have_pages(row: Row) -> bool:
     """A file that the user has named may have any ending, or none."""
     name = row.name.lower()
     return row.page is None and not row.fault and (name.endswith(DOCUMENT_ENDINGS) or not name.endswith(MEDIA_ENDINGS))

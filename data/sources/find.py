@@ -111,6 +111,12 @@ class Sources:
         if not (self.manifests or self._file_kinds.keys() & {*kinds}):
             raise SetupError(f"there are only videos, and {NO_VIDEO}")
 
+    def check_not_output(self, output: Path | str | None) -> None:
+        for parts in (manifest.parts for manifest in self.manifests):
+            files = (part for part in parts if isinstance(output, Path) and output.exists() and Path(part).exists())
+            if output in parts or any(map(Path(output or "").samefile, files)):
+                raise SetupError(f"the output {output} is a source too: name another output")
+
     def is_small_job(self, kinds: Collection[str]) -> bool:
         """`kinds` are those that the model takes."""
         return are_few_pictures(row for row in self if row.kind in kinds)

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
+
 from ...cache.schema.keys import digest
 from ...configs.errors import SetupError
 from ...models.layout import Kind
@@ -76,7 +78,9 @@ class Manifest:
 
     def _lists(self, named: str | None, fitting: list[str]) -> list[str]:
         """The columns that would be the media column, but for holding a list in each of the first rows."""
-        cells = [cell for _, row in islice(self._file.rows(), _SAMPLED_ROWS) for cell in row.items() if cell[1]]
+        cells = [
+            cell for _, row in islice(self._file.rows(), _SAMPLED_ROWS) for cell in row.items() if _is_filled(cell[1])
+        ]
         single = {column for column, cell in cells if not isinstance(cell, list)}
         firsts = {column: _medium(cell[0]) for column, cell in cells if column not in single}
         if named is not None:
@@ -159,13 +163,17 @@ def _holds(base: Path | str, medium: str) -> bool:
     return os.path.lexists(existing_path(base, Reference.parse(medium, base).file))
 
 
+def _is_filled(cell: object) -> bool:
+    return not isinstance(cell, np.ndarray) and bool(cell)
+
+
 def _medium(cell: object) -> str | bytes:
     """Hugging Face's data sets keep a picture as a struct of `bytes` and `path`."""
     if isinstance(cell, str):
         return cell.strip()
     if isinstance(cell, dict) and cell.keys() & {"bytes", "path"}:
         cell = cell.get("bytes") or cell.get("path")
-    return cell if isinstance(cell, bytes) else "" if isinstance(cell, list) else as_text(cell).strip()
+    return cell if isinstance(cell, bytes) else "" if isinstance(cell, list | np.ndarray) else as_text(cell).strip()
 
 
 def _kind_of(data: bytes) -> Kind:

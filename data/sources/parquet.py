@@ -58,7 +58,7 @@ class ParquetTable:
     def _cells(self, batch: Any) -> Iterator[Cells]:
         names = batch.schema.names
         columns = (batch[name].cast(self._schema.field(name).type) for name in names)
-        values = [column.cast(carrier(column.type)).to_pylist() for column in columns]
+        values = list(map(_values, columns))
         return (dict(zip(names, cells, strict=True)) for cells in zip(*values, strict=True))
 
     @contextlib.contextmanager
@@ -70,6 +70,14 @@ class ParquetTable:
         # Text, a date or the metadata of pandas may be damaged.
         except (pa.ArrowException, OSError, ValueError, OverflowError, LookupError, TypeError) as error:
             raise SetupError(f"cannot read {part} as Parquet: {error}") from None
+
+
+def _values(column: Any) -> Any:
+    """Embeddings stay arrays, since lists of floats would take ten times the time and the room."""
+    is_vector = pa.types.is_fixed_size_list(kind := column.type) and kind.value_type == pa.float32()
+    if is_vector and not (column.null_count or column.flatten().null_count):
+        return column.flatten().to_numpy().reshape(len(column), kind.list_size)
+    return column.cast(carrier(kind)).to_pylist()
 
 
 def _partitions(part: str) -> Cells:

@@ -1,1 +1,1 @@
-"""Less detail, with a guarantee that the answers agree with those at full detail."""
+"""Cheaper looks, with a guarantee that their answers agree with those of asking about each row."""

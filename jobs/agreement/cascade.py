@@ -1,183 +1,219 @@
-"""Which items to ask about at which detail, so that enough answers equal full detail's. It does no I/O itself."""
+"""Which rows get which look, so that the guarantee holds at the least cost. It does no I/O itself.
 
-import math
-from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+After the pilot, every row gets the first stage that pays. Unsure ones go on to dearer stages, and then a random sample
+is checked at the reference until every claim is proved. All of a row's questions share one stage. The same replies
+always lead to the same looks.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple, cast
 
 import numpy as np
-from blake3 import blake3
 
 from ...configs.settings import Detail
-from .audit import GRADES, Audit, Flags, Floats, Integers, Medium, Plan, graded, risks
+from .audit import Flags, Floats, Integers
+from .guarantee import Bounds, Claim, Guarantee, Proof, Tally
+from .pilot import Pilot, predictions
+from .plans import GRADES, Plan, Stage, graded, plan, risks, transitions
+from .stages import FAILED, LOW, PROBE, STAGES, Embeddings, Look, Replies
 
-DETAILS: tuple[Detail, ...] = ("low", "medium", "high")
-LOW, MEDIUM, FULL = range(3)
-CONFIDENCE = 0.95  # that the bounds of all questions hold together
-FAILED = -1  # in place of a choice
-
-_MOST_ROUNDS = 20
-_LARGEST_PILOT = 200
-_PILOT_LEAN = 0.5  # to the unsure. With more, it would show too little of the sure answers' risk.
-# Plans take these shares of the estimated risks, since a step too small can be made up for, and one too large cannot.
-_HOPE_IN_MEDIUM, _HOPE_AT_FIRST = 0.5, 0.75
-_WORTHWHILE = 0.6  # A job that must check a larger share of its items, even if all agree, gains nothing in practice.
-
-
-@dataclass(frozen=True)
-class Replies:
-    """To every question about some items, at one detail."""
-
-    choices: Integers  # [items, questions]
-    margins: Floats  # [items, questions]
-    tiles: Integers  # [items]
-    tokens: Integers  # [items], of the prompt: a measure of cost that suits every family
-
-    @classmethod
-    def blank(cls, items: int, questions: int) -> Self:
-        shape = items, questions
-        return cls(np.full(shape, FAILED), np.zeros(shape), np.zeros(items, np.intp), np.zeros(items, np.intp))
-
-
-Look = Callable[[Detail, Integers], Replies]  # asks about the items at these places, which ascend
+_MOST_ROUNDS = 30
+_SMALLEST_ROUND = (
+    50  # A round checks no more rows than this or than were checked before, so that it corrects the risks.
+)
+# Costs are in prompt tokens, and never in seconds, so that a rerun takes the same looks.
+EMBEDDING_TOKENS = 14  # A picture's vector costs as much as these, with their tiles.
+_CACHED_SHARE = 0.2  # of a look's cost, that is left if its tiles are cached
+_PROBE_SAY = 0.5  # in the margin of a later stage's answer
 
 
 class Outcome(NamedTuple):
-    levels: Integers  # for each item, the place in `DETAILS` of the detail that gives its answers
-    bounds: list[float]  # for each question, the least share of its answers that equal full detail's
-    replies: list[Replies]  # at each detail, about all items; blank where there was no look
+    levels: Integers  # for each row, the place in `STAGES` of the stage that gives its answers
+    bounds: list[Bounds]  # for each question
+    replies: list[Replies]  # at each stage, about all rows; blank where there was no look
+    probed: list[Floats]  # for each question, [rows, choices]: the probe's probabilities, if it was used
 
 
-def can_gain(pictures: int, questions: int, agree: float) -> bool:
-    least_rate: float = 1 - ((1 - CONFIDENCE) / questions) ** (1 / (_allowed(pictures, agree) + 1))
-    return least_rate * pictures + _pilot_size(pictures) < _WORTHWHILE * pictures
+class _Rows(NamedTuple):
+    """The open rows that a plan is for."""
 
-
-def draws_for(keys: Iterable[str]) -> Floats:
-    """Two uniform numbers for each item. They follow from its key, so that a job that grows keeps its sample."""
-    uses, drawn = Counter[str](), bytearray()
-    for key in keys:
-        uses[key] += 1
-        drawn += blake3(f"agree {uses[key]} {key}".encode(errors="backslashreplace")).digest(8)
-    return np.asarray(np.frombuffer(drawn, "<u4").reshape(-1, 2) / 2.0**32)
-
-
-def _allowed(answers: int, agree: float) -> int:
-    return math.floor(answers * (1 - agree) + 1e-9)
-
-
-def _pilot_size(pictures: int) -> int:
-    return min(_LARGEST_PILOT, 10 + pictures // 25)
+    places: Integers
+    levels: Integers
+    weight: float = 1  # how many each stands for
 
 
 class Cascade:
-    """All of an item's questions share one detail. The same replies always lead to the same looks."""
+    def __init__(
+        self, look: Look, reference: Detail, guarantee: Guarantee, choices: Sequence[int], audit_draws: Floats
+    ) -> None:
+        """`choices` has the number of each question's, and `audit_draws` a uniform number for each row."""
+        self._ask, self._last, self._choices, self._draws = look, STAGES.index(reference), choices, audit_draws
+        self._levels = np.full(len(audit_draws), PROBE)
+        self._replies = [Replies.blank(len(audit_draws), len(choices)) for _ in range(self._last + 1)]
+        self._proofs = [Proof(guarantee, question, choices) for question in range(len(choices))]
+        self._probed = list[Floats]()
+        self._has_probe = False
 
-    def __init__(self, look: Look, draws: Floats, questions: int, agree: float) -> None:
-        self._ask, self._agree = look, agree
-        self._pilot_draws, self._audit_draws = draws.T
-        self._levels = np.full(len(draws), LOW)
-        self._replies = [Replies.blank(len(draws), questions) for _ in DETAILS]
-        self._audits = [Audit((1 - CONFIDENCE) / questions) for _ in range(questions)]
-
-    def run(self, cheap: Flags) -> Outcome:
-        """Items that are not `cheap` go straight to full detail."""
-        self._look(LOW, cheap)
-        pilot = self._pilot()
-        self._look(MEDIUM, pilot)
-        self._look(FULL, pilot | self._failed())
-        # An audit is of fixed answers, so all looks at medium detail come before it.
-        self._look(MEDIUM, self._unsure(pilot))
-        self._look(FULL, self._failed() & self._open())
+    def run(self, pilot: Pilot, cheap: Flags, embeddings: Embeddings | None) -> Outcome:
+        """Rows that are not `cheap` go straight to the reference. The pilot's are there already, and audit nothing."""
+        self._take_in(pilot)
+        self._look(self._last, np.flatnonzero(~cheap))
+        if (first := self._first_stage(pilot, embeddings)) == PROBE:
+            assert embeddings
+            self._probe(pilot, embeddings)
+        else:
+            self._look(first, self._open().places)
+        # An audit is of fixed answers, so all cheap looks come before it.
+        for level in range(first, self._last):
+            failed = (self._levels == level) & (self._replies[level].choices == FAILED).any(1)
+            self._look(self._last, np.flatnonzero(failed))
+            if level < self._last - 1:
+                self._pass_on(level)
         self._sample()
-        bounds = [1 - self._most_wrong(question) / max(1, self._answers(question)) for question in self._questions()]
-        return Outcome(self._levels, bounds, self._replies)
+        bounds = [proof.bounds(self._tally(question, self._open())) for question, proof in enumerate(self._proofs)]
+        return Outcome(self._levels, bounds, self._replies, self._probed)
 
-    def _pilot(self) -> Flags:
-        """A first sample, which shows the risks. It leans to the unsure, which are likely to need a closer look."""
-        places = np.flatnonzero(~self._failed())
-        order = np.log(self._pilot_draws[places] + 1e-12) + _PILOT_LEAN * self._replies[LOW].margins[places].min(1)
-        pilot = np.zeros(len(self._levels), bool)
-        pilot[places[np.argsort(order, kind="stable")[: _pilot_size(len(places))]]] = True
-        return pilot
+    def _take_in(self, pilot: Pilot) -> None:
+        self._pilot, self._levels[pilot.places], self._costs = pilot.places, self._last, [0.0]
+        if pilot.held_out:
+            self._replies[PROBE].put(pilot.places, pilot.held_out)
+        for detail, replies in pilot.replies.items():
+            self._replies[STAGES.index(detail)].put(pilot.places, replies)
+            is_cached = 2 * replies.were_cached.sum() > np.count_nonzero(replies.tokens)
+            self._costs.append(max(1, replies.tokens.mean()) * (_CACHED_SHARE if is_cached else 1))
 
-    def _unsure(self, pilot: Flags) -> Flags:
-        """Those that one question needs at medium detail, unless another needs them at full."""
-        low, medium, full = self._replies
-        wanted, needs_full = np.zeros_like(pilot), np.zeros_like(pilot)
-        compared = pilot & (medium.tokens > 0) & (full.tokens > 0)
-        for question in self._unproved() if compared.any() else ():
-            shares = np.bincount(graded(medium.margins[compared, question]), minlength=GRADES) / compared.sum()
-            plan = self._plan(question, Medium(medium.tokens[compared].sum() / full.tokens[compared].sum(), shares))
-            grades = graded(low.margins[:, question])
-            wanted |= plan.to_medium[grades]
-            needs_full |= ~plan.to_medium[grades] & np.isinf(plan.efforts[grades])
-        return wanted & ~needs_full & self._open()
+    def _first_stage(self, pilot: Pilot, embeddings: Embeddings | None) -> int:
+        """The one from which the whole job is expected to cost least, going by the pilot's random rows."""
+        rest, costs = self._open().places, {self._last: 1.0}
+        if pilot.probes and embeddings and len(rest):
+            uncached = 1 - embeddings.cached_share(rest[self._draws[rest].argsort()[:500]])
+            self._costs[PROBE] = EMBEDDING_TOKENS * uncached
+        for level in range(PROBE if pilot.probes else LOW, self._last):
+            self._has_probe, sample = level == PROBE, pilot.places[pilot.is_random]
+            if len(sample := sample[(self._replies[level].choices[sample] != FAILED).all(1)]):
+                rows = _Rows(sample, np.full(len(sample), level), len(rest) / len(sample))
+                later = self._by_row(rows, self._plans(rows, may_go_on=True), "costs").mean()
+                costs[level] = self._costs[level] / self._costs[-1] + later
+        first = min(costs, key=costs.__getitem__)
+        self._has_probe = first == PROBE
+        return first
+
+    def _probe(self, pilot: Pilot, embeddings: Embeddings) -> None:
+        places, done = self._open().places, 0
+        self._probed = [np.zeros((len(self._levels), count), np.float32) for count in self._choices]
+        for vectors in embeddings.of(places):
+            some, replies = places[done : (done := done + len(vectors))], predictions(pilot.probes, vectors)
+            self._replies[PROBE].put(some, replies)
+            for known, new in zip(self._probed, replies.probabilities, strict=True):
+                known[some] = new
+
+    def _pass_on(self, level: int) -> None:
+        """A row goes to the dearest stage that any claim wants for it. If that is the reference, the audit takes it."""
+        rows = self._open()
+        targets = self._by_row(rows, self._plans(rows, may_go_on=True), "targets")
+        for later in range(level + 1, self._last):
+            self._look(later, rows.places[(rows.levels == level) & (targets == later)])
 
     def _sample(self) -> None:
-        """Grows until every question has its bound.
+        """Grows until every claim is proved.
 
-        An item is checked at the highest rate that any question asks for. Each audit records that very rate, which was
-        fixed before the draw, so one question's checks are fair evidence for the others.
+        A row is checked at the highest rate that any claim asks for. Each audit records that very rate, which was fixed
+        before the draw, so one claim's checks are fair evidence for the others.
         """
-        escaped = np.ones(len(self._levels))  # the probability that each item had of escaping all rounds so far
-        for done in range(_MOST_ROUNDS):
-            plans = {question: self._plan(question) for question in self._unproved()}
-            if not plans:
+        escaped = np.ones(len(self._levels))  # the probability that each row had of escaping all rounds so far
+        for _ in range(_MOST_ROUNDS):
+            if not any(plans := self._plans(rows := self._open(), may_go_on=False)):
                 return
-            if not done:  # The pilot says little of the sure answers, so the first round goes only half the way.
-                plans = {question: plan._replace(step=plan.step / 2) for question, plan in plans.items()}
-            rates = np.max([plan.rates(self._strata(question)) for question, plan in plans.items()], 0)
-            escaped *= 1 - rates
-            checked, before = self._open() & (self._audit_draws >= escaped), self._choices()
-            self._look(FULL, checked)
-            caught = before != self._choices()
-            for question, audit in enumerate(self._audits):
-                audit.record(plans[question].step if question in plans else 0, rates[caught[:, question]])
-        if self._unproved():
-            self._look(FULL, self._open())
+            rates = self._by_row(rows, plans, "rates")
+            part = min(1, max(_SMALLEST_ROUND, len(self._levels) - len(rates)) / max(1, rates.sum()))
+            escaped[rows.places] *= 1 - (rates := rates * part)
+            is_checked = self._draws[rows.places] >= escaped[rows.places]
+            checked = _Rows(rows.places[is_checked], rows.levels[is_checked])
+            self._look(self._last, checked.places)
+            for question, proof in enumerate(self._proofs):
+                given, true = self._given(question, checked)[0], self._replies[-1].choices[checked.places, question]
+                steps = {id(claim): -np.log1p(part * np.expm1(-it.step)) for claim, it in plans[question]}
+                for claim in proof.claims:
+                    claim.audit.record(steps.get(id(claim), 0), rates[is_checked][claim.is_broken(given, true)])
+        if any(self._plans(rows := self._open(), may_go_on=False)):
+            self._look(self._last, rows.places)
 
-    def _plan(self, question: int, medium: Medium | None = None) -> Plan:
-        full, by_level = self._replies[FULL].choices[:, question], []
-        for cheap in self._replies[:FULL]:
-            choices, margins = cheap.choices[:, question], cheap.margins[:, question]
-            both = (choices != FAILED) & (full != FAILED)
-            by_level.append(risks(graded(margins[both]), choices[both] != full[both]))
-        counts = np.bincount(self._strata(question)[self._open()], minlength=2 * GRADES)
-        allowed = _allowed(self._answers(question), self._agree)
-        audit, (at_low, at_medium) = self._audits[question], by_level
-        if medium:
-            return audit.plan(allowed, counts, np.append(at_low, _HOPE_IN_MEDIUM * at_medium), medium)
-        return audit.plan(allowed, counts, np.append(at_low, at_medium) * (1 if audit.steps else _HOPE_AT_FIRST))
+    def _plans(self, rows: _Rows, may_go_on: bool) -> list[list[tuple[Claim, Plan]]]:
+        """For each question, a plan for each claim that is not proved yet."""
+        plans = []
+        for question, proof in enumerate(self._proofs):
+            given, strata = self._given(question, rows)
+            size = self._last * GRADES
+            counts = np.bincount(given * size + strata, minlength=self._choices[question] * size).reshape(-1, size)
+            stages = partial(self._stages, question, counts.astype(float) * rows.weight, may_go_on)
 
-    def _look(self, level: int, which: Flags) -> None:
-        if which.any():
-            for name, values in vars(self._ask(DETAILS[level], np.flatnonzero(which))).items():
-                getattr(self._replies[level], name)[which] = values
-            self._levels[which] = level
+            def expected(claim: Claim, stages: partial[list[Stage]] = stages) -> float:
+                return float(sum(stage.counts @ stage.risks for stage in stages(claim)))
 
-    def _choices(self) -> Integers:
-        return np.asarray(np.choose(self._levels[:, None], [replies.choices for replies in self._replies]))
+            unproved = proof.unproved(self._tally(question, rows), expected) if len(rows.places) else ()
+            plans.append([(claim, plan(claim.audit, allowed, stages(claim))) for claim, allowed in unproved])
+        return plans
 
-    def _strata(self, question: int) -> Integers:
-        low, medium = (graded(replies.margins[:, question]) for replies in self._replies[:FULL])
-        return np.where(self._levels == LOW, low, GRADES + medium)
+    def _stages(self, question: int, counts: Floats, may_go_on: bool, claim: Claim) -> list[Stage]:
+        """`counts` is [choices, strata]."""
+        own = counts[claim.concerns(np.arange(len(counts)))].sum(0).reshape(-1, GRADES)
+        checked = np.flatnonzero(self._levels == self._last)
+        true = self._replies[-1].choices[checked, question]
+        given = [self._replies[level].choices[checked, question] for level in range(self._last)]
+        grades = [self._grades(question, level, checked) for level in range(self._last)]
+        is_known = [(choices != FAILED) & (true != FAILED) for choices in given]
+        counted = [known & claim.concerns(choices) for known, choices in zip(is_known, given, strict=True)]
+        stages, in_pilot = [], np.isin(checked, self._pilot)
+        for level, which in enumerate(counted):
+            onward = {
+                later: transitions(grades[level][both], grades[later][both], counted[later][both])
+                for later in range(level + 1, self._last)
+                if may_go_on and (both := which & in_pilot & is_known[later]).any()
+            }
+            risk = risks(grades[level][which], claim.is_broken(given[level], true)[which])
+            stages.append(Stage(self._costs[level] / self._costs[-1], own[level], risk, onward))
+        return stages
 
-    def _open(self) -> Flags:
-        return self._levels < FULL
+    def _by_row(self, rows: _Rows, plans: list[list[tuple[Claim, Plan]]], field: str) -> Floats:
+        """For each row, the largest value of a plan's field among the claims that concern it."""
+        values = np.zeros(len(rows.places))
+        for question, its_plans in enumerate(plans):
+            table = np.zeros((self._choices[question], self._last * GRADES))
+            for claim, it in its_plans:
+                concerned = claim.concerns(np.arange(len(table)))
+                table[concerned] = np.maximum(table[concerned], getattr(it, field).ravel())
+            values = np.maximum(values, table[self._given(question, rows)])
+        return values
 
-    def _failed(self) -> Flags:
-        return np.asarray((self._choices() == FAILED).any(1))
+    def _given(self, question: int, rows: _Rows) -> tuple[Integers, Integers]:
+        """The rows' choices, and their strata."""
+        choices, strata = np.zeros((2, len(rows.places)), np.intp)
+        for level in range(self._last):
+            places = rows.places[which := rows.levels == level]
+            choices[which] = self._replies[level].choices[places, question]
+            strata[which] = level * GRADES + self._grades(question, level, places)
+        return np.maximum(choices, 0), strata  # A failure waits for its turn to go to the reference.
 
-    def _answers(self, question: int) -> int:
-        return int(np.sum(self._choices()[:, question] != FAILED))
+    def _grades(self, question: int, level: int, places: Integers) -> Integers:
+        """A look's answer is surer if the probe agrees with it."""
+        own, probe = self._replies[level], self._replies[PROBE]
+        margins = own.margins[places, question]
+        if level != PROBE and self._has_probe:
+            sign = np.where(own.choices[places, question] == probe.choices[places, question], 1, -1)
+            margins = (1 - _PROBE_SAY) * margins + _PROBE_SAY * sign * probe.margins[places, question]
+        return graded(margins)
 
-    def _most_wrong(self, question: int) -> int:
-        return self._audits[question].most_wrong(int(self._open().sum()))
+    def _tally(self, question: int, rows: _Rows) -> Tally:
+        count, sure = self._choices[question], self._replies[-1].choices[:, question]
+        unchecked = np.bincount(self._given(question, rows)[0], minlength=count) * rows.weight
+        return Tally(unchecked.round().astype(np.intp), np.bincount(sure[sure != FAILED], minlength=count))
 
-    def _questions(self) -> range:
-        return range(len(self._audits))
+    def _open(self) -> _Rows:
+        places = np.flatnonzero(self._levels < self._last)
+        return _Rows(places, self._levels[places])
 
-    def _unproved(self) -> list[int]:
-        return [it for it in self._questions() if self._most_wrong(it) > _allowed(self._answers(it), self._agree)]
+    def _look(self, level: int, places: Integers) -> None:
+        if len(places):
+            self._replies[level].put(places, self._ask(cast(Detail, STAGES[level]), places))
+            self._levels[places] = level

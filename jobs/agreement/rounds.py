@@ -1,147 +1,210 @@
 """`agree` as rounds of `run`. Only answers are saved: a rerun meets the same ones, and so takes the same rounds."""
 
+import contextlib
+import heapq
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
-from itertools import compress, islice
-from typing import Any
+from itertools import islice
+from operator import itemgetter
+from typing import Any, cast
 
 import numpy as np
 
-from ...configs.errors import SetupError
-from ...configs.settings import Detail
+from ...cache.vectors import VectorIndex
+from ...configs.errors import RequestError, SetupError
+from ...configs.settings import Detail, Settings, StageName
 from ...data.questions import Question
 from ...data.row_requests import RowRequests
+from ...data.rows import RowStore
 from ...data.sources.find import are_few_pictures
-from ...models.layout import Kind
 from ...pipeline.backends.protocol import Backend
 from ...pipeline.journal import Journal
 from ...pipeline.progress import Meter, Result
 from ...pipeline.responses import Json
 from ...pipeline.run import run
 from ...workers.advice import without_detail_advice
-from .audit import Flags, Integers, margin_of
-from .cascade import CONFIDENCE, DETAILS, FULL, LOW, Cascade, Outcome, Replies, can_gain, draws_for
+from ..vectors import Matrix, Vectors, open_index
+from .audit import Floats, Integers
+from .cascade import Cascade
+from .guarantee import Guarantee
+from .pilot import pilot_size, run_pilot
+from .probe import MAX_CHOICES
+from .report import report_of
+from .stages import LOW, PROBE, STAGES, Replies, draws_for, margins_of
 
 log = logging.getLogger(__name__)
 
+_FEWEST_PROBED_ROWS = 300  # In a smaller job, fitting a probe costs more than it can save.
 
-AskAbout = Callable[[Detail, Integers], Iterable[Json]]  # about the items at these places, question by question
+
+def why_no_gain(requests: RowRequests, pictures: int, guarantee: Guarantee) -> str | None:
+    questions = [template.question for template in requests.templates]
+    if free := next((question for question in questions if not question.choices), None):
+        return f"{free.text!r} has no choices" + ", and the other questions use the same tiles" * (len(questions) > 1)
+    if guarantee.agree == 1:
+        return "no sample can show that all answers agree"
+    if not guarantee.can_gain(pictures, pilot_size(pictures, has_probes=False)):
+        return f"the job is too small to gain, since a sample would be most of its {pictures} pictures"
+    if requests.detail == "low" and (reason := why_no_probe(requests, pictures)):
+        return f"only a probe is cheaper than that, and {reason}"
+    return None
 
 
-def check_agree(agree: float, detail: str | None = None) -> None:
-    if not 0 < agree <= 1:
-        raise SetupError(f"agree is {agree}, but must be a share above 0 and up to 1, such as 0.95")
-    if detail not in (None, "high"):
-        raise SetupError(f"--agree chooses each picture's detail, so it does not go with --detail {detail}")
+def why_no_probe(requests: RowRequests, pictures: int) -> str | None:
+    if pictures < _FEWEST_PROBED_ROWS:
+        return f"a probe needs {_FEWEST_PROBED_ROWS} pictures"
+    if any(template.columns for template in requests.templates):
+        return "a probe cannot see a row's cells"
+    if any(len(template.question.choices or ()) > MAX_CHOICES for template in requests.templates):
+        return f"a probe takes {MAX_CHOICES} choices at most"
+    return None
 
 
 class Agreement:
-    """Once it is reached, the journal's replies are the job's."""
+    """The reference is the detail of its requests. Once agreement is reached, `replies` are the job's."""
 
-    def __init__(self, requests: RowRequests, backend: Backend, journal: Journal, meter: Meter) -> None:
+    def __init__(
+        self, requests: RowRequests, backend: Backend, journal: Journal, meter: Meter, settings: Settings
+    ) -> None:
         self._requests, self._backend, self._journal, self._meter = requests, backend, journal, meter
-        self.details: list[Detail] = ["high"] * len(requests.rows)  # that gave each row's answers
+        self._questions, self._settings = [template.question for template in requests.templates], settings
+        self.details: list[StageName] = [requests.detail] * len(requests.rows)  # that gave each row's answers
         self.report: Json = {}
+        self._probed: list[Floats] = []
+        self._embeddings: _RowEmbeddings | None = None
 
-    def reach(self, agree: float, limit: int | None = None) -> None:
+    def reach(self, guarantee: Guarantee, limit: int | None = None) -> None:
         """With a `limit`, the job is the rows of the first so many answers. The others get only their saved ones."""
-        rows, questions = self._requests.rows, [template.question for template in self._requests.templates]
-        count = min(len(rows), -(-limit // len(questions))) if limit else len(rows)
-        self.report = reach_agreement(self._ask, [(row.id, row.kind) for row in islice(rows, count)], questions, agree)
-        for detail in DETAILS if count < len(rows) else ():
+        rows, reference = self._requests.rows, self._requests.detail
+        count = min(len(rows), -(-limit // len(self._questions))) if limit else len(rows)
+        details = cast(Sequence[Detail], STAGES[LOW : STAGES.index(reference) + 1])
+        with contextlib.ExitStack() as stack:
+            self.report = {"asked": guarantee.agree, "reference": reference}
+            self.report |= self._cascade(guarantee, count, details, stack)
+        for detail in details if count < len(rows) else ():
             for _ in self._ask(detail, np.arange(count, len(rows)), limit=0):
                 pass
 
+    def replies(self) -> Generator[Json, None, None]:
+        """The journal's, and among them the probe's in the same form."""
+        yield from heapq.merge(self._journal.replies(), self._probe_replies(), key=itemgetter("line"))
+
     def result(self, **corrections: Any) -> Result:
-        fates, total = self._journal.fates(), len(self._requests.rows) * len(self._requests.templates)
+        fates, total = self._journal.fates(), len(self._requests.rows) * len(self._questions)
         counts = {fate: fates.get(fate, 0) for fate in ("answered", "failed", "kept", "unverified")}
         counts["kept"] += counts["unverified"]
+        counts["answered"] += self.report["items"]["probe"] * len(self._questions)
         result = self._meter.result(total=total, paced_s=None, **counts, **corrections)
-        advice = without_detail_advice(result.stats["advice"])
-        return Result(result.progress, result.stats | {"advice": advice, "agreement": self.report})
+        stats = result.stats | {"advice": without_detail_advice(result.stats["advice"]), "agreement": self.report}
+        if self._embeddings and (unread := self._embeddings.vectors.unverified):
+            log.warning(
+                "%s", notice := f"The probe went by the earlier vectors of files that cannot be read: {unread[0]}"
+            )
+            stats["notices"] = [*stats["notices"], notice]
+        return Result(result.progress, stats)
+
+    def _cascade(
+        self, guarantee: Guarantee, count: int, details: Sequence[Detail], stack: contextlib.ExitStack
+    ) -> Json:
+        # Detail does nothing to some families' videos, and an item that is long to read should be read once.
+        pictures = np.fromiter((row.kind == "image" for row in islice(self._requests.rows, count)), bool)
+        reason = why_no_gain(self._requests, int(pictures.sum()), guarantee)
+        if not (reason or why_no_probe(self._requests, int(pictures.sum()))):
+            index = stack.enter_context(open_index(self._settings))
+            try:
+                self._embeddings = _RowEmbeddings(
+                    self._requests.rows, self._questions, self._backend, index, self._meter
+                )
+            except SetupError as error:
+                log.warning("There is no probe, since the embedding model cannot be had: %s", error)
+                reason = "only a probe is cheaper than that" if len(details) == 1 else None
+        if reason:
+            log.warning("Everything is answered at %s detail: %s.", details[-1].replace("high", "full"), reason)
+            for _ in self._ask(details[-1], np.arange(count)):
+                pass
+            return {"items": dict.fromkeys(STAGES, 0) | {details[-1]: count}, "full_detail_because": reason}
+        if not pictures.all():
+            log.warning("Videos are answered at %s detail.", details[-1].replace("high", "full"))
+        pilot_draws, audit_draws = draws_for(row.id for row in islice(self._requests.rows, count)).T
+        shuffled = np.flatnonzero(pictures)[pilot_draws[pictures].argsort(kind="stable")]
+        size = pilot_size(len(shuffled), has_probes=bool(self._embeddings))
+        pilot = run_pilot(self._look, details, shuffled, size, self._embeddings)
+        choices = [len(question.choices or ()) for question in self._questions]
+        outcome = Cascade(self._look, details[-1], guarantee, choices, audit_draws).run(
+            pilot, pictures, self._embeddings
+        )
+        self._probed, self.details[:count] = outcome.probed, [STAGES[level] for level in outcome.levels]
+        embedded = self._embeddings.meter.progress.tiles_encoded if self._embeddings else 0
+        return report_of(outcome, pictures, self._questions) | {"embedded": embedded}
+
+    def _look(self, detail: Detail, places: Integers, with_probabilities: bool = False) -> Replies:
+        replies = Replies.blank(len(places), len(self._questions))
+        if with_probabilities:
+            replies.probabilities.extend(np.zeros((len(places), len(it.choices or ()))) for it in self._questions)
+        for (row, question), reply in zip(np.ndindex(replies.choices.shape), self._ask(detail, places), strict=True):
+            if reply["error"]:
+                continue
+            response = reply["response"]["body"]
+            shares, items = (
+                [it["prob"] for it in response["choices"][0]["choice_logprobs"]],
+                response["prefill_pool"]["items"],
+            )
+            replies.choices[row, question], replies.margins[row, question] = (
+                np.argmax(shares),
+                margins_of(np.array(shares)),
+            )
+            replies.tiles[row], replies.tokens[row] = (
+                sum(it["tiles"] for it in items),
+                response["usage"]["prompt_tokens"],
+            )
+            is_cached = not any(it["encoded"] for it in items)
+            replies.were_cached[row] = is_cached and (not question or replies.were_cached[row])
+            if with_probabilities:
+                replies.probabilities[question][row] = shares
+        return replies
 
     def _ask(self, detail: Detail, places: Integers, limit: int | None = None) -> Iterator[Json]:
         chosen = np.zeros(len(self._requests.rows), bool)
         chosen[places] = True
-        is_small = are_few_pictures(compress(self._requests.rows, chosen))
+        is_small = are_few_pictures(self._requests.rows[place] for place in map(int, places))
         requests = replace(self._requests, detail=detail, chosen=chosen, delivery="live" if is_small else "batch")
         for reply in run(requests, self._backend, self._journal, meter=self._meter, limit=limit):
             self.details[(reply["line"] - 1) // len(requests.templates)] = detail
             yield reply
 
-
-def reach_agreement(
-    ask: AskAbout, items: Sequence[tuple[str, Kind]], questions: Sequence[Question], agree: float
-) -> Json:
-    """Asks until the last replies about each item may stand, and returns a report. `items` are keys and kinds."""
-
-    def look(detail: Detail, places: Integers) -> Replies:
-        return _replies(ask(detail, places), len(places), len(questions))
-
-    # Detail does nothing to some families' videos, and an item that is long to read should be read once.
-    pictures = np.array([kind == "image" for _, kind in items], bool)
-    if reason := _why_no_gain(int(pictures.sum()), questions, agree):
-        log.warning("Everything is answered at full detail: %s.", reason)
-        for _ in ask("high", np.arange(len(items))):
-            pass
-        return {"asked": agree, "items": {"low": 0, "medium": 0, "high": len(items)}, "full_detail_because": reason}
-    if not pictures.all():
-        log.warning("Videos are answered at full detail.")
-    outcome = Cascade(look, draws_for(key for key, _ in items), len(questions), agree).run(pictures)
-    return {
-        "asked": agree,
-        "items": {detail: int(np.sum(outcome.levels == level)) for level, detail in enumerate(DETAILS)},
-        "confidence": CONFIDENCE,
-        "bounds": outcome.bounds,
-        **_savings(outcome, pictures),
-    }
+    def _probe_replies(self) -> Iterator[Json]:
+        for place in (place for place, stage in enumerate(self.details) if stage == STAGES[PROBE]):
+            for which, (question, shares) in enumerate(zip(self._questions, self._probed, strict=True)):
+                scores = dict(zip(question.choices or (), shares[place].tolist(), strict=True))
+                choice: Json = {"message": {"content": max(scores, key=scores.__getitem__)}, "finish_reason": "stop"}
+                choice["choice_logprobs"] = [{"choice": name, "prob": share} for name, share in scores.items()]
+                body = {"choices": [choice], "prefill_pool": {"items": []}}
+                line = place * len(self._questions) + which + 1
+                yield {"line": line, "error": None, "response": {"body": body}}
 
 
-def summary(report: Json) -> list[str]:
-    if "bounds" not in report:
-        return []
-    low, medium, full = report["items"].values()
-    unit, taken, at_full = report["unit"], report["taken"], report["at_full_detail"]
-    saved = f"{at_full - taken} {unit} saved" if taken <= at_full else f"{taken - at_full} {unit} more"
-    whose = "each question's" if len(report["bounds"]) > 1 else "the"
-    bound = int(1000 * min(report["bounds"]) + 1e-9) / 1000  # rounded down, since it is a promise
-    return [
-        f"{low} items at low detail, {medium} at medium and {full} at full.",
-        f"That took {taken} {unit}, and full detail would take about {at_full}: {saved}.",
-        f"With {report['confidence']:.0%} confidence, at least {bound:.1%} of {whose} answers equal full detail's.",
-    ]
+class _RowEmbeddings:
+    """The `Embeddings` of a job's rows."""
 
+    def __init__(
+        self, rows: RowStore, questions: Sequence[Question], backend: Backend, index: VectorIndex, job_meter: Meter
+    ) -> None:
+        self._rows, self.meter = rows, job_meter.beside(backend.embedder)
+        self.vectors = Vectors(backend.embedder, index, self.meter, keeps_unreadable=True)
+        self.texts = [self._of_texts([question.text, *(question.choices or ())]) for question in questions]
 
-def _why_no_gain(pictures: int, questions: Sequence[Question], agree: float) -> str | None:
-    if free := next((question for question in questions if not question.choices), None):
-        others = ", and the other questions use the same tiles" * (len(questions) > 1)
-        return f"{free.text!r} has no choices{others}"
-    if agree == 1:
-        return "no sample can show that all answers agree"
-    if not can_gain(pictures, len(questions), agree):
-        return f"the job is too small to gain, since the sample for {agree:g} would be most of its {pictures} pictures"
-    return None
+    def of(self, places: Integers) -> Iterator[Matrix]:
+        self.meter.begin(len(places))
+        return (piece.vectors for piece in self.vectors.of_rows(self._rows[place] for place in map(int, places)))
 
+    def cached_share(self, places: Integers) -> float:
+        return self.vectors.cached_share([self._rows[place] for place in map(int, places)])
 
-def _replies(given: Iterable[Json], items: int, questions: int) -> Replies:
-    replies = Replies.blank(items, questions)
-    for (item, question), reply in zip(np.ndindex(items, questions), given, strict=True):
-        if not reply["error"]:
-            response = reply["response"]["body"]
-            shares = [choice["prob"] for choice in response["choices"][0]["choice_logprobs"]]
-            replies.choices[item, question], replies.margins[item, question] = np.argmax(shares), margin_of(shares)
-            replies.tiles[item] = sum(each["tiles"] for each in response["prefill_pool"]["items"])
-            replies.tokens[item] = response["usage"]["prompt_tokens"]
-    return replies
-
-
-def _savings(outcome: Outcome, pictures: Flags) -> Json:
-    """A picture that was never seen at full detail is taken to be like those that were."""
-    tiles, tokens = np.array([[replies.tiles, replies.tokens] for replies in outcome.replies]).swapaxes(0, 1)
-    seen = pictures & (tiles[FULL] > 0)
-    is_tiled = np.any(tiles[FULL, seen] > 1)  # Qwen-VL's picture is one tile at any detail, with more or fewer tokens.
-    unit, costs = ("tiles", tiles) if is_tiled else ("prompt tokens", tokens)
-    usual = costs[FULL, seen].mean() if seen.any() else costs[LOW].mean()
-    at_full = costs[FULL].sum() + usual * np.sum(outcome.levels != FULL)
-    return {"unit": unit, "taken": int(costs.sum()), "at_full_detail": round(at_full)}
+    def _of_texts(self, texts: Sequence[str]) -> Matrix:
+        """A text that is too long is left out, and so are Yes and No, which show nothing."""
+        vectors = []
+        for text in (text for text in texts if text.lower() not in ("yes", "no")):
+            with contextlib.suppress(RequestError):
+                vectors.append(self.vectors.of_text(text))
+        return np.array(vectors, np.float32).reshape(-1, self.vectors.dimensions)

@@ -6,24 +6,28 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ...configs.borrowing import borrowable
 from ...configs.errors import SetupError
 from ...configs.settings import Settings, is_int8
-from ...models.registry import load_model, load_same_model
+from ...models.registry import EmbeddingModel, Model, load_embedding_model, load_model, load_same_model
 from ...storage.reader import MediaReader
 from ...workers.in_process import start_in_process
 from ...workers.protocol import PoolClient
-from ..answering import Pipeline, Prepared, load_template
+from ..answering import Pipeline, load_template
+from ..embeddings import EmbeddingPipeline
 from ..progress import Progress
 from ..requests import Request
 from ..responses import Json
+from ..submitting import ModelPipeline, Prepared
 from ..templates import ChatTemplate
 from ..unverified import PartialCheck
 from .notices import Int8Hint, check_kernels, warn_if_int8_is_unused
 from .protocol import Backend, Ready
 
-_OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "served_model_name", "verbose"}  # of a run that joins
+# A run that joins a pool has these for itself.
+_OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "served_model_name", "embedding_model", "verbose"}
 
 IsSmall = Callable[[Collection[str]], bool]  # of a job, given the kinds of media that the model takes
 _REQUESTS_A_WORKER = 256  # in the pool at once
@@ -40,19 +44,12 @@ class Session:
 
     @classmethod
     def launch(cls, settings: Settings, stack: contextlib.ExitStack, is_small: IsSmall | None = None) -> "Session":
-        """A small job runs in this process, unless the settings say anything about workers."""
         began_at_s = time.time()
         check_kernels(settings)
         model = load_model(settings.model, settings.weights, settings.revision)
         template = load_template(model, settings)
-        client: PoolClient
-        if settings.in_process or (settings.leaves_workers_open and is_small and is_small(model.family.placeholders)):
-            client = stack.enter_context(start_in_process(settings, model, template.text, began_at_s))
-        else:
-            from ...workers.client import launch_pool  # Ray takes a second to import
-
-            client = stack.enter_context(launch_pool(settings, model.id, template.text, began_at_s))
-        warn_if_int8_is_unused(client.config)
+        is_small_job = bool(settings.leaves_workers_open and is_small and is_small(model.family.placeholders))
+        client = _launch(settings, model, template.text, stack, is_small_job, began_at_s)
         return cls(client, Pipeline(model, template, settings, client.config.precisions, client))
 
     @classmethod
@@ -76,15 +73,49 @@ class Session:
         merged = pool.settings.model_copy(update={name: given[name] for name in _OWN_SETTINGS & given.keys()})
         return cls(client, Pipeline(model, template, merged, pool.precisions, client))
 
+    def backend(self) -> "PoolBackend":
+        return PoolBackend(self.client, self.pipeline)
+
+
+def start_embedder(settings: Settings, stack: contextlib.ExitStack, is_small: bool) -> Backend:
+    """A pool for the embedding model alone, so that the other is neither downloaded nor loaded."""
+    if settings.pool:
+        return Session.join(settings, stack).backend().embedder
+    began_at_s = time.time()
+    check_kernels(settings)
+    model = load_embedding_model(settings.embedding_model)
+    client = _launch(settings, model, "", stack, is_small, began_at_s)
+    return PoolBackend(client, EmbeddingPipeline(settings, client.config.precisions, client, model))
+
+
+def _launch(
+    settings: Settings,
+    model: Model | EmbeddingModel,
+    template: str,
+    stack: contextlib.ExitStack,
+    is_small: bool,
+    began_at_s: float,
+) -> PoolClient:
+    """A small job runs in this process, unless the settings say anything about workers."""
+    client: PoolClient
+    if settings.in_process or (settings.leaves_workers_open and is_small):
+        client = stack.enter_context(start_in_process(settings, model, template, began_at_s))
+    else:
+        from ...workers.client import launch_pool  # Ray takes a second to import
+
+        client = stack.enter_context(launch_pool(settings, model.id, template, began_at_s))
+    warn_if_int8_is_unused(client.config)
+    return client
+
 
 class PipelineBackend(Backend):
     """All that takes the model but no workers: preparing prompts, and checking saved answers against them."""
 
     workers, window, readers = 1, 8, 8
 
-    def __init__(self, pipeline: Pipeline, send: Callable[[Request, Prepared], Future[Json]]) -> None:
+    def __init__(self, pipeline: ModelPipeline, send: Callable[[Request, Prepared], Future[Json]]) -> None:
         super().__init__(pipeline.description())
-        self._pipeline, self._send, self._partial_check = pipeline, send, PartialCheck(pipeline)
+        self._pipeline, self._send = pipeline, send
         self._by_precision = dict(zip(pipeline.precisions, self.model.fingerprints, strict=True))
 
     def prepare(self, request: Request, reader: MediaReader) -> Ready:
@@ -103,15 +134,33 @@ class PipelineBackend(Backend):
     def named_in_release(self, request: Request, reply: Json) -> bool:
         return bool(self._partial_check.named_at(request, reply))
 
+    @cached_property
+    def embedder(self) -> Backend:
+        return PipelineBackend(self._chat_pipeline.embeddings, self._send)
+
+    @cached_property
+    def _partial_check(self) -> PartialCheck:
+        return PartialCheck(self._chat_pipeline)
+
+    @property
+    def _chat_pipeline(self) -> Pipeline:
+        assert isinstance(self._pipeline, Pipeline), "an embedding model's backend has no journal, and no embedder"
+        return self._pipeline
+
 
 class PoolBackend(PipelineBackend):
-    def __init__(self, session: Session) -> None:
-        super().__init__(session.pipeline, self._submit)
-        self.session, self._client, self._int8_hint = session, session.client, Int8Hint(session.client.config)
+    def __init__(self, client: PoolClient, pipeline: ModelPipeline) -> None:
+        super().__init__(pipeline, self._submit)
+        self.session = Session(client, pipeline) if isinstance(pipeline, Pipeline) else None
+        self._client, self._int8_hint = client, Int8Hint(client.config)
         self._start, self._unfinished, self.is_stopped = self._client.snapshot(), set[Future[Json]](), False
         self.workers = max(1, len(self._start.workers))
         # With room for the pool to grow during the job.
         self.window = _REQUESTS_A_WORKER * max(2 * self.workers, self._client.config.settings.max_workers or 1)
+
+    @cached_property
+    def embedder(self) -> Backend:
+        return PoolBackend(self._client, self._chat_pipeline.embeddings)
 
     def watch(self, progress: Progress) -> None:
         self._int8_hint.watch(progress)

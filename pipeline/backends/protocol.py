@@ -19,16 +19,20 @@ if TYPE_CHECKING:
 
 
 class ServedModel(NamedTuple):
+    name: str
     kinds: Sequence[str]  # of the media that it takes
     detail: Detail  # for pictures that name none
     fingerprints: Sequence[str]  # its own, and then those of the other precisions whose answers it accepts
     system_fingerprints: Sequence[str]  # the same, but covering `detail` too
+    embedding_names: Sequence[str]  # by which a request to the same place asks for the embedding model
+    dimensions: int  # of an embedding model's vectors
 
     @classmethod
     def of(cls, description: Json) -> Self:
         """From its entry in /v1/models."""
         systems = [description["fingerprint"], *description["equivalent_fingerprints"]]
-        return cls(description["media"], description["detail"], description["model_fingerprints"], systems)
+        own = description["id"], description["media"], description["detail"], description["model_fingerprints"]
+        return cls(*own, systems, description.get("embedding_names", ()), description.get("dimensions", 0))
 
 
 class Ready(NamedTuple):
@@ -57,12 +61,21 @@ class Backend(ABC):
     def prepare(self, request: Request, reader: MediaReader) -> Ready:
         """Raises RequestError if only this request fails, and SetupError if all would."""
 
-    @abstractmethod
     def vouch(self, request: Request, reply: Json, named_by: str | None) -> str | None:
         """The model fingerprint of a saved reply, if the media that can be read do not rule it out.
 
         `named_by` is that fingerprint if the journal knows the reply to be about the same URLs.
         """
+        return None
+
+    @property
+    @abstractmethod
+    def embedder(self) -> "Backend":
+        """The embedding model in the same place, with stats of its own. Asking for it loads that model."""
+
+    def answerer_of(self, body: object) -> ServedModel:
+        names_embedder = isinstance(body, dict) and body.get("model") in self.model.embedding_names
+        return self.embedder.model if names_embedder else self.model
 
     def reads_here(self, url: str, request: Request) -> bool:
         """Whether this machine may look at that URL of the request."""

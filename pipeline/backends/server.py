@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -35,7 +35,7 @@ class ServerBackend(Backend):
         self._remote = remote
         described = remote.call("GET", f"/v1/models/{model_name}" if model_name else "/v1/models")
         described = described if model_name else described["data"][0]
-        if "model_fingerprints" not in described:
+        if not described.keys() & {"embedding_names", "dimensions"}:
             raise SetupError(f"the server at {remote.url} runs an earlier release of prefill-pool: upgrade it")
         super().__init__(described, detail)
         # Half of the server's queue is left to others.
@@ -53,6 +53,10 @@ class ServerBackend(Backend):
                 with contextlib.suppress(RequestError):
                     reader.lease(url)
         return Ready(partial(self._send, request, leases))
+
+    @cached_property
+    def embedder(self) -> Backend:
+        return ServerBackend(self._remote, min(self.model.embedding_names, key=len))
 
     def reads_here(self, url: str, request: Request) -> bool:
         """For a batch file, a server reads the web and buckets itself, as far as its operator allows."""
@@ -84,7 +88,7 @@ class ServerBackend(Backend):
             self._batch.add(request, body, fields)
             return None
         answer, counts = self._remote.answer(request.route, body)
-        if answer.get("system_fingerprint") != self.model.system_fingerprints[0]:
+        if answer.get("system_fingerprint") != self.answerer_of(body).system_fingerprints[0]:
             raise SetupError(f"the model at {self._remote.url} has changed during the run: run again")
         self.count(Counter(counts))
         (response := Future[Json]()).set_result(answer)

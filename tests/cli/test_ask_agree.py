@@ -4,6 +4,7 @@ import json
 import logging
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import pyarrow.parquet as pq
 import pytest
@@ -12,6 +13,7 @@ from typer.testing import CliRunner
 from prefill_pool.api import Pool, SetupError
 from prefill_pool.cli.main import app
 from prefill_pool.data.questions import Question
+from prefill_pool.jobs.agreement.guarantee import Guarantee
 from tests.support.clips import clip_bytes, footage
 from tests.support.jobs import ask_here
 from tests.support.samples import drawing, read_rows, read_table, write_pictures
@@ -20,6 +22,13 @@ from tests.support.tiny_model import write_tiny_model
 
 NAMES = [f"{number:02}.png" for number in range(56)]
 ASKED = ["Which?", "--choices", "a,b", "--agree", "0.5"]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def a_choice_may_be_lost():
+    """To show that none is, so small a job would have to check every row."""
+    with mock.patch("prefill_pool.jobs.agreement.guarantee._NEGLIGIBLE_SHARE", 1):
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +93,7 @@ def test_the_command_answers_as_a_program_does_and_a_stopped_run_asks_only_the_r
 
     seen, question = [], Question(text="Which?", choices=["a", "b"])
     with pytest.raises(KeyboardInterrupt):
-        ask_here(photos, [question], "out.csv", None, stop_in_the_third_round, agree=0.5)
+        ask_here(photos, [question], "out.csv", None, stop_in_the_third_round, guarantee=Guarantee(0.5, [{}]))
     said = ask(photos, *ASKED, "-o", "out.csv", "--stats", "stats.json")
     assert_table(read_table(Path("out.csv")), expected)
     stats = json.loads(Path("stats.json").read_text())
@@ -99,7 +108,7 @@ def test_the_command_answers_as_a_program_does_and_a_stopped_run_asks_only_the_r
 
 
 def test_a_server_gives_the_same_table_and_is_not_asked_again(model, photos, expected, tmp_path):
-    with ThreadServer(model, tmp_path / "state", detail="low") as server:
+    with ThreadServer(model, tmp_path / "state") as server:
         ask(photos, *ASKED, "-o", "out.jsonl", "--stats", "stats.json", *server.flags)
         assert_table(read_rows(Path("out.jsonl")), expected)
         completed = json.loads(Path("stats.json").read_text())["requests"]["completed"]
@@ -127,14 +136,15 @@ def test_a_small_job_and_a_question_without_choices_run_at_full_detail_and_say_s
     assert "%) [high detail]" in ask(photos / NAMES[0], *ASKED)
 
 
-def test_a_dry_run_counts_full_detail_and_says_so(photos, monkeypatch):
-    monkeypatch.setenv("PREFILL_POOL_DETAIL", "low")
+def test_a_dry_run_counts_full_detail_and_says_why(photos):
     said = ask(photos / NAMES[0], *ASKED, "--dry-run")
-    assert "tiles     10," in said and "at full detail" in said
+    assert "tiles     10," in said and "too small to gain" in said
 
 
 def test_what_cannot_go_with_it_is_refused(pool, photos):
-    assert "--detail low" in ask(photos, *ASKED, "--detail", "low", status=2)
+    assert "needs --agree" in ask(photos, *ASKED[:3], "--recall", "a=0.9", status=2)
+    for recall, message in {"x=0.9": "none of the questions' choices", "a=90": "such as 0.9", "a": "Yes=0.9"}.items():
+        assert message in ask(photos, *ASKED, "--recall", recall, status=2)
     for share in ("0", "95", "nan"):
         assert "such as 0.95" in ask(photos, *ASKED[:-1], share, status=2)
     with pytest.raises(SetupError, match=r"list\(media\)"):

@@ -1,29 +1,36 @@
-"""The guarantee of `agree`, on answers that are made up."""
+"""The guarantees of `agree` and `recall`, on answers that are made up."""
 
 import numpy as np
 import pytest
 
 from prefill_pool.jobs.agreement.audit import Audit
-from prefill_pool.jobs.agreement.cascade import FAILED, FULL, can_gain, draws_for
-from tests.support.cascades import invented, replay
+from prefill_pool.jobs.agreement.guarantee import Guarantee
+from prefill_pool.jobs.agreement.probe import Probe
+from prefill_pool.jobs.agreement.stages import FAILED, STAGES, draws_for
+from tests.support.cascades import TILES, invented, replay
 
-WORLDS = [  # items, noise, the share that is sure and wrong, questions
-    (400, 0, 0.0525, 1),  # one wrong answer too many, and nothing tells which
-    (400, 0, 0.07, 1),
-    (1000, 0, 0.058, 1),
-    (200, 0, 0.06, 2),
-    (400, 0.5, 0.05, 1),
-    (400, 1, 0, 1),
-    (1000, 2, 0.01, 1),
-    (150, 1, 0.3, 1),
-]
+LOW = {"details": ["low"]}
+WORLDS = {  # Each has a recall of 0.9 for choice 1 if that is rare.
+    "one wrong answer too many, and nothing tells which": dict(rows=400, noise=0, sure_and_wrong=0.0525),
+    "two questions": dict(rows=200, noise=0, sure_and_wrong=0.06, questions=2),
+    "noisy details": dict(rows=1000, noise=2, sure_and_wrong=0.01),
+    "a good probe": dict(rows=1000, probe_noise=0.7),
+    "a useless probe": dict(rows=1000, probe_noise=100, **LOW),
+    "a confidently wrong probe": dict(rows=1000, probe_noise=0, sure_and_wrong=0.058, **LOW),
+    "a rare choice": dict(rows=3000, probe_noise=1, share=0.01, **LOW),
+    "a rare choice that a probe is sure of, wrongly": dict(rows=3000, probe_noise=0, share=0.02, hidden=0.15, **LOW),
+}
 
 
-def test_over_a_thousand_data_sets_no_kind_misses_the_share_or_the_bound_more_than_once_in_twenty():
-    for items, noise, sure_and_wrong, questions in WORLDS:
-        runs = [replay(invented(seed, items, noise, sure_and_wrong, questions), seed) for seed in range(125)]
-        assert min(min(run.outcome.bounds) for run in runs) >= 0.95
-        assert np.mean([any(run.agreement < np.array(run.outcome.bounds) - 1e-9) for run in runs]) <= 0.05
+@pytest.mark.parametrize("seeds", [20, pytest.param(125, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("kind", WORLDS)
+def test_no_kind_of_data_set_breaks_a_guarantee_more_than_once_in_twenty(kind, seeds):
+    recall = {1: 0.9} if "rare" in kind else None
+    runs = [replay(invented(seed, **WORLDS[kind]), seed, recall=recall) for seed in range(seeds)]
+    assert all(bounds.wrong <= 0.05 * bounds.answers for run in runs for bounds in run.outcome.bounds)
+    missed = [run.breaks_a_bound() or run.agreement.min() < 0.95 or (recall and run.recall(1) < 0.9) for run in runs]
+    print(kind, sum(map(bool, missed)), "of", seeds)
+    assert sum(map(bool, missed)) <= seeds / 20
 
 
 @pytest.mark.parametrize("effort", [1.1, 2, 6])
@@ -39,30 +46,55 @@ def test_an_audit_that_is_watched_after_every_round_is_ever_wrong_at_most_once_i
     assert misses <= 25
 
 
-@pytest.mark.parametrize(("items", "gain"), [(400, 1.8), (10_000, 5)])
-def test_good_cheap_answers_save_most_tiles_and_nothing_is_asked_twice(items, gain):
-    runs = [replay(invented(seed, items, noise=0.5), seed) for seed in range(9)]
-    assert np.median([13 * items / (run.looked.sum(1) @ [1, 5, 13]) for run in runs]) > gain
-    assert max(run.looked.max() for run in runs) == 1
+def tiles_taken(run):
+    return sum(run.looked[detail].sum() * tiles for detail, tiles in TILES.items())
+
+
+@pytest.mark.parametrize(("rows", "probe_noise", "gain"), [(400, None, 1.6), (10_000, None, 5), (10_000, 0.5, 9)])
+def test_good_cheap_answers_save_most_tiles_and_nothing_is_asked_twice(rows, probe_noise, gain):
+    runs = [replay(invented(seed, rows, noise=0.5, probe_noise=probe_noise), seed) for seed in range(5)]
+    assert np.median([13 * rows / tiles_taken(run) for run in runs]) > gain
+    assert max(looked.max() for run in runs for looked in run.looked.values()) == 1
 
 
 def test_only_unsure_answers_go_on_to_medium_detail():
-    replies = invented(0, 10_000)
-    low, medium, _ = replay(replies, 0).looked.astype(bool)
-    assert low.all() and 500 < medium.sum() < 5000
-    assert np.quantile(replies[0].margins[medium], 0.95) < np.median(replies[0].margins)
+    world = invented(0, 10_000)
+    looked, margins = replay(world, 0).looked, world.replies["low"].margins
+    assert looked["low"].all() and 500 < looked["medium"].sum() < 5000
+    assert np.quantile(margins[looked["medium"] > 0], 0.9) < np.median(margins)
+
+
+def test_a_useless_probe_is_dropped_before_most_pictures_are_embedded():
+    run = replay(invented(0, 20_000, probe_noise=100), 0)
+    assert run.looked["probe"].mean() < 0.2 and run.outcome.levels.min() > STAGES.index("probe")
+
+
+def test_unasked_a_rare_choice_that_no_cheap_stage_gives_is_not_lost():
+    runs = [replay(invented(seed, 3000, noise=0, probe_noise=0, share=0.02, hidden=1), seed) for seed in range(5)]
+    assert min(run.agreement[0] for run in runs) > 0.95 and min(run.recall(1) for run in runs) >= 0.5
 
 
 def test_what_fails_at_less_detail_is_asked_at_full_and_failures_earn_no_wrong_answers():
-    replies = invented(0, 1000, noise=0, sure_and_wrong=0.04)
-    replies[0].choices[:600] = replies[FULL].choices[:500] = FAILED
-    run = replay(replies, 0)
-    assert (run.outcome.levels[:600] == FULL).all()
-    assert 1 - (1 - run.agreement[0]) * 1000 / 500 >= run.outcome.bounds[0] >= 0.95
+    world = invented(0, 1000, noise=0, sure_and_wrong=0.04)
+    world.replies["low"].choices[:600] = world.replies["high"].choices[:500] = FAILED
+    run = replay(world, 0)
+    [bounds] = run.outcome.bounds
+    assert (run.outcome.levels[:600] == STAGES.index("high")).all() and bounds.answers == 500
+    assert np.sum(run.given != run.true) <= bounds.wrong <= 25
+
+
+def test_a_probes_held_out_answer_owes_nothing_to_that_picture_or_its_copies():
+    random = np.random.default_rng(0)
+    vectors, shares = random.normal(size=(100, 300)).astype(np.float32), random.dirichlet([0.3, 0.3], 100)
+    probe = Probe(np.tile(vectors, (2, 1)), np.tile(shares, (2, 1)), vectors[:0])
+    assert np.mean(probe.held_out.argmax(1) == np.tile(shares.argmax(1), 2)) < 0.65
 
 
 def test_a_stricter_share_or_more_questions_need_a_larger_job():
-    assert can_gain(100, 1, 0.95) and not any([can_gain(50, 1, 0.95), can_gain(100, 1, 0.99), can_gain(100, 9, 0.95)])
+    def can_gain(rows, questions, agree):
+        return Guarantee(agree, [{}] * questions).can_gain(rows, pilot=14)
+
+    assert can_gain(120, 1, 0.95) and not any([can_gain(50, 1, 0.95), can_gain(120, 1, 0.99), can_gain(120, 9, 0.95)])
 
 
 def test_an_item_keeps_its_draws_as_a_job_grows_and_a_repeated_one_gets_others():

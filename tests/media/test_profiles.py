@@ -47,7 +47,7 @@ def test_a_profile_is_applied_in_every_format(format):
     data = with_profile(flat(RED), format, SWAPPED)
     assert_converted(data, BLUE)
     assert np.array_equal(shown(picture_bytes(Image.open(io.BytesIO(data)), "x")), shown(data))
-    np.testing.assert_allclose(Picture(data, "x").preview(4).getpixel((1, 1)), BLUE, atol=6)
+    np.testing.assert_allclose(next(Picture(data, "x").frames(4)).getpixel((1, 1)), BLUE, atol=6)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -26,10 +26,10 @@ def test_a_second_job_of_a_batch_keeps_the_rows_of_the_first(new_rig, tmp_path):
     write_batch(folder.input, [chat(image("a.png"))])
     rig.pool.start()
     try:
-        run_batch(Session(rig.pool, rig.pipeline), "batch_1")
+        run_batch(Session(rig.pool, rig.pipeline).backend(), rig.settings, "batch_1")
         rows = folder.rows.read_bytes()
         (photos / "a.png").unlink()
-        run_batch(Session(rig.pool, rig.pipeline), "batch_1")
+        run_batch(Session(rig.pool, rig.pipeline).backend(), rig.settings, "batch_1")
     finally:
         rig.pool.close()
     report = load(folder.report)
