@@ -1,6 +1,7 @@
 """Reads the bytes behind a media URL, as far as a policy allows."""
 
 import base64
+import os
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,7 @@ from .stores import StorageError
 
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
 
+_PLAIN_FILE_URL = re.compile(r"file:///[^#\s]*")
 _ANY_SCHEME = re.compile(r"(?!file:)[a-z][a-z0-9+.-]{1,30}:(?=//)|blob:", re.IGNORECASE)
 # How PNG, JPEG, GIF, RIFF, BMP, TIFF, ISO media and Matroska files begin in base64.
 _BARE_BASE64 = re.compile(r"(iVBOR|[/_]9j[/_]|R0lGO|UklGR|Qk|SUkq|TU0A|AAAA|GkXf)[\w+/=\s-]{40,}", re.ASCII)
@@ -115,17 +117,19 @@ class MediaReader:
         """
         if url in self.held:
             return self.held[url].checksum
-        if not (is_local(url) or is_bucket(url)):
-            return None
-        scope = self.scope or ReadScope()
         with suppress(RequestError, OSError, ValueError):  # Reading it will say what is wrong.
+            if self.policy.folders is None and _PLAIN_FILE_URL.fullmatch(url):  # as nearly all of a million are
+                return _file_status(local_path(url))
+            if not (is_local(url) or is_bucket(url)):
+                return None
+            scope = self.scope or ReadScope()
             document = self._locate(url, scope)[0] if "#" in url or url != url.strip() else url
             member = self._find_member(document, scope)
             file = member[0] if member else (self._allowed_object if is_bucket(url) else self._allowed_path)(document)
             if isinstance(file, str):
                 return (version := scope.object_status(file)).etag and str(tuple(version))
-            if isinstance(file, Path) and is_settled(status := file.stat(), time.time_ns()):
-                return str(file_identity(status))
+            if isinstance(file, Path):
+                return _file_status(file)
         return None
 
     def locate(self, url: str) -> tuple[str, int | None]:
@@ -241,6 +245,11 @@ class MediaReader:
         if self.policy.prefixes is not None and not any(is_under(url, prefix) for prefix in self.policy.prefixes):
             raise ValueError("the setting media_prefixes does not allow it")
         return url
+
+
+def _file_status(path: Path | str) -> str | None:
+    status = os.stat(path)  # noqa: PTH116 (A Path would take five times as long.)
+    return str(file_identity(status)) if is_settled(status, time.time_ns()) else None
 
 
 def _read_inline(url: str) -> bytes:

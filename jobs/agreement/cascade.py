@@ -18,14 +18,13 @@ from .pilot import Pilot, predictions
 from .plans import GRADES, Plan, Stage, graded, plan, risks, transitions
 from .stages import FAILED, LOW, PROBE, STAGES, Embeddings, Look, Replies
 
-_MOST_ROUNDS = 30
-_SMALLEST_ROUND = (
-    50  # A round checks no more rows than this or than were checked before, so that it corrects the risks.
-)
+_MOST_ROUNDS = 60
+# A round checks no more than these rows, or this share of those checked before, so that it corrects the risks.
+_SMALLEST_ROUND, _GROWTH = 50, 0.25
 # Costs are in prompt tokens, and never in seconds, so that a rerun takes the same looks.
 EMBEDDING_TOKENS = 14  # A picture's vector costs as much as these, with their tiles.
 _CACHED_SHARE = 0.2  # of a look's cost, that is left if its tiles are cached
-_PROBE_SAY = 0.5  # in the margin of a later stage's answer
+_PROBE_SAY = 0.3  # in the margin of a later stage's answer
 
 
 class Outcome(NamedTuple):
@@ -76,6 +75,7 @@ class Cascade:
 
     def _take_in(self, pilot: Pilot) -> None:
         self._pilot, self._levels[pilot.places], self._costs = pilot.places, self._last, [0.0]
+        self._hard = pilot.places[~pilot.is_random]  # They were picked for that, and would make any grade look risky.
         if pilot.held_out:
             self._replies[PROBE].put(pilot.places, pilot.held_out)
         for detail, replies in pilot.replies.items():
@@ -126,8 +126,9 @@ class Cascade:
             if not any(plans := self._plans(rows := self._open(), may_go_on=False)):
                 return
             rates = self._by_row(rows, plans, "rates")
-            part = min(1, max(_SMALLEST_ROUND, len(self._levels) - len(rates)) / max(1, rates.sum()))
-            escaped[rows.places] *= 1 - (rates := rates * part)
+            size = max(_SMALLEST_ROUND, _GROWTH * (len(self._levels) - len(rates)))
+            rates *= (part := min(1, size / max(1, rates.sum())))
+            escaped[rows.places] *= 1 - rates
             is_checked = self._draws[rows.places] >= escaped[rows.places]
             checked = _Rows(rows.places[is_checked], rows.levels[is_checked])
             self._look(self._last, checked.places)
@@ -164,14 +165,14 @@ class Cascade:
         grades = [self._grades(question, level, checked) for level in range(self._last)]
         is_known = [(choices != FAILED) & (true != FAILED) for choices in given]
         counted = [known & claim.concerns(choices) for known, choices in zip(is_known, given, strict=True)]
-        stages, in_pilot = [], np.isin(checked, self._pilot)
+        stages, in_pilot, is_typical = [], np.isin(checked, self._pilot), ~np.isin(checked, self._hard)
         for level, which in enumerate(counted):
             onward = {
                 later: transitions(grades[level][both], grades[later][both], counted[later][both])
                 for later in range(level + 1, self._last)
                 if may_go_on and (both := which & in_pilot & is_known[later]).any()
             }
-            risk = risks(grades[level][which], claim.is_broken(given[level], true)[which])
+            risk = risks(grades[level][which & is_typical], claim.is_broken(given[level], true)[which & is_typical])
             stages.append(Stage(self._costs[level] / self._costs[-1], own[level], risk, onward))
         return stages
 

@@ -25,5 +25,5 @@ def likely_share(rows: int, reference: Detail, guarantee: Guarantee, has_probe: 
     """Each further question, and a stricter share, leave more rows unsure."""
     strictness = math.sqrt(len(guarantee.recalls)) * 0.05 / (1 - guarantee.agree)
     usual = (_COST_AFTER_PROBE if has_probe else _COST_WITHOUT_PROBE)[reference]
-    pilot = pilot_size(rows, has_probe) * _PILOT_COST[reference] / rows
+    pilot = pilot_size(rows, reference, has_probe) * _PILOT_COST[reference] / rows
     return min(1, pilot + strictness * (usual + _AUDIT_ROWS / math.sqrt(rows)))

@@ -12,7 +12,7 @@ from .probe import Matrix, Probe
 from .stages import FAILED, Embeddings, Look, Replies
 
 _LARGEST_PILOT, _LARGEST_PILOT_WITHOUT_PROBES = 1000, 200
-_ROUNDS = (0.4, 0.3, 0.3)  # of the pilot: first at random, and then twice where the probes are least sure
+_ROUNDS = (0.4, 0.2, 0.2, 0.2)  # of the pilot: first at random, and then where the probes are least sure
 _CANDIDATES = 5  # for each row of the pilot, so many are embedded to choose among
 
 
@@ -24,9 +24,10 @@ class Pilot(NamedTuple):
     held_out: Replies | None = None  # what each would say of a row had it not been fitted on that row
 
 
-def pilot_size(rows: int, has_probes: bool) -> int:
+def pilot_size(rows: int, reference: Detail, has_probes: bool) -> int:
+    """Below a reference of low detail there is no other stage, so the rows that a probe is unsure of get it anyway."""
     if has_probes:
-        return min(_LARGEST_PILOT, rows // 6, round(3.5 * math.sqrt(rows)))
+        return min(_LARGEST_PILOT, rows // 5, round((6.5 if reference == "low" else 1.7) * math.sqrt(rows)))
     return min(_LARGEST_PILOT_WITHOUT_PROBES, 10 + rows // 25)
 
 

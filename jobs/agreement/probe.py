@@ -1,4 +1,7 @@
-"""A linear probe: a ridge regression from a picture's vector to the model's log-probability of each choice."""
+"""A linear probe: a ridge regression from a picture's vector to the model's probability of each choice.
+
+Log-probabilities would teach it less, since it would spend itself on how very sure the model is.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,7 +13,7 @@ Matrix = NDArray[np.float32]
 MAX_CHOICES = 32  # A few hundred answers cannot teach more.
 _RIDGES = np.geomspace(0.03, 30, 7)  # as multiples of a centred vector's squared length
 _TEXT_WEIGHTS = (0, 0.03, 0.15)  # the same, of the texts' scores
-_LEAST_LOG_PROBABILITY = -6  # How very unlikely a choice is says nothing more.
+_SHARPNESSES = np.geomspace(1, 16, 13)  # from the regression's outputs to logits
 
 
 class Probe:
@@ -21,10 +24,8 @@ class Probe:
         """
         vectors, first, copies = np.unique(vectors, axis=0, return_index=True, return_inverse=True)
         shares = probabilities[first] / (probabilities[first].sum(1, keepdims=True) + 1e-30)
-        targets = np.log(np.maximum(shares, np.exp(_LEAST_LOG_PROBABILITY)))
-        targets -= targets.mean(1, keepdims=True)
-        self._centre, self._bias = vectors.mean(0, dtype=float), targets.mean(0)
-        centred, targets, count = vectors - self._centre, targets - self._bias, len(vectors)
+        centre, mean = vectors.mean(0, dtype=float), shares.mean(0)
+        centred, targets = vectors - centre, shares - mean
         length = np.sqrt((centred**2).sum(1).mean()) + 1e-9
         scoring = texts.T / ((centred @ texts.T).std(0) + 1e-9)  # [dimensions, texts]
         best = np.inf
@@ -35,13 +36,15 @@ class Probe:
                 scaled = axes / (spreads + ridge)
                 duals = scaled @ (axes.T @ targets)
                 errors = duals / (scaled * axes).sum(1, keepdims=True)  # of each picture, were it left out
-                if (loss := (errors**2).sum() / count) < best:
+                if (loss := (errors**2).sum()) < best:
                     best, solution = loss, (weight, features, duals, errors)
         weight, features, duals, errors = solution
         of_vector, of_texts = np.split(features.T @ duals, [vectors.shape[1]])
-        self._weights = (of_vector / length + scoring @ of_texts * np.sqrt(weight)).astype(np.float32)
-        self.held_out = _softmax((targets - errors + self._bias)[copies])  # for each given picture, without its help
-        self._bias = self._bias + duals.sum(0) - self._centre @ self._weights
+        weights, guesses = of_vector / length + scoring @ of_texts * np.sqrt(weight), shares - errors
+        sharpness = max(_SHARPNESSES, key=lambda it: np.sum(shares * np.log(_softmax(it * guesses))))
+        self.held_out = _softmax(sharpness * guesses[copies])  # for each given picture, without its help
+        self._weights = (sharpness * weights).astype(np.float32)
+        self._bias = sharpness * (mean + duals.sum(0) - centre @ weights)
 
     def predict(self, vectors: Matrix) -> Floats:
         """[pictures, choices]: the probabilities that the model would give."""

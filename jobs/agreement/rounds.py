@@ -44,7 +44,7 @@ def why_no_gain(requests: RowRequests, pictures: int, guarantee: Guarantee) -> s
         return f"{free.text!r} has no choices" + ", and the other questions use the same tiles" * (len(questions) > 1)
     if guarantee.agree == 1:
         return "no sample can show that all answers agree"
-    if not guarantee.can_gain(pictures, pilot_size(pictures, has_probes=False)):
+    if not guarantee.can_gain(pictures, pilot_size(pictures, requests.detail, has_probes=False)):
         return f"the job is too small to gain, since a sample would be most of its {pictures} pictures"
     if requests.detail == "low" and (reason := why_no_probe(requests, pictures)):
         return f"only a probe is cheaper than that, and {reason}"
@@ -128,7 +128,7 @@ class Agreement:
             log.warning("Videos are answered at %s detail.", details[-1].replace("high", "full"))
         pilot_draws, audit_draws = draws_for(row.id for row in islice(self._requests.rows, count)).T
         shuffled = np.flatnonzero(pictures)[pilot_draws[pictures].argsort(kind="stable")]
-        size = pilot_size(len(shuffled), has_probes=bool(self._embeddings))
+        size = pilot_size(len(shuffled), details[-1], has_probes=bool(self._embeddings))
         pilot = run_pilot(self._look, details, shuffled, size, self._embeddings)
         choices = [len(question.choices or ()) for question in self._questions]
         outcome = Cascade(self._look, details[-1], guarantee, choices, audit_draws).run(

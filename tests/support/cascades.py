@@ -70,7 +70,7 @@ def replay(world, seed, agree=0.95, recall=None, rows=None):
     seen, unseen = np.array_split(random.permutation(photos), 2)
     world.begin(random.choice(seen, rows) if rows else np.arange(photos))
     count, embeddings = len(world.shown), None if world.vectors is None else world
-    size = pilot_size(count, has_probes=bool(embeddings))
+    size = pilot_size(count, reference, has_probes=bool(embeddings))
     pilot = run_pilot(world.look, list(world.replies), random.permutation(count), size, embeddings)
     if rows:
         world.shown[np.setdiff1d(np.arange(rows), pilot.places)] = random.choice(unseen, rows - len(pilot.places))
