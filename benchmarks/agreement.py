@@ -105,26 +105,26 @@ def replies_in(rows, questions):
 
 
 def worlds_of(args):
-    """For each question, and for all of them in one job."""
+    """One for each question, or one for all."""
     recordings = read_alike(*args.recordings)
     setup, questions = recordings[0][0]["setup"], named(recordings[0][0]["scores"])
     with Pool(in_process=True, model=setup["model"], precision=setup["precision"]) as pool:
         table = pool.embed([args.folder / row["file"] for row in recordings[0]])
         vectors = np.array(table["embedding"].to_pylist(), np.float32)
         texts = {it.name: vectors_of(pool, [it.text, *(it.choices if len(it.choices) > 2 else ())]) for it in questions}
-    for name, asked in [*((it.name, [it]) for it in questions), ("all in one job", questions)]:
+    for name, asked in [("all in one job", questions)] if args.together else ((it.name, [it]) for it in questions):
         replies = {DETAILS[rows[0]["setup"]["detail"]]: replies_in(rows, asked) for rows in recordings}
         yield name, World(replies, vectors, [texts[it.name] for it in asked])
 
 
 def report_gains(args):
-    seconds, table, singles = dict(zip(STAGES, args.seconds, strict=True)), [], []
+    seconds, table, each = dict(zip(STAGES, args.seconds, strict=True)), [], []
     for name, world in worlds_of(args):
         jobs = [(world, None), (world, 10_000), (world, 10**6), (replace(world, is_cached=True), 10**6)]
         runs = np.array([[measure(*job, seconds, args.agree, seed) for seed in range(args.seeds)] for job in jobs])
-        singles += [runs] * (len(world.texts) == 1)
+        each.append(runs)
         table.append(summarise(name, runs, args.agree))
-    table.append(summarise("one question, the median", np.concatenate(singles, 1), args.agree))
+    table.append(summarise("the median of all runs", np.concatenate(each, 1), args.agree))
     jobs = "as recorded", "10,000", "a million", "a million, vectors cached"
     print_table(["gain, and agreement", *jobs, "runs that miss"], table)
 
@@ -185,7 +185,8 @@ def main():
     step.add_argument("folder", type=Path)
     step.add_argument("recordings", type=Path, nargs="+")
     step.add_argument("--agree", type=float, default=0.95)
-    step.add_argument("--seeds", type=int, default=9)
+    step.add_argument("--seeds", type=int, default=5)
+    step.add_argument("--together", action="store_true", help="ask all questions in one job")
     step.add_argument("--seconds", type=float, nargs=4, required=True, help="as `time` gives them")
     step.set_defaults(run=report_gains)
     step = steps.add_parser("compare", help="equal choices in two recordings, and the accuracy of each")

@@ -54,13 +54,18 @@ class Cascade:
         self._probed = list[Floats]()
         self._has_probe = False
 
-    def run(self, pilot: Pilot, cheap: Flags, embeddings: Embeddings | None) -> Outcome:
-        """Rows that are not `cheap` go straight to the reference. The pilot's are there already, and audit nothing."""
+    def run(self, pilot: Pilot, trial: Integers, cheap: Flags, embeddings: Embeddings | None) -> Outcome:
+        """Rows that are not `cheap` go straight to the reference. Those of the pilot and the trial audit nothing."""
         self._take_in(pilot)
+        if pilot.probes and embeddings:
+            self._probe(pilot, embeddings, trial)
+        for level in range(LOW, self._last + 1):
+            self._look(level, trial)
+        self._pilot = np.union1d(pilot.places, trial)
         self._look(self._last, np.flatnonzero(~cheap))
         if (first := self._first_stage(pilot, embeddings)) == PROBE:
             assert embeddings
-            self._probe(pilot, embeddings)
+            self._probe(pilot, embeddings, self._open().places)
         else:
             self._look(first, self._open().places)
         # An audit is of fixed answers, so all cheap looks come before it.
@@ -74,7 +79,7 @@ class Cascade:
         return Outcome(self._levels, bounds, self._replies, self._probed)
 
     def _take_in(self, pilot: Pilot) -> None:
-        self._pilot, self._levels[pilot.places], self._costs = pilot.places, self._last, [0.0]
+        self._levels[pilot.places], self._costs = self._last, [0.0]
         self._hard = pilot.places[~pilot.is_random]  # They were picked for that, and would make any grade look risky.
         if pilot.held_out:
             self._replies[PROBE].put(pilot.places, pilot.held_out)
@@ -90,7 +95,7 @@ class Cascade:
             uncached = 1 - embeddings.cached_share(rest[self._draws[rest].argsort()[:500]])
             self._costs[PROBE] = EMBEDDING_TOKENS * uncached
         for level in range(PROBE if pilot.probes else LOW, self._last):
-            self._has_probe, sample = level == PROBE, pilot.places[pilot.is_random]
+            self._has_probe, sample = level == PROBE, np.setdiff1d(self._pilot, self._hard)
             if len(sample := sample[(self._replies[level].choices[sample] != FAILED).all(1)]):
                 rows = _Rows(sample, np.full(len(sample), level), len(rest) / len(sample))
                 later = self._by_row(rows, self._plans(rows, may_go_on=True), "costs").mean()
@@ -99,9 +104,8 @@ class Cascade:
         self._has_probe = first == PROBE
         return first
 
-    def _probe(self, pilot: Pilot, embeddings: Embeddings) -> None:
-        places, done = self._open().places, 0
-        self._probed = [np.zeros((len(self._levels), count), np.float32) for count in self._choices]
+    def _probe(self, pilot: Pilot, embeddings: Embeddings, places: Integers) -> None:
+        self._probed, done = [np.zeros((len(self._levels), count), np.float32) for count in self._choices], 0
         for vectors in embeddings.of(places):
             some, replies = places[done : (done := done + len(vectors))], predictions(pilot.probes, vectors)
             self._replies[PROBE].put(some, replies)

@@ -7,11 +7,10 @@ from ...configs.settings import Detail
 from .guarantee import Guarantee
 from .pilot import pilot_size
 
-# For one question at 0.95, as medians of the benchmark in docs/performance.md. By the reference:
+# These follow the medians of the benchmark in docs/performance.md, which is of one question at 0.95. By the reference:
 _PILOT_COST = {"low": 1.0, "medium": 1.2, "high": 1.5}  # of a row that gets every stage
-_COST_AFTER_PROBE = {"low": 0.06, "medium": 0.06, "high": 0.05}  # of a row of a very large job, on average
-_COST_WITHOUT_PROBE = {"low": 1.0, "medium": 0.45, "high": 0.25}
-_AUDIT_ROWS = 6  # times the square root of all rows
+_FIRST_LOOK_COST = {"low": 1.0, "medium": 0.23, "high": 0.1}  # which every row gets if there is no probe
+_LATER_LOOKS, _FALL = 3, -0.31  # The later looks cost so much a row, times the number of rows to this power.
 
 
 class Forecast(NamedTuple):
@@ -24,6 +23,6 @@ class Forecast(NamedTuple):
 def likely_share(rows: int, reference: Detail, guarantee: Guarantee, has_probe: bool) -> float:
     """Each further question, and a stricter share, leave more rows unsure."""
     strictness = math.sqrt(len(guarantee.recalls)) * 0.05 / (1 - guarantee.agree)
-    usual = (_COST_AFTER_PROBE if has_probe else _COST_WITHOUT_PROBE)[reference]
     pilot = pilot_size(rows, reference, has_probe) * _PILOT_COST[reference] / rows
-    return min(1, pilot + strictness * (usual + _AUDIT_ROWS / math.sqrt(rows)))
+    later = strictness * _LATER_LOOKS * math.pow(rows, _FALL)
+    return min(1, pilot + (0 if has_probe else _FIRST_LOOK_COST[reference]) + later)

@@ -13,6 +13,7 @@ from .stages import FAILED, Embeddings, Look, Replies
 
 _LARGEST_PILOT, _LARGEST_PILOT_WITHOUT_PROBES = 1000, 200
 _ROUNDS = (0.4, 0.2, 0.2, 0.2)  # of the pilot: first at random, and then where the probes are least sure
+_ROWS_FOR_A_TRIAL, _LARGEST_TRIAL = 500, 5000
 _CANDIDATES = 5  # for each row of the pilot, so many are embedded to choose among
 
 
@@ -29,6 +30,11 @@ def pilot_size(rows: int, reference: Detail, has_probes: bool) -> int:
     if has_probes:
         return min(_LARGEST_PILOT, rows // 5, round((6.5 if reference == "low" else 1.7) * math.sqrt(rows)))
     return min(_LARGEST_PILOT_WITHOUT_PROBES, 10 + rows // 25)
+
+
+def trial_of(shuffled: Integers) -> Integers:
+    """Further rows that get every stage once the probes are fitted. In a large job, sharper risks are worth them."""
+    return np.sort(shuffled[len(shuffled) - min(_LARGEST_TRIAL, len(shuffled) // _ROWS_FOR_A_TRIAL) :])
 
 
 def run_pilot(

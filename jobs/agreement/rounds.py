@@ -28,7 +28,7 @@ from ..vectors import Matrix, Vectors, open_index
 from .audit import Floats, Integers
 from .cascade import Cascade
 from .guarantee import Guarantee
-from .pilot import pilot_size, run_pilot
+from .pilot import pilot_size, run_pilot, trial_of
 from .probe import MAX_CHOICES
 from .report import report_of
 from .stages import LOW, PROBE, STAGES, Replies, draws_for, margins_of
@@ -132,7 +132,7 @@ class Agreement:
         pilot = run_pilot(self._look, details, shuffled, size, self._embeddings)
         choices = [len(question.choices or ()) for question in self._questions]
         outcome = Cascade(self._look, details[-1], guarantee, choices, audit_draws).run(
-            pilot, pictures, self._embeddings
+            pilot, trial_of(shuffled), pictures, self._embeddings
         )
         self._probed, self.details[:count] = outcome.probed, [STAGES[level] for level in outcome.levels]
         embedded = self._embeddings.meter.progress.tiles_encoded if self._embeddings else 0

@@ -7,7 +7,7 @@ import numpy as np
 
 from prefill_pool.jobs.agreement.cascade import Cascade, Outcome
 from prefill_pool.jobs.agreement.guarantee import Guarantee
-from prefill_pool.jobs.agreement.pilot import pilot_size, run_pilot
+from prefill_pool.jobs.agreement.pilot import pilot_size, run_pilot, trial_of
 from prefill_pool.jobs.agreement.stages import STAGES, Replies
 
 TILES = {"low": 1, "medium": 5, "high": 13}
@@ -71,12 +71,12 @@ def replay(world, seed, agree=0.95, recall=None, rows=None):
     world.begin(random.choice(seen, rows) if rows else np.arange(photos))
     count, embeddings = len(world.shown), None if world.vectors is None else world
     size = pilot_size(count, reference, has_probes=bool(embeddings))
-    pilot = run_pilot(world.look, list(world.replies), random.permutation(count), size, embeddings)
+    pilot = run_pilot(world.look, list(world.replies), shuffled := random.permutation(count), size, embeddings)
     if rows:
         world.shown[np.setdiff1d(np.arange(rows), pilot.places)] = random.choice(unseen, rows - len(pilot.places))
     guarantee, choices = Guarantee(agree, [recall or {}] * questions), [it.shape[1] for it in true.probabilities]
     cascade = Cascade(world.look, reference, guarantee, choices, random.random(count))
-    outcome = cascade.run(pilot, np.ones(count, bool), embeddings)
+    outcome = cascade.run(pilot, trial_of(shuffled), np.ones(count, bool), embeddings)
     given = np.choose(outcome.levels[:, None], [each.choices for each in outcome.replies])
     return Replay(outcome, given, true.choices[world.shown], world.looked, world.shown)
 
