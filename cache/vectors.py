@@ -14,9 +14,11 @@ from blake3 import blake3
 
 _FILE_NAME = "vectors.sqlite"
 _PAGE_BYTES = 16384  # Five vectors fill one.
+_CACHED_PAGES = 6000  # They hold the index of a million names.
 
 # A name has one value for each producer, which a changed file's replaces. The checksum covers the other columns.
 _SCHEMA = f"""PRAGMA page_size = {_PAGE_BYTES}; PRAGMA journal_mode = WAL; PRAGMA synchronous = OFF;
+             PRAGMA cache_size = {_CACHED_PAGES};
              CREATE TABLE IF NOT EXISTS vectors (name BLOB, producer TEXT, status TEXT, checksum INTEGER, value BLOB);
              CREATE UNIQUE INDEX IF NOT EXISTS by_name ON vectors (name, producer)"""
 
@@ -40,7 +42,8 @@ class VectorIndex:
     def get(self, urls: Sequence[str], producers: Collection[str]) -> list[tuple[str, bytes] | None]:
         """For each URL, the status that its file had and its value, from any of these producers."""
         names, found, wanted = list(map(_name, urls)), {}, {producer[:32] for producer in producers}
-        query = f"SELECT * FROM vectors WHERE name IN ({','.join('?' * len(names))}) ORDER BY rowid"
+        places = f"SELECT rowid FROM vectors WHERE name IN ({','.join('?' * len(names))})"
+        query = f"SELECT * FROM vectors WHERE rowid IN ({places}) ORDER BY rowid"  # It reads the file in sequence.
         for name, producer, status, checksum, value in self._query(query, *names):
             if producer in wanted and checksum == _checksum(name, producer, status, value):
                 found[name] = status, value
