@@ -1,6 +1,7 @@
 """A pool of workers or a server, for Python programs."""
 
 import contextlib
+import json
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from ..data.questions import GivenQuestion, gather_questions, questions_in
 from ..data.sinks.table_layout import TableLayout
 from ..data.sources.find import SourceOptions
 from ..data.sources.objects import Media, Medium, is_folder
+from ..data.sources.segments import check_every
 from ..jobs.agreement.guarantee import Guarantee
 from ..jobs.ask import Ask
 from ..jobs.backends import OpenBackend, backend_for, server_backends
@@ -65,9 +67,13 @@ class Pool:
         max_tokens: int | None = None,
         schema: Schema | None = None,
         system: str | None = None,
-        media_column: str | None = None,
+        media_column: str | Sequence[str] | None = None,
         encoding: str | None = None,
         pages: Pages | None = None,
+        per: str = "page",
+        every: float | None = None,
+        sample: int | None = None,
+        truth: str | None = None,
         wide: bool = False,
         scores: bool = False,
         agree: float | None = None,
@@ -80,22 +86,28 @@ class Pool:
         `source` is what the command takes, or a pandas, Polars or Arrow table, or a list of those. A question is a
         text, a dict with the keys of a `[[question]]`, or the path of a TOML file. With an `output`, the table is
         written there too, and the same call goes on from the answers that are saved beside it.
+        With a `truth`, the schema's metadata has the `evaluation` as JSON.
         """
         given = [questions] if isinstance(questions, str | Mapping | os.PathLike) else questions
         given = [Path(it) if isinstance(it, str) and it.endswith(".toml") else it for it in given]
         asked = gather_questions(given, system, choices=choices, max_tokens=max_tokens, schema=schema)
-        target, options = path_or_url(output) if output else None, SourceOptions(media_column, pages, encoding)
-        goal = Guarantee.of(agree, recall, asked)
-        job, tables = Ask(_as_list(source), asked, target, options, wide, scores, goal, keeps_bytes=True), list[Any]()
-        job.run(self._workers.open_backend, limit, on_progress or in_notebook(), partial(_collect, tables))
-        return tables[0]
+        options = SourceOptions(media_column, pages, encoding, per, every, sample)
+        target, goal, tables = path_or_url(output) if output else None, Guarantee.of(agree, recall, asked), list[Any]()
+        job = Ask(_as_list(source), asked, target, options, wide, scores, goal, truth, keeps_bytes=True)
+        result = job.run(self._workers.open_backend, limit, on_progress or in_notebook(), partial(_collect, tables))
+        [table] = tables
+        if evaluation := result.stats.get("evaluation"):
+            return table.replace_schema_metadata(
+                (table.schema.metadata or {}) | {b"evaluation": json.dumps(evaluation)}
+            )
+        return table
 
     def embed(
         self,
         source: Any,
         output: Name | None = None,
         *,
-        media_column: str | None = None,
+        media_column: str | Sequence[str] | None = None,
         encoding: str | None = None,
         pages: Pages | None = None,
         on_progress: OnProgress | None = None,
@@ -113,7 +125,7 @@ class Pool:
         like: Medium | None = None,
         top: int = DEFAULT_TOP,
         output: Name | None = None,
-        media_column: str | None = None,
+        media_column: str | Sequence[str] | None = None,
         encoding: str | None = None,
         pages: Pages | None = None,
         on_progress: OnProgress | None = None,
@@ -157,6 +169,7 @@ class Pool:
         agree: float | None = None,
         recall: Mapping[str, float] | None = None,
         pages: Pages | None = None,
+        every: float | None = None,
     ) -> Iterator[Answer]:
         """One answer for each item and question, in that order.
 
@@ -166,14 +179,16 @@ class Pool:
         `recall`, such as `{"Yes": 0.9}`, adds that this share of the model's answers of a choice is found.
         With `pages`, such as "all", "1-3,7" or [1, 2], each of those pages of a PDF or TIFF is an item.
         In a folder, all pages are unless `pages` chooses some.
+        A video that is longer than the model sees, or than `every` seconds, is an item for each segment.
         """
+        check_every(every)
         form = {"choices": choices, "max_tokens": max_tokens, "schema": schema}
         questions = questions_in([{"text": text, **form} for text in (question, *more_questions)], system)
         pages = "all" if pages is None and is_folder(media) else pages
         if (goal := Guarantee.of(agree, recall, questions)) and isinstance(media, Iterator):
             raise SetupError("agree needs all items at once, and an iterator may never end: give list(media)")
         ranges = None if pages is None else PageRanges.of(pages)
-        return ask_objects(media, questions, self._workers.open_backend, ranges, goal)
+        return ask_objects(media, questions, self._workers.open_backend, ranges, every, goal)
 
     def answer(self, body: dict[str, Any], url: str = CHAT_URL) -> dict[str, Any]:
         """Answers one request body, or raises `RequestError`. Calls from several threads run side by side."""

@@ -1,15 +1,18 @@
 """A stage of a Ray Data pipeline. It sees only Arrow tables, and so needs no Ray of its own."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..configs.errors import SetupError
 from ..data.answers import AnsweredRow
-from ..data.questions import Template, questions_in
+from ..data.questions import questions_in
+from ..data.row_requests import RowRequests
+from ..data.rows import Row, RowStore
 from ..data.sinks.table_layout import TableLayout
 from ..data.sources.objects import row_of
-from ..jobs.stream import stream_answers
+from ..data.templates import templates_of
+from ..pipeline.journal import Journal
+from ..pipeline.run import run
 from .pool import Pool
 
 
@@ -57,18 +60,24 @@ class AskStage:
             raise SetupError(f"the data has a column {taken[0]!r} already: give the question another name")
 
     def _answered(self, batch: Any) -> Iterator[AnsweredRow]:
-        templates = [Template(question, {"the data": batch.column_names}) for question in self._questions]
+        templates = templates_of(self._questions, {"the data": batch.column_names})
         cells = batch.select(list({column for template in templates for column in template.columns})).to_pylist()
         backend = self._pool._workers.open_backend()
-        media = enumerate(_media(batch[self._media_column]))
-        rows = (row_of(medium, f"item {at}", backend.model.kinds)._replace(cells=cells[at]) for at, medium in media)
-        answers = stream_answers(rows, templates, backend)
-        while of_row := list(islice(answers, len(templates))):
-            yield AnsweredRow(of_row[0][0], {place: answer for place, (_, answer) in enumerate(of_row)})
+        kinds, media = backend.model.kinds, enumerate(_cells(batch[self._media_column]))
+        rows = RowStore(_row(cell, f"item {at}", kinds)._replace(cells=cells[at]) for at, cell in media)
+        requests = RowRequests(rows, templates, backend.detail, kinds, "live")
+        with Journal(None) as journal:
+            yield from requests.answered(run(requests, backend, journal))
 
 
-def _media(column: Any) -> Iterator[Any]:
+def _cells(column: Any) -> Iterator[Any]:
     for chunk in column.chunks:
         # Arrow's own tensors would come out of `to_pylist` flat.
-        for cell in chunk.to_numpy_ndarray() if hasattr(chunk, "to_numpy_ndarray") else chunk.to_pylist():
-            yield cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell  # as Hugging Face stores it
+        yield from chunk.to_numpy_ndarray() if hasattr(chunk, "to_numpy_ndarray") else chunk.to_pylist()
+
+
+def _row(cell: Any, name: str, kinds: Collection[str]) -> Row:
+    if isinstance(cell, list):
+        return Row.of_several([_row(it, f"{name} ({at})", kinds) for at, it in enumerate(cell or [None], 1)], {})
+    is_struct = isinstance(cell, dict)  # as Hugging Face stores a picture
+    return row_of(cell.get("bytes") or cell.get("path") if is_struct else cell, name, kinds)

@@ -15,6 +15,7 @@ from prefill_pool.api import Pool
 from prefill_pool.data.questions import Question
 from prefill_pool.jobs.agreement.stages import STAGES
 from tests.support.cascades import World, replay, replies_of
+from tests.support.jobs import pictured
 from tests.support.samples import REAL_MODEL, image
 
 QUESTIONS = [
@@ -59,7 +60,9 @@ def answer(pool, photos, questions, detail="auto"):
     rows = [{"file": photo.name, "scores": {}} for photo in photos]
     for question in questions:
         with ThreadPoolExecutor(len(photos)) as threads:
-            responses = list(threads.map(pool.answer, [question.body(str(photo), "image", detail) for photo in photos]))
+            responses = list(
+                threads.map(pool.answer, [question.body(pictured(str(photo)), detail) for photo in photos])
+            )
         for row, response in zip(rows, responses, strict=True):
             row["tiles"] = response["prefill_pool"]["items"][0]["tiles"]
             row.setdefault("tokens", response["usage"]["prompt_tokens"])

@@ -71,6 +71,14 @@ def ask(
     media_column: MediaColumn = None,
     encoding: Encoding = None,
     pages: Pages = None,
+    per: Annotated[
+        str, typer.Option(metavar="page|document", help="document gives each document one record.")
+    ] = "page",
+    every: Annotated[float | None, typer.Option(metavar="SECONDS", help="The length of a video's segments.")] = None,
+    sample: Annotated[int | None, typer.Option(metavar="N", min=1, help="Ask about N random items.")] = None,
+    truth: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Score against this column, or `folder` for each item's own.")
+    ] = None,
     wide: Annotated[bool, typer.Option("--wide", help="One row an item, with columns for each question.")] = False,
     scores: Annotated[bool, typer.Option("--scores", help="The probability of every choice.")] = False,
     agree: Annotated[
@@ -103,7 +111,8 @@ def ask(
     asked = gather_questions([*texts, *filter(None, [questions])], system, **form)
     guarantee = Guarantee.of(agree, parse_recalls(recall or []), asked)
     table = None if output is None or output == "-" else path_or_url(output)
-    job = Ask(names, asked, table, SourceOptions(media_column, pages, encoding), wide, scores, guarantee)
+    options = SourceOptions(media_column, pages, encoding, per, every, sample)
+    job = Ask(names, asked, table, options, wide, scores, guarantee, truth)
     estimator = estimator_for(job, settings)
     if dry_run:
         if server:
@@ -272,6 +281,12 @@ def _conclude(
 
         for sentence in summary(result.stats["agreement"]):
             console.print(sentence)
+    if "evaluation" in result.stats:
+        from ..data.sinks.text_tables import for_terminal
+        from ..jobs import evaluation
+
+        for line in evaluation.summary(result.stats["evaluation"]):
+            console.print(for_terminal(line))
     write_stats(stats, result.stats)
     if result.progress.left and estimator:
         project_rest(estimator)

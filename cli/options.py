@@ -46,7 +46,9 @@ Server = Annotated[str, SERVER_OPTION]
 ApiKey = Annotated[str | None, typer.Option(metavar="K", help="Or PREFILL_POOL_API_KEY, which `ps` does not show.")]
 Input = Annotated[str, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")]
 Output = Annotated[str, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun goes on with it.")]
-MediaColumn = Annotated[str | None, typer.Option(metavar="NAME", help="A manifest's paths, URLs or bytes.")]
+MediaColumn = Annotated[
+    list[str] | None, typer.Option(metavar="NAME", help="A manifest's paths, URLs or bytes. Repeat it for several.")
+]
 Encoding = Annotated[
     str | None, typer.Option(metavar="NAME", help="Of manifests, and names in archives, that are not UTF-8: cp1252.")
 ]

@@ -21,22 +21,23 @@ def hidden_folder(table: Path | str) -> Path:
 
 
 class MediaNote(NamedTuple):
-    column: str
-    bases: list[Path | str]  # the folders and prefixes that its cells are relative to
+    columns: list[str]
+    bases: list[Path | str]  # the folders and prefixes that their cells are relative to
 
     @classmethod
     def of(cls, table: Path | str) -> Self | None:
         if not os.path.isfile(path := _note_path(table)):  # noqa: PTH113  (The folder may be closed to this user.)
             return None
         noted, folder = json.loads(path.read_text()), local_copy(table).parent.resolve()
-        return cls(noted["column"], [it if is_bucket(it) else (folder / it).resolve() for it in noted["bases"]])
+        columns = [noted["column"], *noted.get("more_columns", ())]
+        return cls(columns, [it if is_bucket(it) else (folder / it).resolve() for it in noted["bases"]])
 
     def save(self, table: Path | str) -> None:
         """Folders are relative to the table's, so that they can move together."""
         folder = local_copy(table).parent.resolve()
         bases = [base if isinstance(base, str) else os.path.relpath(base.resolve(), folder) for base in self.bases]
         with replacing(_note_path(table)) as draft:
-            draft.write_text(json.dumps({"column": self.column, "bases": bases}))
+            draft.write_text(json.dumps({"column": self.columns[0], "more_columns": self.columns[1:], "bases": bases}))
 
 
 def _note_path(table: Path | str) -> Path:

@@ -61,6 +61,11 @@ def output_schema(types: dict[str, Any], carried: dict[str, ParquetColumn]) -> A
     return pa.schema(fields, metadata)
 
 
+def cast(column: Any, kind: Any) -> Any:
+    """Arrow garbles lists of structs that have a field of nulls, even in a cast to their own type."""
+    return column if column.type == kind else column.cast(kind)
+
+
 def carrier(kind: Any) -> Any:
     """The type in which values pass through Python, whose own times have no nanoseconds."""
     if isinstance(kind, pa.BaseExtensionType):

@@ -1,15 +1,15 @@
-"""A question: as users give it, with `{column}` filled in, and as the body of a request."""
+"""A question: as users give it, and as the body of a request."""
 
 import csv
 import json
 import os
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     JsonValue,
@@ -18,6 +18,7 @@ from pydantic import (
     PrivateAttr,
     StringConstraints,
     ValidationError,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -25,14 +26,48 @@ from pydantic import (
 from ..configs.errors import SetupError, describe
 from ..configs.files import read_toml
 from ..configs.settings import Detail
-from ..models.layout import Kind
 from ..pipeline.formats import MAX_CHOICES
 from ..pipeline.responses import Json
-from .cells import as_text, find_column, listed
+from ..storage.reader import is_local
+from .cells import as_text, find_column
+from .rows import Row
+from .sources.objects import row_of
+from .sources.references import Reference
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-_BRACES = re.compile(r"\{(\{[^{}]+\})\}|\{([^{}]+)\}")
-_NAME = re.compile(r"\w[\w .-]*")  # Other text in braces, such as an example of JSON, is only text.
+
+_REST = ("other", "none")  # the spellings of a choice that stands for all that the rest do not cover
+
+
+def _as_list(value: object) -> object:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+class Example(BaseModel):
+    """The model sees it as an earlier turn of the chat."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    media: Annotated[tuple[Text | Path, ...], BeforeValidator(_as_list), Field(min_length=1)]
+    answer: Annotated[Text, BeforeValidator(as_text)]
+    text: Text | None = None  # in place of the question's
+    _rows: list[Row] = PrivateAttr()
+
+    @model_validator(mode="after")
+    def _find_media(self, info: ValidationInfo) -> Self:
+        """The context is the folder that paths are relative to."""
+        self._rows = getattr(self, "_rows", None) or [
+            _example_row(str(it), info.context or Path()) for it in self.media
+        ]
+        return self
+
+
+def _example_row(name: str, folder: Path) -> Row:
+    if is_local(name) and not name.startswith("file://"):
+        if not os.path.isfile(file := folder / Reference.parse(name, folder).file):  # noqa: PTH113
+            raise ValueError(f"there is no file {file}")
+        name = str(folder / name)
+    return row_of(name, name, ("image", "video"))
 
 
 class Question(BaseModel):
@@ -45,7 +80,13 @@ class Question(BaseModel):
     name: Text | None = None  # of its column in a wide table
     json_schema: dict[str, JsonValue] | None = Field(default=None, alias="schema")  # pydantic has taken `schema`
     system: Text | None = None
+    # It is asked only where each of these earlier questions got that answer, or one of those.
+    when: dict[Text, Annotated[tuple[str | bool | int | float, ...], BeforeValidator(_as_list)]] = {}
+    truth: Text | None = None  # the column that has the right answers
+    threshold: Annotated[float, Field(gt=0, lt=1)] | None = None  # the least probability at which the first choice wins
+    examples: tuple[Example, ...] = Field(default=(), alias="example")
     _record_type: type[BaseModel] | None = PrivateAttr(None)
+    _wants_probability: bool = PrivateAttr(False)
 
     def __hash__(self) -> int:
         return hash((self.text, self.choices, self.name))
@@ -73,7 +114,29 @@ class Question(BaseModel):
             raise ValueError("give either choices or a schema")
         if self.other not in (None, *(self.choices or ())):
             raise ValueError(f"other is {self.other!r}, which is not one of the choices")
+        if self.threshold and len(self.choices or ()) != 2:
+            raise ValueError("a threshold needs exactly two choices")
+        for example in self.examples if self.choices else ():
+            if not find_column(example.answer.removesuffix("."), [it.removesuffix(".") for it in self.choices or ()]):
+                raise ValueError(f"an example's answer is {example.answer!r}, which is not one of the choices")
         return self
+
+    @property
+    def rest(self) -> str | None:
+        """The choice that stands for all that the others do not cover."""
+        return self.other or next((choice for choice in self.choices or () if choice.lower() in _REST), None)
+
+    def with_probability(self) -> Self:
+        """A copy whose answers have a probability, though it has no choices."""
+        (copy := self.model_copy())._wants_probability = True
+        return copy
+
+    def weighed(self, shares: Sequence[float]) -> Sequence[float]:
+        """The choices' probabilities, shifted so that the one which the threshold picks is the larger."""
+        if not self.threshold:
+            return shares
+        first, second = shares[0] * (1 - self.threshold), (1 - shares[0]) * self.threshold
+        return [first / (first + second), second / (first + second)]
 
     @property
     def record_type(self) -> type[BaseModel] | None:
@@ -84,24 +147,47 @@ class Question(BaseModel):
     def identity(self) -> list[object]:
         """All that decides the answer, for a request's id. Saved replies hold these, so they must stay as they are."""
         plain: list[object] = [self.text, self.choices, self.max_tokens, *filter(None, [self.other])]
-        if self.system is None and self.json_schema is None:
+        if self.system is None and self.json_schema is None and not self.examples:
             return plain
-        return [*plain, self.system, json.dumps(self.json_schema)]  # as text, since the order of its fields matters
+        examples = [[list(map(str, it.media)), it.text, it.answer] for it in self.examples]
+        return [*plain, self.system, json.dumps(self.json_schema), *examples]  # The order of a schema's fields matters.
 
-    def body(self, url: str, kind: Kind, detail: Detail) -> Json:
-        """The picture comes first, so that questions share its KV. Listing the choices would cost accuracy."""
-        source = {"url": url, "detail": detail}
-        content = [{"type": f"{kind}_url", f"{kind}_url": source}, {"type": "text", "text": self.text}]
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        return {"messages": [*system, {"role": "user", "content": content}], **self._goal()}
+    def body(self, media: Sequence[Row], detail: Detail) -> Json:
+        """All rows share the KV of the examples, and a row's questions that of its pictures, so those come first.
+
+        Listing the choices would cost accuracy.
+        """
+        messages: list[Json] = [{"role": "system", "content": self.system}] if self.system else []
+        for it in self.examples:
+            messages += [_asking(it._rows, it.text or self.text, detail), {"role": "assistant", "content": it.answer}]
+        return {"messages": [*messages, _asking(media, self.text, detail)], **self._goal()}
 
     def _goal(self) -> Json:
         if self.choices:
             return {"structured_outputs": {"classify": {"choices": list(self.choices), "other": self.other}}}
+        goal: Json = {"max_tokens": self.max_tokens} | ({"logprobs": True} if self._wants_probability else {})
         if self.json_schema is None:
-            return {"max_tokens": self.max_tokens}
+            return goal
         form = {"type": "json_schema", "json_schema": {"name": "answer", "schema": self.json_schema}}
-        return {"max_tokens": self.max_tokens, "response_format": form}
+        return goal | {"response_format": form}
+
+
+class Check(Question):
+    """An earlier question again, followed by "Is it ANSWER?"."""
+
+    subject: int  # that question's place
+
+    @classmethod
+    def of(cls, question: Question, place: int) -> Self:
+        return cls(text=question.text, system=question.system, choices=("Yes", "No"), subject=place)
+
+    def _goal(self) -> Json:
+        return {"structured_outputs": {"choice": list(self.choices or ())}}
+
+
+def _asking(media: Sequence[Row], text: str, detail: Detail) -> Json:
+    parts = [{"type": f"{it.kind}_url", f"{it.kind}_url": {"url": it.url, "detail": detail}} for it in media]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
 class _QuestionFile(BaseModel):
@@ -144,7 +230,7 @@ def questions_in(tables: Sequence[Mapping[str, Any]], system: str | None = None)
 
 def read_questions(path: Path) -> list[Question]:
     try:
-        file = _QuestionFile.model_validate(read_toml(path))
+        file = _QuestionFile.model_validate(read_toml(path), context=path.parent)
     except ValidationError as error:
         form = "Each [[question]], counted from 0, has a text, and may have a name, max_tokens, and choices or a schema"
         raise SetupError(f"{path}: {describe(error)}. {form}.") from None
@@ -154,42 +240,3 @@ def read_questions(path: Path) -> list[Question]:
 def split_choices(listed: str) -> list[str]:
     """At commas, except within double quotes."""
     return next(csv.reader([" ".join(listed.splitlines())], skipinitialspace=True))
-
-
-class Template:
-    """Parsed once, so that nothing in a cell is ever taken for a placeholder."""
-
-    def __init__(self, question: Question, tables: Mapping[str, Collection[str]]) -> None:
-        """`tables` has each table's columns by its name. Without any, braces mean nothing."""
-        self.question, self._texts, self.columns = question, [""], list[str]()
-        columns = {column for own in tables.values() for column in own}
-        end = 0
-        for match in _BRACES.finditer(question.text) if tables else ():
-            name = match[2] or match[1][1:-1]
-            if find_column(name, columns) or _NAME.fullmatch(name):
-                self._texts[-1] += question.text[end : match.start()] + (match[1] or "")
-                end = match.end()
-                if match[2]:
-                    self.columns.append(_checked(find_column(name, columns) or name, tables))
-                    self._texts.append("")
-        self._texts[-1] += question.text[end:]
-        self._plain = question.model_copy(update={"text": self._texts[0]})
-
-    def about(self, cells: Mapping[str, object]) -> Question:
-        return self._plain.model_copy(update={"text": self.text_about(cells)}) if self.columns else self._plain
-
-    def text_about(self, cells: Mapping[str, object]) -> str:
-        text = self._texts[0]
-        for column, after in zip(self.columns, self._texts[1:], strict=True):
-            text += as_text(cells.get(column)) + after
-        return text
-
-
-def _checked(column: str, tables: Mapping[str, Collection[str]]) -> str:
-    for name, columns in tables.items():
-        if column not in columns:
-            raise SetupError(
-                f"a question has {{{column}}}, but the columns of {name} are {listed(columns)}. "
-                f"For the braces themselves, write {{{{{column}}}}}."
-            )
-    return column

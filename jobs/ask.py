@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,24 +11,30 @@ from typing import Any
 from pydantic import ByteSize
 
 from ..configs.errors import RequestError, SetupError
+from ..configs.settings import StageName
 from ..data.answers import AnsweredRow
 from ..data.media_note import hidden_folder
-from ..data.questions import Question, Template
+from ..data.questions import Question
+from ..data.records import Records
 from ..data.row_requests import RowRequests
 from ..data.sinks.table_file import TableFile
-from ..data.sinks.table_layout import TableLayout
+from ..data.sinks.table_layout import TableLayout, names_of
 from ..data.sources.find import SourceOptions, Sources
+from ..data.templates import templates_of
+from ..data.truth import truths_of
 from ..media.pictures import Picture
 from ..pipeline.backends.protocol import Backend
 from ..pipeline.journal import Journal
 from ..pipeline.progress import Meter, OnProgress, Result
 from ..pipeline.requests import Delivery
+from ..pipeline.responses import Json
 from ..pipeline.run import run
 from ..storage.reader import is_local
 from .agreement.guarantee import Guarantee
 from .agreement.rounds import Agreement
 from .backends import OpenBackend, with_user_cache
 from .batch import check_limit
+from .evaluation import Evaluation
 from .journals import hidden_journal, reply_files, saved_reply
 
 log = logging.getLogger(__name__)
@@ -47,12 +53,17 @@ class Ask:
     wide: bool = False
     scores: bool = False
     guarantee: Guarantee | None = None  # With one, rows get cheaper looks than the backend's detail.
+    truth: str | None = None  # the column with the right answers, for the questions that name none
     keeps_bytes: bool = False  # whether the sink can hold the media that a manifest has as bytes
     _sources: Sources | None = None
 
     def __post_init__(self) -> None:
         if self._ending == ".html" and (self.wide or self.scores):
             raise SetupError("--wide and --scores give columns, which a gallery lacks: name another output")
+        self._records = Records(self.questions) if self.options.per == "document" else None
+        self._asked = self._records.asked if self._records else self.questions
+        if self._records and self.guarantee:
+            raise SetupError("--agree does not go with --per document, which weighs each page's own probabilities")
 
     def run(
         self,
@@ -68,6 +79,10 @@ class Ask:
             sources, layout = self._read(journal)
             backend = open_backend(sources.is_small_job, with_user_cache)
             requests, meter, first = self._requests(backend), Meter(backend, on_progress), dict[str, Any]()
+            evaluation, layout.model = (
+                Evaluation(self._truths, layout.names, bool(self._records)),
+                Path(backend.model.name).name,
+            )
             agreement = self.guarantee and Agreement(requests, backend, journal, meter, open_backend.settings)
             if agreement and self.guarantee:
                 agreement.reach(self.guarantee, limit)
@@ -76,13 +91,14 @@ class Ask:
             details = agreement.details if agreement else ()
             replies = agreement.replies() if agreement else run(requests, backend, journal, meter=meter, limit=limit)
             with contextlib.closing(replies):
-                rows = _noting_faults(requests.answered(replies, details), first)
+                rows = evaluation.scoring(_noting_faults(self._rows(requests, replies, details), first))
                 if table:
                     table.write(layout, rows)
-                    rows = requests.answered((agreement or journal).replies(), details)
+                    rows = self._rows(requests, (agreement or journal).replies(), details)
                 if sink:
                     sink(layout, rows)
-            return agreement.result(**first) if agreement else meter.result(**first)
+            result = agreement.result(**first) if agreement else meter.result(**first)
+            return replace(result, stats=result.stats | {"evaluation": evaluation.report()}) if self._truths else result
 
     @contextlib.contextmanager
     def rehearsal(self, backend: Backend) -> Iterator[tuple[RowRequests, Journal]]:
@@ -97,21 +113,32 @@ class Ask:
 
     def _read(self, journal: Journal) -> tuple[Sources, TableLayout]:
         """This finds most of a user's mistakes."""
-        find_reply = partial(saved_reply, journal, self.questions)
+        find_reply = partial(saved_reply, journal, self._asked)
         sources = self._sources = self._sources or Sources(self.given, self.options, saved_reply=find_reply)
         sources.check_not_output(self.output)
         tables = {manifest.name: manifest.columns for manifest in sources.manifests}
-        self._templates = [Template(question, tables) for question in self.questions]
+        self._templates = templates_of(self._asked, tables)
         if sources.file_count and (filled := [column for template in self._templates for column in template.columns]):
             file = sources.rows[0].name
             raise SetupError(f"a question has {{{filled[0]}}}, but {file} is in no manifest: ask about it apart")
         keeps_bytes = self._ending == ".parquet" or (self.keeps_bytes and not self.output)
-        return sources, TableLayout(sources, self.questions, self.wide, self.scores, keeps_bytes, bool(self.guarantee))
+        names = names_of(self.questions, columns := list(sources.columns))
+        self._truths = truths_of(self.questions, names, self.truth, columns, sources.rows)
+        wide = self.wide or (bool(self._records) and self._ending != ".html")
+        folders, details = any(truth.column is None for truth in self._truths.values()), bool(self.guarantee)
+        return sources, TableLayout(sources, self.questions, wide, self.scores, keeps_bytes, details, folders=folders)
+
+    def _rows(
+        self, requests: RowRequests, replies: Iterable[Json], details: Sequence[StageName]
+    ) -> Iterator[AnsweredRow]:
+        rows = requests.answered(replies, details)
+        return self._records.of(requests.rows, rows) if self._records else rows
 
     def _requests(self, backend: Backend) -> RowRequests:
         sources, kinds = self._sources, backend.model.kinds
         assert sources is not None
         sources.check_taken(kinds)
+        sources.settle(backend.model.video_s)
         delivery: Delivery = "live" if sources.is_small_job(kinds) else "batch"
         return RowRequests(sources.rows, self._templates, backend.detail, kinds, delivery)
 
@@ -141,7 +168,7 @@ def advise(requests: RowRequests, backend: Backend) -> None:
             with contextlib.suppress(RequestError):  # Its row will say so.
                 prepared = pipeline.prepare(request.route, request.body, request.reader)
                 sampled_bytes += pipeline.embedding_bytes(prepared)
-                [span] = prepared.tasks[0].prompt.spans
+                span = prepared.tasks[0].prompt.spans[-1]
                 if row.kind == "image" and span.layout.tiles > 1:
                     enlarged += max(Picture(prepared.media[span.digest], row.name).size) <= _SMALL_PIXELS
     if enlarged > len(places) / 2:

@@ -12,10 +12,10 @@ from ..configs.errors import SetupError
 from ..configs.settings import Detail, Settings
 from ..data.doctags.formats import check_format
 from ..data.doctags.page import DEFAULT_MAX_TOKENS, RETRIES, Page, PageQuestion
-from ..data.questions import Template
 from ..data.row_requests import RowRequests
 from ..data.sinks.documents import DocumentFolder, DocumentWriter, FileNames
 from ..data.sources.find import SourceOptions, Sources, are_few_pictures
+from ..data.templates import Template
 from ..pipeline.progress import Meter, OnProgress, Result
 from ..pipeline.run import run
 from ..storage.bucket_output import path_or_url

@@ -75,7 +75,7 @@ class VectorJob:
             sources.check_not_output(self.output)
             new_rows = len(sources) - len(index) * index.knows(next(iter(sources)).url)
             embedder = self.open_backend.embedder(is_small=new_rows <= _SMALL_JOB_ROWS)
-            meter = Meter(embedder, self.on_progress, len(sources))
+            meter, self._model_name = Meter(embedder, self.on_progress, len(sources)), embedder.model.name
             yield sources, Vectors(embedder, index, meter), meter, partial(self._write, sources, table)
 
     def _write(
@@ -83,6 +83,7 @@ class VectorJob:
     ) -> None:
         keeps_bytes = table.keeps_bytes if table else self.keeps_bytes
         layout = TableLayout(sources, [Question(text=title)], True, False, keeps_bytes, measure=measure)
+        layout.model = Path(self._model_name).name
         rows = list(rows) if table and self.sink else rows
         if table:
             table.write(layout, rows)

@@ -1,7 +1,8 @@
-"""`Pool.ask` and `AskStage`: answers about what a program holds, in order and as they come."""
+"""`Pool.ask`: answers about what a program holds, in order and as they come."""
 
 import contextlib
 import logging
+import math
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -9,10 +10,12 @@ from itertools import chain, count
 
 from ..configs.settings import Settings
 from ..data.answers import Answer
-from ..data.questions import Question, Template
-from ..data.row_requests import RowRequests, job_reader, request_about
+from ..data.questions import Question
+from ..data.row_requests import RowRequests, job_reader, request_about, row_load
 from ..data.rows import Row, RowStore
 from ..data.sources.objects import Media, read_now, rows_of
+from ..data.sources.segments import with_segments
+from ..data.templates import Template
 from ..media.pages import PageRanges
 from ..pipeline.backends.protocol import Backend
 from ..pipeline.bodies import CHAT_URL
@@ -20,6 +23,7 @@ from ..pipeline.journal import Journal
 from ..pipeline.progress import Meter
 from ..pipeline.requests import Request
 from ..pipeline.run import run
+from ..storage.addresses import split_part
 from .agreement.guarantee import Guarantee
 from .agreement.report import summary
 from .agreement.rounds import Agreement
@@ -32,7 +36,7 @@ _ROWS_A_WORKER = 16  # that are read ahead
 Answers = Generator[tuple[Row, Answer], None, None]
 
 
-def stream_answers(rows: Iterable[Row], templates: Sequence[Template], backend: Backend) -> Answers:
+def _streaming(rows: Iterable[Row], templates: Sequence[Template], backend: Backend) -> Answers:
     """Closing the iterator cancels the rows that it has read ahead."""
     waiting, numbers, reader = deque[tuple[Row, Question]](), count(1), job_reader()
 
@@ -40,8 +44,8 @@ def stream_answers(rows: Iterable[Row], templates: Sequence[Template], backend: 
         for row in rows:
             for question in (template.about(row.cells) for template in templates):
                 waiting.append((row._replace(content=None), question))  # The pool holds the bytes while it needs them.
-                body = question.body(row.url, row.kind, backend.detail)
-                yield request_about(row, next(numbers), CHAT_URL, body, reader)
+                request = request_about(row, next(numbers), CHAT_URL, question.body(row.media, backend.detail), reader)
+                yield request._replace(load=row_load(row, backend.detail) / len(templates))
 
     window = _ROWS_A_WORKER * backend.workers * len(templates)
     with contextlib.closing(run(requests(), backend, window=window)) as replies:
@@ -55,22 +59,32 @@ def ask_objects(
     questions: Sequence[Question],
     open_backend: OpenBackend,
     pages: PageRanges | None,
+    every_s: float | None,
     guarantee: Guarantee | None,
 ) -> Iterator[Answer]:
     """With a `guarantee`, it takes in all of `media`, and gives its first answer once the last is settled."""
     backend = open_backend()
-    rows = chain.from_iterable(read_now(row, pages) for row in rows_of(media, backend.model.kinds))
+    items = _with_segments(rows_of(media, backend.model.kinds), every_s or backend.model.video_s)
+    rows = chain.from_iterable(read_now(row, pages) for row in items)
     templates, record_type = [Template(question, {}) for question in questions], questions[0].record_type
     if guarantee:
         answers = _agreeing(rows, templates, backend, guarantee, open_backend.settings)
     else:
-        answers = stream_answers(rows, templates, backend)
+        answers = _streaming(rows, templates, backend)
     with contextlib.closing(answers):
         for row, answer in answers:
             answer = replace(answer, file=str(row.cells.get("file", row.name)))
             if record_type and answer.answer and not answer.cut:
                 answer = replace(answer, value=record_type.model_validate_json(answer.answer))
             yield answer
+
+
+def _with_segments(rows: Iterable[Row], length_s: float) -> Iterator[Row]:
+    """A caller's id gains the segment, as a name does."""
+    for whole in rows:
+        for row in with_segments([whole], length_s) if length_s < math.inf else [whole]:
+            part = split_part(row.name)[1] if row.name != whole.name else ""
+            yield row._replace(cells={name: f"{id_}{part}" for name, id_ in row.cells.items()})
 
 
 def _agreeing(
@@ -83,5 +97,5 @@ def _agreeing(
         (agreement := Agreement(requests, backend, journal, Meter(backend), settings)).reach(guarantee)
         for sentence in summary(agreement.report):
             log.info("%s", sentence)
-        for row, answers in requests.answered(agreement.replies(), agreement.details):
+        for row, answers, _ in requests.answered(agreement.replies(), agreement.details):
             yield from ((row, answer) for answer in answers.values())

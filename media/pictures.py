@@ -13,6 +13,7 @@ from pi_heif import register_heif_opener
 from PIL import Image, ImageFile, UnidentifiedImageError
 
 from ..configs.errors import RequestError
+from ..storage.content import MAX_PIXELS
 from .camera_raw import is_camera_raw
 from .deep_colour import has_deep_colour, in_bits_in_use
 from .geometry import Geometry
@@ -24,7 +25,6 @@ from .profiles import conversion_of
 T = TypeVar("T")
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
-MAX_PIXELS = 178_000_000  # just under where Pillow itself refuses
 TOO_MANY_PIXELS = f"it has more pixels than the limit of {MAX_PIXELS:,}: scale it down"
 
 register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)

@@ -8,8 +8,9 @@ from typing import NamedTuple
 from PIL import Image
 
 from ..configs.errors import RequestError
+from ..storage.content import MAX_PIXELS
 from .camera_raw import is_camera_raw
-from .pictures import MAX_PIXELS, TOO_MANY_PIXELS, Picture, picture_bytes
+from .pictures import TOO_MANY_PIXELS, Picture, picture_bytes
 
 
 class _Form(NamedTuple):

@@ -1,7 +1,6 @@
-"""A video's frames, chosen by time and as a player shows them. A header's frame count and rate are never believed."""
+"""A video's frames, chosen by time and as a player shows them."""
 
 import contextlib
-import io
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -12,20 +11,16 @@ from typing import Any
 
 import av
 import numpy as np
-from av.container import InputContainer
 from av.video.reformatter import Interpolation
-from numpy.typing import NDArray
 from PIL import Image
 
 from ..configs.errors import RequestError
 from ..models.layout import Sampling
+from ..storage.content import MAX_PIXELS
+from ..storage.members import Snapshot
+from ..storage.video_files import MAX_REORDERED_FRAMES, Index, Origin, Run, VideoFile, packets_of
 from .colour_spaces import ColourSpace
-from .pictures import MAX_PIXELS
-from .video_ends import is_cut_short
 
-_CONTAINERS = "mov,matroska,avi,mpegts"  # with MP4 and WebM; others, such as playlists, could name further files
-_MAX_REORDERED_FRAMES = 32
-_TIME_TOLERANCE_S = 0.001  # Matroska rounds times to milliseconds
 _TO_RGB = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.BITEXACT  # the same on every CPU
 
 
@@ -38,39 +33,6 @@ def sample(duration_s: float, fps: float, max_frames: int) -> Sampling:
 
 class _NoFrame(RequestError):
     """Decoding began too late to give the first frame that was wanted."""
-
-
-@dataclass
-class _Run:
-    """Packets `start` to `stop`, which hold the frames of `times`."""
-
-    start: int
-    stop: int
-    times: list[int]
-
-
-@dataclass(frozen=True)
-class _Index:
-    """What can be known without decoding. Packets are counted in the file's order, and times in `tick_s`."""
-
-    times: NDArray[np.int64]  # of each packet
-    keyframes: NDArray[np.intp]
-    shown: NDArray[np.intp]  # the packets that a player shows, by time
-    tick_s: float
-    duration_s: float
-
-    def runs(self, times_s: Iterable[float]) -> list[_Run]:
-        """What to decode for the frames shown at these times: each one's packet, back to its keyframe."""
-        shown_s = (self.times[self.shown] - self.times[self.shown[0]]) * self.tick_s
-        runs: list[_Run] = []
-        for time_s in times_s:
-            packet = int(self.shown[np.searchsorted(shown_s, time_s + _TIME_TOLERANCE_S, "right") - 1])
-            usable = self.keyframes[(self.keyframes <= packet) & (self.times[self.keyframes] <= self.times[packet])]
-            if (start := int(usable.max(initial=0))) > (runs[-1].stop if runs else -1):
-                runs.append(_Run(start, start, []))
-            runs[-1].stop = max(runs[-1].stop, packet + 1)
-            runs[-1].times.append(int(self.times[packet]))
-        return runs
 
 
 @dataclass(frozen=True)
@@ -97,11 +59,11 @@ class Video:
 
     def corrections(self) -> dict[str, bool]:
         """Which of the corrections in `corrections.py` apply to this video, by its header."""
-        with self._opened() as (container, stream):
+        with (file := self._file()).opened() as (container, stream):
             return {
-                "cut short": is_cut_short(self.data, container.format.name),
+                "cut short": file.is_cut_short(container),
                 "sRGB": _colour_space(stream.codec_context) is not None,
-                "Dolby Vision": _is_only_dolby_vision(stream),
+                "Dolby Vision": _is_only_dolby_vision(Origin.of(container, stream), stream),
             }
 
     def _frames_at(self, times_s: list[float]) -> Iterator[Image.Image]:
@@ -113,16 +75,18 @@ class Video:
         # With intra refresh, a keyframe only begins to renew the picture, and so decoding cannot start at it.
         if done < len(times_s):
             times = [time for run in runs for time in run.times]
-            yield from self._frames_of([_Run(0, runs[-1].stop, times[done:])])
+            yield from self._frames_of([Run(0, runs[-1].stop, times[done:])])
 
-    def _frames_of(self, runs: list[_Run]) -> Iterator[Image.Image]:
-        with self._opened() as (container, stream):
-            packets, passed = _packets(container, stream), 0
+    def _frames_of(self, runs: list[Run]) -> Iterator[Image.Image]:
+        with self._file().opened() as (container, stream):
+            packets, passed, origin = packets_of(container, stream), 0, self._index.origin
+            if _is_only_dolby_vision(origin, stream):
+                raise ValueError("its colours are Dolby Vision's own (profile 5): export it as HDR10, HLG or SDR")
             # Decoding overwrites what the container says of the colours with what the frames say, even if nothing.
-            show = partial(_upright, stream=stream, space=_colour_space(stream.codec_context))
-            if _lacks_showing_times(container, stream):
+            show = partial(_upright, aspect=origin.pixel_aspect, space=_colour_space(stream.codec_context))
+            if _lacks_showing_times(origin, stream):
                 times = [time for run in runs for time in run.times]
-                decoded = _decode(stream, islice(packets, runs[-1].stop + _MAX_REORDERED_FRAMES))
+                decoded = _decode(stream, islice(packets, runs[-1].stop + MAX_REORDERED_FRAMES))
                 frames = _shown_at(times, _timed(decoded, self._index.times[self._index.shown]), self.name)
                 yield from map(show, frames)
                 return
@@ -131,50 +95,16 @@ class Video:
                 yield from map(show, _shown_at(run.times, _decode(stream, own), self.name))
 
     @cached_property
-    def _index(self) -> _Index:
-        with self._opened() as (container, stream):
-            fields = ((p.pts, p.duration or 0, p.is_keyframe, p.is_discard) for p in _packets(container, stream))
-            times, lengths, is_key, is_hidden = np.fromiter(fields, np.dtype((np.int64, 4))).T
-            lacks_frames = any(entry.pos + entry.size > len(self.data) for entry in stream.index_entries)
-            if lacks_frames or is_cut_short(self.data, container.format.name):
-                raise ValueError("it is cut short")
-            if _is_only_dolby_vision(stream):
-                raise ValueError("its colours are Dolby Vision's own (profile 5): export it as HDR10, HLG or SDR")
-            if container.format.name == "mpegts" and (np.diff(times[is_key != 0]) <= 0).any():
-                raise ValueError("its clock starts again midway, as in joined recordings: convert it to MP4")
-            keyframes, by_time = np.flatnonzero(is_key), np.argsort(times, kind="stable")
-            if not len(keyframes):
-                raise ValueError("it has no frame to start from")
-            shown = by_time[(is_hidden[by_time] == 0) & (times[by_time] >= times[keyframes[0]])]
-            last_length = lengths[shown[-1]] or np.diff(times[shown[-2:]]).sum()
-            tick_s = float(stream.time_base)
-            duration_s = round(float(times[shown[-1]] + last_length - times[shown[0]]) * tick_s, 2)
-        return _Index(times, keyframes, shown, tick_s, duration_s)
+    def _index(self) -> Index:
+        return self._file().index()
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[tuple[InputContainer, Any]]:
-        options = {"format_whitelist": _CONTAINERS, "max_pixels": str(MAX_PIXELS)}
-        cause = "it is not a whole MP4, MOV, WebM, MKV, AVI or MPEG-TS file" if self.data else "it is empty"
-        try:
-            with av.open(io.BytesIO(self.data), "r", options=options, metadata_errors="ignore") as container:
-                cause = ""
-                if (stream := container.streams.best("video")) is None:
-                    raise ValueError("it has no video")
-                yield container, stream
-        except _NoFrame:
-            raise
-        except Exception as error:  # damaged files make decoders raise nearly anything
-            cause = cause or getattr(error, "strerror", None) or str(error)
-            raise RequestError(f"cannot read {self.name}: {cause}", code="media_error") from None
+    def _file(self) -> VideoFile:
+        return VideoFile(Snapshot.of(self.data), self.name)
 
 
-def _packets(container: InputContainer, stream: Any) -> Iterator[Any]:
-    return (packet for packet in container.demux(stream) if packet.pts is not None)
-
-
-def _lacks_showing_times(container: InputContainer, stream: Any) -> bool:
+def _lacks_showing_times(origin: Origin, stream: Any) -> bool:
     """AVI stores only the order of decoding, from which FFmpeg can work out the rest for older codecs alone."""
-    return container.format.name == "avi" and stream.name in ("h264", "hevc") and stream.codec_context.has_b_frames
+    return origin.container == "avi" and stream.name in ("h264", "hevc") and stream.codec_context.has_b_frames
 
 
 def _timed(frames: Iterable[av.VideoFrame], times: Iterable[int]) -> Iterator[av.VideoFrame]:
@@ -206,13 +136,13 @@ def _colour_space(tagged: Any) -> ColourSpace | None:
     return ColourSpace.of_codes(tagged.color_primaries, tagged.color_trc)
 
 
-def _is_only_dolby_vision(stream: Any) -> bool:
+def _is_only_dolby_vision(origin: Origin, stream: Any) -> bool:
     """Dolby Vision's other profiles, which phones record, are also plain HDR."""
-    return stream.codec_context.codec_tag in ("dvh1", "dvhe") and not _colour_space(stream.codec_context)
+    return origin.codec_tag in ("dvh1", "dvhe") and not _colour_space(stream.codec_context)
 
 
-def _upright(frame: av.VideoFrame, stream: Any, space: ColourSpace | None) -> Image.Image:
-    width = round(frame.width * (stream.sample_aspect_ratio or 1))
+def _upright(frame: av.VideoFrame, aspect: float, space: ColourSpace | None) -> Image.Image:
+    width = round(frame.width * aspect)
     if width * frame.height > MAX_PIXELS:
         raise ValueError(f"its {width} x {frame.height} pixels pass the limit of {MAX_PIXELS:,}")
     options: dict[str, Any] = {"interpolation": _TO_RGB, "src_color_range": frame.color_range, "threads": 1}

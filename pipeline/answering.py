@@ -11,6 +11,7 @@ from ..configs.settings import Detail, Precisions, Settings
 from ..engine.tasks import Executor, Goal, Outcome, Prompt, Task
 from ..media.corrections import corrections_by_name
 from ..media.pages import Shown
+from ..models.layout import Tiling
 from ..models.registry import Model
 from ..storage.reader import MediaReader
 from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body, without_prediction
@@ -59,7 +60,11 @@ class Pipeline(ModelPipeline):
         # A request's own fingerprints cover its detail, so pools that differ only in their default share answers.
         models = [self.system_fingerprint(precision, "high") for precision in self.precisions]
         fingerprints = {"fingerprint": own, "equivalent_fingerprints": equivalents, "model_fingerprints": models}
-        about = {"id": self.model_name, "media": self.kinds, "detail": self.detail}
+        about: Json = {"id": self.model_name, "media": self.kinds, "detail": self.detail}
+        if "video" in self.kinds:
+            usual = self._model.family.tiling("video", Tiling(), self.detail)
+            assert usual.max_frames and usual.fps
+            about |= {"video_s": usual.max_frames / usual.fps}
         return about | fingerprints | {"embedding_names": self.embedding_names}
 
     def system_fingerprint(self, precision: str | None = None, detail: Detail | None = None) -> str:

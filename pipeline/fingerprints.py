@@ -61,12 +61,12 @@ class Fingerprints:
     def fields(self) -> Json:
         """For a reply, once the media are read."""
         about_media = {"line_fingerprint": self.line, "file_status": self.status} if self._urls else {}
-        return {"content_fingerprint": self.content(), **about_media, **self._pages}
+        return {"content_fingerprint": self.content(), **about_media, **self._pages, **self._request.noted}
 
     def _note(self, url: str, lease: Lease) -> None:
         file_id = f"file-{lease.content.checksum}"
         self._read[url] = page_url(file_id, lease.page) if lease.page else file_id, shared_correction(lease.content)
-        if lease.page and (name := self._request.media_name):
+        if lease.page and url == self._urls[-1] and (name := self._request.media_name):  # Examples come first.
             self._pages = {"pages": page_count(lease.content, name.removesuffix(page_url("", lease.page)))}
 
     def _digest(self, kind: str, body: Any) -> str:

@@ -5,7 +5,7 @@ import json
 import logging
 import tempfile
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from itertools import chain, islice, takewhile
+from itertools import chain, filterfalse, islice, takewhile
 from pathlib import Path
 from typing import Self
 
@@ -18,7 +18,7 @@ from ..storage.scratch import scratch_errors
 from .backends.protocol import Backend, Ready
 from .fingerprints import Fingerprints
 from .released_answers import server_answer_by_content, server_answer_by_name
-from .replies import Fate, Outcome, ReplyFile, error_message, serialised
+from .replies import Fate, Outcome, ReplyFile, error_message, serialised, unasked_reply
 from .reply_index import Location, ReplyIndex
 from .requests import IndexedRequests, Request
 from .responses import Json
@@ -81,8 +81,9 @@ class Journal:
         return self._index.planned(is_saved)
 
     def in_order_of_work(self, wants_new: Callable[[], bool]) -> Iterator[Request]:
-        """The round's requests. The new ones come first, for as long as they are wanted."""
-        new, saved, count = self.planned(False), self.planned(True), 1
+        """The round's requests but for follow-ups. The new ones come first, for as long as they are wanted."""
+        new, saved = (filterfalse(self._requests.is_follow_up, self.planned(is_saved)) for is_saved in (False, True))
+        count = 1
         are_few_new = self.total - self.saved <= _FEW_NEW < self.saved
         while count:
             count = 0
@@ -92,6 +93,12 @@ class Journal:
             for number in islice(saved, _SAVED_AT_A_TURN):
                 count += 1
                 yield self._requests[number]._replace(is_saved=True)
+
+    def follow_ups(self, number: int) -> Iterator[tuple[Request | Outcome, bool]]:
+        """What a request's reply has made due, each with whether it has an answer under its id."""
+        for due, request in self._requests.follow_ups(number, self._reply_in_round):
+            is_saved = self._index.has_answer(due)
+            yield request._replace(is_saved=is_saved) if request else Outcome("unasked", unasked_reply(due)), is_saved
 
     def unchanged(self, request: Request, prints: Fingerprints, backend: Backend) -> Outcome | None:
         """The saved answer to this very request, if its files have the status that they had then. It reads no media."""
@@ -123,7 +130,7 @@ class Journal:
         with self._naming_files():
             if outcome.reply.get("media_unread"):
                 outcome = self._unverified(outcome.reply, backend) or outcome
-            if (place := outcome.place) is None:
+            if (place := outcome.place) is None and outcome.fate != "unasked":
                 offset = self._own.append([line := serialised(outcome.reply)])
                 place = self._index.add((len(self._files) - 1, offset, len(line)), outcome.reply)
             self._index.settle(outcome.reply["line"], place, outcome.fate)
@@ -132,9 +139,9 @@ class Journal:
     def next_replies(self, is_over: bool = False) -> Iterator[Json]:
         """The round's replies that follow those given so far without a gap, or once it is over all that are left."""
         while self._next is not None:
-            if location := self._index.settled_in_round(number := self._next):
+            if reply := self._reply_in_round(self._next):
                 self._next = next(self._unsent, None)
-                yield self._read(location) | {"line": number}
+                yield reply
             elif is_over:
                 self._next = next(self._unsent, None)
             else:
@@ -142,7 +149,7 @@ class Journal:
 
     def replies(self) -> Generator[Json, None, None]:
         """Each request's last reply over all rounds, by ascending number."""
-        return (self._read(location) | {"line": number} for number, location in self._index.settled())
+        return (self._reply_at(number, location) for number, location in self._index.settled())
 
     def fates(self) -> dict[Fate, int]:
         """How many of those `replies` met each fate."""
@@ -216,6 +223,12 @@ class Journal:
             is_wanted = with_aside or not _is_aside(self._files[location[0]])
             if is_wanted and (reply := self._read(location))["custom_id"] == custom_id:
                 yield place, reply
+
+    def _reply_in_round(self, number: int) -> Json | None:
+        return (location := self._index.settled_in_round(number)) and self._reply_at(number, location)
+
+    def _reply_at(self, number: int, location: Location) -> Json:
+        return self._read(location) | {"line": number} if location[2] else unasked_reply(number)
 
     def _read(self, location: Location) -> Json:
         reply: Json = from_json(self._raw(location), cache_strings="keys")

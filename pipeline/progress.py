@@ -127,6 +127,8 @@ class Meter:
 
     def _changes(self, outcome: Outcome) -> dict[str, Any]:
         now, reply = self.progress, outcome.reply
+        if outcome.fate == "unasked":
+            return {"total": now.total - 1}
         if outcome.fate == "failed":
             self._backend.count(Counter({"requests.failed": 1}))
             return {"failed": now.failed + 1, "first_error": now.first_error or reply["error"]["message"]}

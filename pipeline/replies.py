@@ -19,8 +19,8 @@ _SYNC_INTERVAL_S = 1.0
 _TEXT_OR_NONE = {str, type(None)}
 
 # What became of a request. An unverified answer is kept though its media cannot be read. A deferred request waits for
-# a server's batch, and a skipped one lies past the limit.
-Fate = Literal["answered", "failed", "kept", "unverified", "deferred", "skipped"]
+# a server's batch, and a skipped one lies past the limit. An unasked one is a follow-up that earlier answers ruled out.
+Fate = Literal["answered", "failed", "kept", "unverified", "deferred", "skipped", "unasked"]
 
 
 class Outcome(NamedTuple):
@@ -36,6 +36,11 @@ class Outcome(NamedTuple):
 
 def answered_reply(number: int, custom_id: str | None, response: Json) -> Json:
     return _reply(number, custom_id, 200, response)
+
+
+def unasked_reply(number: int) -> Json:
+    """It is never saved, since it follows from the replies that are."""
+    return {"line": number, "error": None, "response": None}
 
 
 def failed_reply(number: int, custom_id: str | None, cause: BaseException) -> Json:

@@ -35,7 +35,7 @@ _COMPARE_IDS = """
 """
 _BY_PREFIX = "min(number) OVER (PARTITION BY family), page, min(number) OVER (PARTITION BY family, branch), number"
 _INSERT = "INSERT INTO replies VALUES (NULL, ?, ?, ?, ?, ?, ?, ?)"
-_SETTLED_REPLIES = "settled JOIN replies USING (place)"
+_SETTLED_REPLIES = "settled LEFT JOIN replies USING (place)"  # An unasked request has none, and a location of nulls.
 
 Location = tuple[int, int, int]  # which of the journal's files, and the offset and length there
 
@@ -74,6 +74,10 @@ class ReplyIndex:
         query = f"SELECT number FROM plan WHERE (id NOT IN new) = ? ORDER BY {_BY_PREFIX}"
         yield from (number for (number,) in self._database.execute(query, (is_saved,)))
 
+    def has_answer(self, number: int) -> bool:
+        """Whether there was one under its id when the round began."""
+        return bool(self._query("SELECT 1 FROM plan WHERE number = ? AND id NOT IN new", number))
+
     def numbers(self) -> Iterator[int]:
         yield from (number for (number,) in self._database.execute("SELECT number FROM plan ORDER BY number"))
 
@@ -96,7 +100,7 @@ class ReplyIndex:
         """Gives an orphan to the first who asks. Equal requests that sample must not all get one and the same text."""
         return bool(self._query("INSERT OR IGNORE INTO adopted VALUES (?) RETURNING 1", hash(reply["id"])))
 
-    def settle(self, number: int, place: int, fate: Fate) -> None:
+    def settle(self, number: int, place: int | None, fate: Fate) -> None:
         self._query("REPLACE INTO settled VALUES (?, ?, ?, ?)", number, place, fate, self._round)
 
     def settled_in_round(self, number: int) -> Location | None:

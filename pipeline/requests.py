@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..configs.errors import RequestError
-from ..storage.addresses import split_page
+from ..storage.addresses import split_part
 from ..storage.reader import ALLOW_ALL, MediaReader
 from .bodies import MEDIA_FIELDS, unchecked_contents
 from .responses import Json
@@ -35,6 +35,9 @@ class Request(NamedTuple):
     is_saved: bool = False  # whether a journal has an answer under its id, which may not stand
     media_name: str | None = None  # what a table calls its picture
     wants_arrays: bool = False  # from /v1/encode, in place of base64
+    noted: Json = {}  # noqa: RUF012 (more fields for its reply, which a later run will want)
+    # Of what a worker can have under way, the share that this takes. Most requests leave that to the backend's window.
+    load: float = 0
 
 
 class IndexedRequests(ABC):
@@ -46,6 +49,14 @@ class IndexedRequests(ABC):
 
     @abstractmethod
     def __getitem__(self, number: int) -> Request: ...
+
+    def is_follow_up(self, number: int) -> bool:
+        """Whether it depends on the replies to other requests, and so comes from `follow_ups` alone."""
+        return False
+
+    def follow_ups(self, number: int, reply_to: Callable[[int], Json | None]) -> Iterable[tuple[int, Request | None]]:
+        """Those that waited only for this request's reply, with their numbers. None is one that is not to be asked."""
+        return ()
 
     def __iter__(self) -> Iterator[Request]:
         return (self[number] for number, *_ in self.index())
@@ -97,8 +108,9 @@ def shared_prefix(body: Any) -> SharedPrefix:
 
 
 def _document_and_page(url: str) -> tuple[int, int]:
-    document, page = split_page(url)
-    return hash(document), int(page) if page and page.isdecimal() and len(page) < 10 else 0
+    document, fragment = split_part(url)
+    page = fragment.removeprefix("#page=")
+    return hash(document), int(page) if page.isdecimal() and len(page) < 10 else 0
 
 
 def _parts(body: Any) -> Iterator[tuple[bool, str]]:

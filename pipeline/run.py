@@ -33,7 +33,9 @@ def run(
 
     With a `journal`, each reply is saved as it comes, and saved answers stand in for new ones. `limit` then bounds the
     new replies: past it, a request gets only its saved answer. Without one, `requests` may be endless, and is read at
-    most `window` ahead.
+    most `window` ahead, and has no follow-ups.
+
+    A follow-up starts as soon as the replies that it needs have come, while a worker still has its picture's KV.
     """
     meter, window = meter or Meter(backend), window or backend.window
     unspent = math.inf if limit is None else limit
@@ -46,24 +48,37 @@ def run(
     else:
         requests = map((replies := _Unsaved()).expect, requests)
 
+    follow_ups, loads = deque[Request](), dict[int, float]()  # those that are due; those under way, by their numbers
+
     def must_wait(under_way: int) -> bool:
-        return under_way > 0 and (max(under_way, replies.held) >= window or 0 < unspent <= under_way)
+        is_full = max(under_way, replies.held) >= window or sum(loads.values()) >= backend.workers
+        return under_way > 0 and (is_full or 0 < unspent <= under_way)
 
     def settle(outcome: Outcome, was_saved: bool = False) -> Iterator[Json]:
         nonlocal unspent
-        if outcome.fate not in ("deferred", "skipped"):
+        loads.pop(outcome.reply["line"], None)
+        if has_reply := outcome.fate not in ("deferred", "skipped"):
             outcome = replies.record(outcome, backend)
         unspent -= outcome.fate in ("answered", "failed", "deferred")
+        due = list(journal.follow_ups(outcome.reply["line"])) if journal and has_reply else []
         yield from replies.next_replies()
         meter.add(outcome, was_saved)
+        for follow_up, is_saved in due:
+            if isinstance(follow_up, Outcome):
+                yield from settle(follow_up, is_saved)
+            else:
+                follow_ups.append(follow_up)
 
     with contextlib.closing(_InFlight(backend, journal)) as in_flight:
-        for request in requests:
-            in_flight.start(request, may_send=unspent > 0)
+        remaining = iter(requests)
+        while (request := follow_ups.popleft() if follow_ups else next(remaining, None)) or in_flight.count:
+            if request:
+                loads |= {request.number: request.load} if request.load else {}
+                in_flight.start(request, may_send=unspent > 0)
+            else:
+                yield from settle(*in_flight.next_outcome())
             while in_flight.has_outcome() or must_wait(in_flight.count):
                 yield from settle(*in_flight.next_outcome())
-        while in_flight.count:
-            yield from settle(*in_flight.next_outcome())
     for reply in backend.collect(journal.batch_note if journal else None, meter.show_batch):
         yield from settle(Outcome.of(reply))
     yield from replies.next_replies(is_over=True)
@@ -152,10 +167,10 @@ class _InFlight:
         if self._journal and prints and (kept := self._journal.verified(request, prints, ready, backend)):
             return kept
         if not may_send:
-            return Outcome("skipped", {})
+            return Outcome("skipped", {"line": request.number})
         fields = prints.fields() if prints else {}
         if not (response := ready.send(fields)):
-            return Outcome("deferred", {})
+            return Outcome("deferred", {"line": request.number})
         fields |= {"fingerprint": ready.fingerprint, "model_fingerprint": backend.model.fingerprints[0]}
         self._responses.add(response)
         # The callback must not keep the request's body or its media alive.

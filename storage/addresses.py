@@ -1,8 +1,10 @@
-"""How a URL names an object in a bucket, a member of an archive, or a page of a document."""
+"""How a URL names an object in a bucket, a member of an archive, a page of a document, or a segment of a video."""
 
+import math
 import posixpath
 import re
 from itertools import islice
+from typing import NamedTuple
 from urllib.parse import unquote
 
 BUCKET_SCHEMES = ("s3://", "gs://", "az://")
@@ -12,6 +14,19 @@ _MEMBER_MARK = re.compile("#member=")
 _MAX_MEMBER_MARKS = 4  # that are tried as the end of an archive's name
 _BUCKET = re.compile(r"[A-Za-z0-9$][A-Za-z0-9._-]{0,254}")
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x1f\x7f\ud800-\udfff]")
+_TIME = r"(?:(?:([0-9]{1,4}):)?([0-5]?[0-9]):)?([0-9]{1,9}(?:\.[0-9]{0,9})?)"  # hours, minutes and seconds
+_SEGMENT = re.compile(rf"#t=(?:npt:)?(?=.)(?:{_TIME})?(?:,{_TIME})?")
+
+
+class Segment(NamedTuple):
+    """A stretch of a video, as W3C's media fragments name it."""
+
+    start_s: float
+    end_s: float = math.inf
+
+    @property
+    def fragment(self) -> str:
+        return "#t=" + ",".join(f"{time_s:.3f}".rstrip("0").rstrip(".") for time_s in self if time_s < math.inf)
 
 
 def is_bucket(url: str) -> bool:
@@ -34,16 +49,27 @@ def beside(object_url: str, relative: str) -> str:
     return f"{scheme}://{bucket}{posixpath.normpath(posixpath.join('/', posixpath.dirname(key), path))}{mark}{member}"
 
 
-def split_page(url: str) -> tuple[str, str | None]:
-    """The document, and what stands for its page. This goes by the text alone: a file may really be so named."""
+def split_part(url: str) -> tuple[str, str]:
+    """The file, and any fragment that names a page or a segment. It goes by the text: a file may really be so named."""
     mark = url.rfind("#")
-    return (url[:mark], url[mark + 6 :]) if mark >= 0 and url.startswith("#page=", mark) else (url, None)
+    return (url[:mark], url[mark:]) if mark >= 0 and url.startswith(("#page=", "#t="), mark) else (url, "")
 
 
-def page_number(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,9}", text) or not int(text):
-        raise ValueError("#page= takes one page's number, from 1, and nothing else")
-    return int(text)
+def parse_part(fragment: str) -> int | Segment:
+    """A page's number, or a segment."""
+    if fragment.startswith("#page="):
+        if not re.fullmatch("[0-9]{1,9}", text := fragment.removeprefix("#page=").strip()) or not int(text):
+            raise ValueError("#page= takes one page's number, from 1, and nothing else")
+        return int(text)
+    if found := _SEGMENT.fullmatch(fragment):
+        start, end = found.groups()[:3], found.groups()[3:]
+        if (segment := Segment(_seconds(*start), _seconds(*end) if end[2] else math.inf)).start_s < segment.end_s:
+            return segment
+    raise ValueError("#t= takes a start and a later end, such as #t=60,70 or #t=1:00,1:10")
+
+
+def _seconds(hours: str | None, minutes: str | None, seconds: str | None) -> float:
+    return round(3600 * int(hours or 0) + 60 * int(minutes or 0) + float(seconds or 0), 3)
 
 
 def member_splits(url: str) -> list[tuple[str, str]]:

@@ -50,7 +50,7 @@ class _Known(NamedTuple):
     serves_before_s: float  # requests made earlier than this, while the version holds
 
 
-class _Opened(NamedTuple):
+class Opened(NamedTuple):
     snapshot: Snapshot
     version: Hashable
     checked_s: float
@@ -131,13 +131,13 @@ def _split_encoding(name: str) -> tuple[str, str | None]:
 def _using(archive: Archive, encoding: str | None, asked_at_s: float, use: Callable[[ArchiveIndex, Snapshot], T]) -> T:
     """Gives `use` an index and bytes of the same version, and starts again if the archive changes meanwhile."""
     for _ in range(_ATTEMPTS):
-        with suppress(Changed), _open(archive, encoding, asked_at_s) as opened:
+        with suppress(Changed), open_snapshot(archive, encoding, asked_at_s) as opened:
             return use(_index(archive, encoding, opened, asked_at_s), opened.snapshot)
         asked_at_s = time.monotonic()
     raise Changed
 
 
-def _index(archive: Archive, encoding: str | None, opened: _Opened, asked_at_s: float) -> ArchiveIndex:
+def _index(archive: Archive, encoding: str | None, opened: Opened, asked_at_s: float) -> ArchiveIndex:
     key = (archive_key(archive), encoding)
     with _lock:
         indexing = _indexing.setdefault(key, threading.Lock())
@@ -169,10 +169,9 @@ def _members(snapshot: Snapshot, encoding: str | None) -> Iterator[Member | Hard
 
 
 @contextmanager
-def _open(archive: Archive, encoding: str | None, asked_at_s: float) -> Iterator[_Opened]:
+def open_snapshot(archive: Archive, encoding: str | None, asked_at_s: float) -> Iterator[Opened]:
     if isinstance(archive, Content):
-        data = archive.data
-        yield _Opened(Snapshot(len(data), lambda start, size: data[start : start + size]), None, math.inf)
+        yield Opened(Snapshot.of(archive.data), None, math.inf)
     elif isinstance(archive, str):
         yield _open_object(archive, encoding, asked_at_s)
     else:
@@ -182,7 +181,7 @@ def _open(archive: Archive, encoding: str | None, asked_at_s: float) -> Iterator
             yield _open_file(file.fileno())
 
 
-def _open_object(url: str, encoding: str | None, asked_at_s: float) -> _Opened:
+def _open_object(url: str, encoding: str | None, asked_at_s: float) -> Opened:
     with _lock:
         known = _known.get((url, encoding))
     if known and isinstance(known.version, buckets.Version) and asked_at_s < known.checked_s:
@@ -190,10 +189,10 @@ def _open_object(url: str, encoding: str | None, asked_at_s: float) -> _Opened:
     else:
         checked_s, version = time.monotonic(), buckets.stat(url)
     snapshot = Snapshot(version.size_bytes, partial(buckets.read_range, url, version), _BUCKET_AHEAD_BYTES)
-    return _Opened(snapshot, version, checked_s, is_settled=version.etag is not None)
+    return Opened(snapshot, version, checked_s, is_settled=version.etag is not None)
 
 
-def _open_file(descriptor: int) -> _Opened:
+def _open_file(descriptor: int) -> Opened:
     checked_s, checked_ns, status = time.monotonic(), time.time_ns(), os.fstat(descriptor)
 
     def read(start: int, size_bytes: int) -> bytes:
@@ -202,4 +201,4 @@ def _open_file(descriptor: int) -> _Opened:
             raise Changed
         return data
 
-    return _Opened(Snapshot(status.st_size, read), file_identity(status), checked_s, is_settled(status, checked_ns))
+    return Opened(Snapshot(status.st_size, read), file_identity(status), checked_s, is_settled(status, checked_ns))

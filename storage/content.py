@@ -8,6 +8,7 @@ from weakref import WeakValueDictionary
 from blake3 import blake3
 
 MAX_MEDIA_BYTES = 1 << 30  # of a file, an object or a member, and of all that one request names
+MAX_PIXELS = 178_000_000  # of a picture or a frame: just under where Pillow itself refuses
 MAX_INFLATED_BYTES = 256 << 20  # of a compressed member or download, since a tiny one could otherwise fill the memory
 
 

@@ -29,11 +29,15 @@ class Damaged(ValueError):
 
 
 class Snapshot:
-    """One version of an archive. `read(start, size_bytes)` gives fewer bytes only at its end."""
+    """One version of an archive or a video. `read(start, size_bytes)` gives fewer bytes only at its end."""
 
     def __init__(self, size_bytes: int, read: Callable[[int, int], bytes], ahead_bytes: int = 64 << 10) -> None:
         self.size_bytes, self._read, self._ahead_bytes = size_bytes, read, ahead_bytes
         self._start, self._buffer = 0, b""
+
+    @classmethod
+    def of(cls, data: bytes) -> "Snapshot":
+        return cls(len(data), lambda start, size_bytes: data[start : start + size_bytes])
 
     def read(self, start: int, size_bytes: int) -> bytes:
         return self._read(start, min(size_bytes, self.size_bytes - start)) if 0 <= start < self.size_bytes else b""

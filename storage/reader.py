@@ -13,12 +13,13 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from ..cache.file_identity import file_identity, is_settled
 from ..configs.errors import RequestError
-from .addresses import is_bucket, is_under, local_path, member_splits, page_number, page_url, split_page
+from .addresses import Segment, is_bucket, is_under, local_path, member_splits, page_url, parse_part, split_part
 from .archives import Archive, has_member
 from .buckets import is_object
 from .content import Content, content_of
 from .origins import FileOrigin, Lease, ReadScope, RemoteOrigin, file_origin, member_origin, object_origin, web_origin
 from .redaction import without_secrets
+from .segments import read_segment, video_duration_s
 from .stores import StorageError
 
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
@@ -52,19 +53,19 @@ def media_name(url: str) -> str:
         url = url.lstrip() if is_bucket(url.lstrip()) else url.strip()
     if _scheme(url) == "data":
         return "a data: URL"
-    document, page = split_page(url)
+    document, fragment = split_part(url)
     file_id, _, name = document.partition("#")
     if name and UPLOAD_ID.fullmatch(file_id):
-        document = name[:-1] if name.endswith("#") and split_page(name[:-1])[1] is not None else name
+        document = name[:-1] if name.endswith("#") and split_part(name[:-1])[1] else name
     elif not is_local(url):
-        document, page = split_page(without_secrets(url))
-    return document[:300] + ("" if page is None else f"#page={page[:100]}")
+        document, fragment = split_part(without_secrets(url))
+    return document[:300] + fragment[:106]
 
 
 def upload_url(file_id: str, name: str, page: int | None) -> str:
-    """A last # keeps a name that ends like a page from being read as one."""
+    """A last # keeps a name that ends like a page or a segment from being read as one."""
     url = f"{file_id}#{name}"
-    return page_url(url, page) if page else url + "#" * (split_page(url)[1] is not None)
+    return page_url(url, page) if page else url + "#" * bool(split_part(url)[1])
 
 
 def is_upload(url: str) -> bool:
@@ -98,22 +99,25 @@ class MediaReader:
     def lease(self, url: str) -> Lease:
         # Outside a job a lease is one of its own, so that it looks at an archive only once.
         scope = self.scope or ReadScope()
-        document, page = self._locate(url, scope)
-        if document in self.held:
-            lease = Lease(self.held[document])
+        document, part = self._locate(url, scope)
+        if isinstance(part, Segment):
+            with self._video(document, scope) as video:
+                scope.items.keep(lease := Lease(read_segment(video, part, media_name(url), scope.asked_at_s)))
         else:
-            with self._explaining(page_url(document, page) if page else document):
-                lease = self._lease_document(document, scope)
-            scope.items.keep(lease)
-        lease = lease._replace(page=page)
+            lease = self._held_or_read(document, part, scope)._replace(page=part)
         if self.on_read:
             self.on_read(url, lease)
         return lease
 
+    def duration_s(self, video_url: str) -> float:
+        """It takes a pass over the file, which is not held."""
+        with self._video(video_url, scope := self.scope or ReadScope()) as video:
+            return video_duration_s(video, media_name(video_url), scope.asked_at_s)
+
     def status(self, url: str) -> str | None:
         """A text that changes whenever the bytes behind the URL do, found without reading them. None if there is none.
 
-        A page or a member has the status of its file.
+        A page, a segment or a member has the status of its file.
         """
         if url in self.held:
             return self.held[url].checksum
@@ -132,11 +136,11 @@ class MediaReader:
                 return _file_status(file)
         return None
 
-    def locate(self, url: str) -> tuple[str, int | None]:
-        """The URL of the whole document, and the page of it that is named."""
+    def locate(self, url: str) -> tuple[str, int | Segment | None]:
+        """The URL of the whole file, and the page or segment of it that is named."""
         return self._locate(url, self.scope or ReadScope())
 
-    def _locate(self, url: str, scope: ReadScope) -> tuple[str, int | None]:
+    def _locate(self, url: str, scope: ReadScope) -> tuple[str, int | Segment | None]:
         """Whatever is really so named wins, over stray spaces and over a page."""
         if url in self.held:
             return url, None
@@ -144,11 +148,11 @@ class MediaReader:
         with self._explaining(bare):
             if bare != url and self._exists(url, scope):
                 return url, None
-            document, page = split_page(bare)
-            if page is None or self._exists(bare, scope):
+            document, fragment = split_part(bare)
+            if not fragment or self._exists(bare, scope):
                 return bare, None
         try:
-            return document, page_number(page.strip())
+            return document, parse_part(fragment)
         except ValueError as error:
             raise RequestError(f"cannot read {media_name(document)}: {error}", code="media_error") from None
 
@@ -164,6 +168,32 @@ class MediaReader:
                 cause = "it looks like bare base64: put data:;base64, in front of it"
             kind = RequestError if _scheme(url) == "data" else Unreadable
             raise kind(f"cannot read {media_name(url)}: {cause}", code="media_error") from None
+
+    def _held_or_read(self, url: str, page: int | None, scope: ReadScope) -> Lease:
+        if url in self.held:
+            return Lease(self.held[url])
+        with self._explaining(page_url(url, page) if page else url):
+            scope.items.keep(lease := self._lease_document(url, scope))
+        return lease
+
+    @contextmanager
+    def _video(self, url: str, scope: ReadScope) -> Iterator[Archive]:
+        """A file or an object is read in place. A fault in the video itself does not make it `Unreadable`."""
+        damage = None
+        with self._explaining(url):
+            video: Archive
+            if url in self.held or not (is_local(url) or is_bucket(url)) or self._find_member(url, scope):
+                video = self._held_or_read(url, None, scope).content
+            else:
+                video = self._allowed_object(url) if is_bucket(url) else self._allowed_path(url)
+            try:
+                yield video
+            except StorageError:
+                raise
+            except RequestError as error:
+                damage = error
+        if damage:
+            raise damage
 
     def _lease_document(self, url: str, scope: ReadScope) -> Lease:
         if _scheme(url) == "data":

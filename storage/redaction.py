@@ -43,7 +43,7 @@ class _Parts(NamedTuple):
 
     address: str  # up to the query
     query: str = ""  # with its question mark
-    place: str = ""  # the member or the page, with its hash sign
+    place: str = ""  # the member, page or segment, with its hash sign
 
 
 def without_secrets(url: str) -> str:
@@ -78,7 +78,7 @@ def _harmless_parts(url: str) -> _Parts:
     path, question_mark, query = rest.partition("?")
     path = _PATH_PARAMETER.sub(lambda found: found[0] if _PLAIN_PARAMETER.fullmatch(found[1]) else "", path)
     plain = "&".join(filter(_PLAIN_PARAMETER.fullmatch, query.split("&")))
-    page = re.search(r"(?:^|#)(page=\d+)(?:&|$)", fragment)
+    page = re.search(r"(?:^|#)(page=\d+|t=(?:npt:)?[\d:.]{0,12}(?:,[\d:.]{1,12})?)(?:&|$)", fragment)
     return _Parts(
         start[0] + _CREDENTIALS.sub("", _INNER_LOGIN.sub("", path)),
         question_mark + plain if plain or not query else "",

@@ -1,25 +1,17 @@
 """Answers beside thumbnails, in one HTML file that needs nothing else."""
 
-import base64
-import io
 import itertools
 import json
-import os
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
 from functools import partial
 from importlib.resources import files as package_files
 from pathlib import Path
-from urllib.parse import quote
 
 from ...cache.schema.keys import digest
-from ...configs.errors import RequestError
-from ...media.items import open_item
-from ...media.pages import shown_by
-from ...models.layout import Tiling
 from ...pipeline.responses import Json
-from ...storage.addresses import local_path, member_splits, page_url
 from ...storage.reader import MediaReader, is_local
 from ...storage.redaction import redact_within, redacted
 from ..answers import Answer, AnsweredRow
@@ -27,13 +19,15 @@ from ..cells import Cells, as_text
 from ..media_note import local_copy
 from ..row_requests import job_reader
 from ..rows import Row
+from ..sources.documents import by_document
 from .table_layout import TableLayout
 from .text_tables import csv_header, csv_line, open_text
+from .thumbnails import picture_of
 
-_THUMBNAIL_PIXELS = 200  # along the longer edge
 _THREADS = 4
 _FILES_AT_ONCE = 64
 _BLOCK_START = '<script type="application/json">'
+_OF_ANSWERS = ("file", "cells", "rows")  # a card's fields that are not about its pictures
 _INCLUDE = re.compile(r"/\* include (\S+) \*/")
 
 
@@ -52,11 +46,15 @@ class _Redactor:
     def row(self, row: Row) -> Row:
         """A picture on the web is named with its harmless parameters, since they may be all that picks it."""
         name, cells = row.name, row.cells
+        if row.parts:
+            for part in row.parts:
+                cells = self.row(part._replace(cells=cells)).cells
+            return row._replace(name=" + ".join(self.row(part).name for part in row.parts), cells=cells)
         if row.url.lower().startswith(("http:", "https:")):
             name = redacted(row.url)
             name += self._mark(row.url) if name != row.url else ""
         if not is_local(row.url):
-            cells = {column: name if _is_url(cell, row.url) else cell for column, cell in cells.items()}
+            cells = {column: name if _names(cell, row) else cell for column, cell in cells.items()}
         return row._replace(name=name, cells=cells)
 
     def cells(self, cells: Cells, answer: Answer) -> Cells:
@@ -86,22 +84,53 @@ class _EarlierPictures:
             if name not in self._offsets:
                 return {}
             file.seek(self._offsets[name])
-            return {field: value for field, value in _data(file.readline()).items() if field in ("thumbnail", "link")}
+            return {field: value for field, value in _data(file.readline()).items() if field not in _OF_ANSWERS}
 
 
 def write_gallery(layout: TableLayout, rows: Iterable[AnsweredRow], path: Path, output: Path | str) -> None:
     head, _, tail = _INCLUDE.sub(lambda name: _source(name[1]), _source("gallery.html")).partition("<!-- data -->")
     redactor, earlier = _Redactor(), _EarlierPictures(local_copy(output))
-    questions = [{"text": redactor.text(it.text), "choices": list(it.choices or ())} for it in layout.questions]
-    remaining, look = iter(rows), partial(_picture, job_reader(), output.parent if isinstance(output, Path) else None)
+    remaining, look = iter(rows), partial(_pictures, job_reader(), output.parent if isinstance(output, Path) else None)
     with open_text(path) as target, ThreadPoolExecutor(_THREADS) as threads:
-        target.write(head + _block({"questions": questions, "csvHeader": csv_header(layout.columns)}))
+        target.write(head + _block(_about(layout, Path(output).stem, redactor)))
+        answers = 0
         while some := list(itertools.islice(remaining, _FILES_AT_ONCE)):
-            for answered, picture in zip(some, threads.map(look, (row for row, _ in some)), strict=True):
-                card = _card(layout, answered, redactor)
+            for answered, picture in zip(some, threads.map(look, (it.row for it in some)), strict=True):
+                card, answers = _card(layout, answered, redactor), answers + len(answered.answers)
                 has_answer = not all(answer.error for answer in answered.answers.values())
                 target.write(_block(card | (picture or (earlier.of(card["file"]) if has_answer else {}))))
-        target.write(tail)
+        target.write(f'<p id="written-last">{_missing(layout, answers)}</p>{tail}')
+
+
+def _about(layout: TableLayout, stem: str, redactor: _Redactor) -> Json:
+    """A question's key stands in addresses and corrections. So it is never q1, which moves with its place."""
+    questions, sources = list[Json](), layout.sources
+    for question, name in zip(layout.questions, layout.names, strict=True):
+        key = question.name or redactor.text(question.text)
+        key = f"{key} ({name})" if any(it["key"] == key for it in questions) else key
+        questions.append(
+            {"key": key, "name": name, "text": redactor.text(question.text), "choices": question.choices or []}
+        )
+    media_columns = {column for manifest in (sources.manifests if sources else ()) for column in manifest.media_columns}
+    title = [", ".join(sources.names[:3]) + ", ..." * (len(sources.names) > 3) if sources else "", layout.model]
+    return {
+        "title": " | ".join(filter(None, [*title, date.today().isoformat()])),
+        "stem": stem,
+        "questions": questions,
+        "columns": [column for column in layout.carried if column not in media_columns],
+        "csvHeader": csv_header(layout.columns),
+        "isPerDocument": layout.is_per_document,
+        "takesCorrections": not layout.measure,
+    }
+
+
+def _missing(layout: TableLayout, answers: int) -> str:
+    if not (sources := layout.sources) or layout.measure:
+        return ""
+    items = sum(1 for _ in by_document(sources.rows)) if layout.is_per_document else len(sources.rows)
+    sample = f"This is a random sample of {items:,} of {sources.drawn_from:,} items. " if sources.drawn_from else ""
+    lacking = (total := items * len(layout.questions)) - answers
+    return sample + (f"{lacking:,} of {total:,} answers are missing: the run stopped at its limit." if lacking else "")
 
 
 def _source(name: str) -> str:
@@ -134,55 +163,17 @@ def _card(layout: TableLayout, answered: AnsweredRow, redactor: _Redactor) -> Js
     }
 
 
-def _is_url(cell: object, url: str) -> bool:
+def _names(cell: object, row: Row) -> bool:
     """Hugging Face's data sets keep a URL as the `path` of a struct."""
-    return as_text(cell.get("path") if isinstance(cell, dict) else cell).strip() == url
+    return as_text(cell.get("path") if isinstance(cell, dict) else cell).strip() in (row.url, row.file_url)
 
 
 def _shown(answer: Answer) -> Cells:
-    fields = {name: getattr(answer, name) for name in ("question", "answer", "probability", "error", "cut", "detail")}
+    names = ("question", "answer", "probability", "error", "cut", "detail", "page")
+    fields = {name: getattr(answer, name, None) for name in names}
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def _picture(reader: MediaReader, folder: Path | None, row: Row) -> Json:
-    """Nothing for a file that cannot be read, which its answers say already."""
-    try:
-        return {"thumbnail": _thumbnail(reader, row), "link": link_to(row, reader, folder)}
-    except RequestError:
-        return {}
-
-
-def _thumbnail(reader: MediaReader, row: Row) -> str:
-    """A data: URL."""
-    data = shown_by(row.reader(reader).lease(row.url), row.name).content.data
-    tiling = Tiling(fps=1, max_frames=1) if row.kind == "video" else Tiling()
-    picture = next(open_item(data, row.name, tiling).frames(_THUMBNAIL_PIXELS))
-    picture.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-    picture.save(encoded := io.BytesIO(), "WEBP", quality=60)
-    return f"data:image/webp;base64,{base64.b64encode(encoded.getvalue()).decode()}"
-
-
-def link_to(row: Row, reader: MediaReader, folder: Path | None) -> str | None:
-    """For a page that lies in `folder`, or with None on another machine. None where a link would lead nowhere."""
-    if not is_local(row.url):
-        return row.url if _is_open_on_the_web(row.url) else None
-    if row.content or folder is None:
-        return None
-    document, page = reader.locate(row.url)
-    if not os.path.isfile(path := local_path(document)):  # noqa: PTH113 (a member's long name must not raise)
-        return None
-    link = _file_link(Path(path), folder.absolute())
-    return page_url(link, page) if page else link
-
-
-def _is_open_on_the_web(url: str) -> bool:
-    return url.lower().startswith(("http://", "https://")) and not member_splits(url) and redacted(url) == url
-
-
-def _file_link(path: Path, folder: Path) -> str:
-    """Relative where the two share a folder, so that they can move together."""
-    relative, real = os.path.relpath(path, folder), path.resolve()
-    # A browser drops a folder for each `..`, even one that is a symbolic link. The system follows the link first.
-    is_reliable = (folder / relative).resolve() == Path(os.path.normpath(path)).resolve() == real
-    share_a_folder = path.parts[:2] == folder.parts[:2]
-    return quote(os.fsencode(relative)) if is_reliable and share_a_folder else real.as_uri()
+def _pictures(reader: MediaReader, folder: Path | None, row: Row) -> Json:
+    first, *more = (picture_of(medium, reader, folder) for medium in row.media)
+    return first | {"more": more} if first and more else first

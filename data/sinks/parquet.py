@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from ..cells import Cells, Columns, as_text, fields_of
-from ..parquet_columns import ParquetColumn, carrier, output_schema
+from ..parquet_columns import ParquetColumn, carrier, cast, output_schema
 
 _ROWS_AT_ONCE = 128  # few, since each may hold a photo
 _ROW_GROUP_BYTES = 8 << 20
@@ -67,7 +67,7 @@ def _array(values: list[Any], kind: Any) -> Any:
     if not isinstance(kind, ParquetColumn):
         return pa.array(values, kind)
     if kind.categories is None:
-        return pa.array(values, carrier(kind.type)).cast(kind.type)
+        return cast(pa.array(values, carrier(kind.type)), kind.type)
     given = pa.array(values, kind.type.value_type)
     categories = pa.concat_arrays([kind.categories, given.drop_null()]).unique()
     return pa.DictionaryArray.from_arrays(pc.index_in(given, categories), categories, ordered=True).cast(kind.type)

@@ -58,12 +58,17 @@ def print_rows(target: TextIO, as_json: bool, layout: TableLayout, rows: Iterabl
         if as_json or (layout.wide and not layout.measure):
             lines = list(map(json_line, layout.cells([row])))
         else:
-            lines = [_UNPRINTABLE.sub("\ufffd", _in_words(answer, layout)) for answer in row.answers.values()]
+            lines = [for_terminal(_in_words(answer, layout)) for answer in row.answers.values()]
         print(*lines, sep="\n", file=target, flush=True)
+
+
+def for_terminal(text: str) -> str:
+    return _UNPRINTABLE.sub("\ufffd", text)
 
 
 def _in_words(answer: Answer, layout: TableLayout) -> str:
     said = f"error: {answer.error}" if answer.error else f"{answer.answer}{' [cut]' * answer.cut}"
+    said = "[skipped]" if answer.is_empty else said
     if answer.scores and layout.scores:
         said += f" ({', '.join(f'{choice} {share:.0%}' for choice, share in answer.scores.items())})"
     elif answer.probability is not None:

@@ -39,24 +39,36 @@ def with_pages(rows: Iterable[Row], wanted: PageRanges | None, saved_reply: Save
         log.warning("Passing over %d of the documents: they have none of these pages", too_short)
 
 
+def by_document(rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """Each run of one file's pages. Any other row stands alone."""
+    pages: list[Row] = []
+    for row in rows:
+        if pages and not (row.file_url == pages[-1].file_url and 0 < (pages[-1].page or 0) < (row.page or 0)):
+            yield pages
+            pages = []
+        pages.append(row)
+    yield from filter(None, [pages])
+
+
 def may_have_pages(row: Row) -> bool:
     """A file that the user has named may have any ending, or none."""
     name = row.name.lower()
-    return row.page is None and not row.fault and (name.endswith(DOCUMENT_ENDINGS) or not name.endswith(MEDIA_ENDINGS))
+    is_whole = row.page is None and row.kind == "image" and not (row.fault or row.parts)
+    return is_whole and (name.endswith(DOCUMENT_ENDINGS) or not name.endswith(MEDIA_ENDINGS))
 
 
 def _count(row: Row, saved: Json | None) -> int | Row:
     """A document that is unchanged, or cannot be read for now, has the pages that it had."""
-    reader = MediaReader(ALLOW_ALL, Path.cwd())
+    reader = row.reader(MediaReader(ALLOW_ALL, Path.cwd()))
     if saved and saved.get("file_status") and saved["file_status"] == file_status(reader, [row.url]):
         return int(saved.get("pages", 1))
     try:
         return page_count(reader.lease(row.url).content, row.name)
     except RequestError as error:
-        failed = Row.failed(row.name, row.url, error)
+        failed = Row.failed(row.name, row.url, error)._replace(id=row.id, cells=row.cells)
         if not (saved and isinstance(error, Unreadable)):
             return failed
-        return saved.get("pages") or saved["response"]["body"]["prefill_pool"]["items"][0].get("pages") or failed
+        return saved.get("pages") or saved["response"]["body"]["prefill_pool"]["items"][-1].get("pages") or failed
 
 
 def _pages(row: Row, count: int | Row, wanted: PageRanges | None) -> Iterator[Row]:

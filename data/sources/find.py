@@ -1,6 +1,8 @@
 """A job's sources as one run of rows, and the registry of the kinds of source."""
 
 import contextlib
+import logging
+import math
 import os
 import weakref
 from collections import Counter
@@ -18,14 +20,18 @@ from ...storage.bucket_output import path_or_url, store_errors
 from ...storage.reader import media_name
 from ...storage.scratch import scratch_folder
 from ..cells import ANYTHING, Columns
-from ..rows import NO_VIDEO, Row, RowStore
+from ..rows import NO_VIDEO, Row, RowStore, printable
 from .documents import SavedReply, with_pages
 from .finder import BucketSource, DiskSource, expand_braces
 from .frames import FrameSource, is_data_frame
 from .manifest import Manifest
 from .protocol import Listing, Source
 from .references import SOURCE_ENDINGS, Reference
+from .samples import sample_of
+from .segments import check_every, with_segments
 from .table_formats import MANIFEST_ENDINGS
+
+log = logging.getLogger(__name__)
 
 # The first kind that recognises what the user gave opens it.
 SOURCES: list[tuple[Callable[[Any], bool], Callable[[Any, Listing], Source]]] = [
@@ -39,9 +45,23 @@ _SMALL_JOB_PICTURES = 50
 
 @dataclass(frozen=True)
 class SourceOptions:
-    media_column: str | None = None
+    media_column: str | Sequence[str] | None = None
     pages: str | Iterable[int] | None = None
     encoding: str | None = None  # of manifests, and of archives' names, which are not in UTF-8
+    per: str = "page"  # or "document"
+    every_s: float | None = None  # the length of a video's segments, unless it is what the model sees
+    sample: int | None = None  # how many rows or documents are drawn, unless all are taken
+
+    def __post_init__(self) -> None:
+        check_every(self.every_s)
+        if self.per not in ("page", "document"):
+            raise SetupError(f"--per is {self.per!r}, but must be page or document")
+        if self.sample is not None and self.sample < 1:
+            raise SetupError(f"--sample is {self.sample}, but must be at least 1")
+
+    @property
+    def media_columns(self) -> Sequence[str]:
+        return [self.media_column] if isinstance(self.media_column, str) else self.media_column or ()
 
 
 class Sources:
@@ -61,37 +81,63 @@ class Sources:
 
         With several sources, or `whole_names`, a name begins with its source, which tells equal names apart.
         A job that `is_one_pass` over its rows needs no copy of its manifests, which may hold terabytes of pictures.
+        It takes pictures one by one, so each of a row's is a row of its own.
         """
         pages = self.pages = None if options.pages is None else PageRanges.of(options.pages)
         given = list({_identity(it): os.fspath(it) if isinstance(it, os.PathLike) else it for it in given}.values())
-        self.rows, self._file_kinds = RowStore(), Counter[str]()
+        self.rows, self._file_kinds, self.options, self._saved_reply = RowStore(), Counter[str](), options, saved_reply
+        self.names = [_short_name(it) if isinstance(it, str) else "a data frame" for it in given]
+        self.has_pages = self.has_videos = self.has_segments = self._is_settled = False
+        self.drawn_from: int | None = None  # how many rows or documents there were before a sample
         with contextlib.ExitStack() as stack, store_errors():
             scratch = stack.enter_context(scratch_folder())
             listing = Listing(whole_names or len(given) > 1, _checked_encoding(options.encoding), scratch)
             sources = [_open(it, listing) for it in given]
             files = with_pages(chain.from_iterable(sources), pages, saved_reply)
-            self.rows.extend(self._counted(files, kinds), distinct=True)
+            self.rows.extend(self._noting(self._counted(files, kinds)), distinct=True)
             self.file_count, self._file_bases = len(self.rows), [source.base for source in sources]
             tables = {table.name: table for source in sources for table in source.tables}
-            self.manifests = [Manifest(it, options.media_column, listing) for it in tables.values()]
+            self.manifests = [Manifest(it, options.media_columns, listing) for it in tables.values()]
             self._unread = self.manifests if is_one_pass else []
             if is_one_pass:
                 weakref.finalize(self, stack.pop_all().close)
             else:
-                self.rows.extend(chain.from_iterable(self.manifests))
-        if options.media_column is not None and not self.manifests:
+                named: Iterable[Row] = chain.from_iterable(self.manifests)
+                named = with_pages(named, pages, saved_reply) if options.per == "document" else named
+                self.rows.extend(self._noting(named))
+        if options.media_columns and not self.manifests:
             raise SetupError(f"--media-column needs a manifest: a file that ends in {', '.join(MANIFEST_ENDINGS)}")
-        if pages and self.manifests:
+        if pages and self.manifests and options.per == "page":
             raise SetupError("--pages does not go with a manifest, whose rows name their own pages: NAME#page=2")
-        if pages and not self._file_kinds:
+        if pages and not self.rows:
             raise SetupError("no document has any of the pages that --pages names")
+        if options.per == "document" and self.has_videos:
+            raise SetupError("--per document does not go with videos: name only the documents")
         self.check_taken(kinds)
+        if not self.has_videos:
+            self.settle(math.inf)
 
     def __iter__(self) -> Iterator[Row]:
-        return chain(self.rows, *self._unread)
+        yield from self.rows
+        for row in chain(*self._unread):
+            yield from (medium._replace(cells=row.cells) for medium in row.parts) if row.parts else [row]
 
     def __len__(self) -> int:
-        return len(self.rows) + sum(manifest.count for manifest in self._unread)
+        counts = (sum(len(row.media) for row in it) if it.has_several else it.count for it in self._unread)
+        return len(self.rows) + sum(counts)
+
+    def settle(self, video_s: float) -> None:
+        """Cuts videos that are longer than the model sees, and draws any sample. Only the first call does anything."""
+        if self._is_settled:
+            return
+        self._is_settled, count, options = True, len(self.rows), self.options
+        if self.has_videos and video_s < math.inf:
+            if (options.every_s or 0) > video_s:
+                log.warning("The model sees %g s of video at its usual rate, so a longer segment is thinned.", video_s)
+            self.rows = RowStore(with_segments(self.rows, options.every_s or video_s, self._saved_reply))
+            self.has_segments = len(self.rows) > count
+        if options.sample:
+            self.rows, self.drawn_from = sample_of(self.rows, options.sample, options.per == "document")
 
     @property
     def columns(self) -> Columns:
@@ -120,6 +166,12 @@ class Sources:
     def is_small_job(self, kinds: Collection[str]) -> bool:
         """`kinds` are those that the model takes."""
         return are_few_pictures(row for row in self if row.kind in kinds)
+
+    def _noting(self, rows: Iterable[Row]) -> Iterator[Row]:
+        for row in rows:
+            self.has_pages |= row.is_page
+            self.has_videos |= row.kind == "video"
+            yield row
 
     def _counted(self, files: Iterable[Row], kinds: Collection[str]) -> Iterator[Row]:
         for row in files:
@@ -153,6 +205,10 @@ def _open(given: object, listing: Listing) -> Source:
     raise SetupError(
         f"a source must be a path, a bucket's URL or a data frame, but one is of type {type(given).__name__}"
     )
+
+
+def _short_name(source: str) -> str:
+    return printable(media_name(source) if is_bucket(source) else Path(source).resolve().name)
 
 
 def _identity(given: object) -> object:

@@ -78,7 +78,7 @@ class DiskSource(_NamedSource):
             self.base = self.base if self._whole_names else path.absolute()
             yield from self._walk.folder(path, path if self._whole_names else Path())
         else:
-            raise SetupError(f"{path} is not a file, so it has no members or pages")
+            raise SetupError(f"{path} is not a file, so it has no members, pages or segments")
 
 
 class BucketSource(_NamedSource):

@@ -68,7 +68,7 @@ class Walk:
 
     def row(self, reference: Reference, file_name: str, file_url: str) -> Row:
         name, url = reference.name(file_name), reference.url(file_url, self._encoding)
-        return Row(name, name, url, kind_by_name(reference.ending), page=reference.page)
+        return Row(name, name, url, kind_by_name(reference.ending + reference.segment), page=reference.page)
 
     def parquet_parts(self) -> list[str]:
         """The Parquet files that were met, if nothing else was but the checksums and marks of what wrote them."""

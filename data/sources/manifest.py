@@ -1,9 +1,12 @@
-"""A table in which one column holds or names each row's media."""
+"""A table whose columns hold or name each row's media."""
 
+import ast
+import contextlib
+import json
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -25,7 +28,6 @@ from .references import MEDIA_ENDINGS, SOURCE_ENDINGS, Reference, ending_of, exi
 from .table_formats import READERS
 
 _SAMPLED_ROWS = 100
-_ONE_A_ROW = "a row takes one picture: give each its own row"
 _ID_BYTES = 32  # Bytes no longer than this are an id or a hash.
 _PLAIN_PATH = re.compile(r"[\w-]+([./][\w-]+)*", re.ASCII)  # It is its own URL, which saves a million rows 20 s.
 _MATROSKA = b"\x1a\x45\xdf\xa3"
@@ -35,7 +37,8 @@ _STILL_BRANDS = (b"avi", b"hei", b"hev", b"mif", b"msf")  # AVIF and HEIF come i
 class Manifest:
     """It holds no rows: each pass reads the table again."""
 
-    def __init__(self, place: TablePlace, media_column: str | None, listing: Listing) -> None:
+    def __init__(self, place: TablePlace, named: Sequence[str], listing: Listing) -> None:
+        """`named` are the media columns, unless they are to be found."""
         name = self.name = place.name
         self._encoding = listing.encoding
         own_base = f"{name.rpartition('/')[0]}/" if is_bucket(name) else Path(name).absolute().parent
@@ -46,57 +49,47 @@ class Manifest:
         self._plain_start = f"{self._folder.as_uri().removesuffix('/')}/" if self.bases == [self._folder] else None
         scratch = Path(tempfile.mkdtemp(dir=listing.scratch))
         self.parts = {part: _fetched(part, scratch / f"part-{number}") for number, part in enumerate(place.parts)}
-        file = TableFile(name, self.parts, media_column, self._names_any_item, listing.encoding, scratch)
+        file = TableFile(name, self.parts, next(iter(named), None), self._names_any_item, listing.encoding, scratch)
         self._file = READERS[file.path.suffix.lower()](file)
         self.columns, self.count = self._file.columns, self._file.count
-        if media_column is None and self._note and self._note.column in self.columns:
-            media_column = self._note.column
+        if not named and self._note and self.columns.keys() >= {*self._note.columns}:
+            named = self._note.columns
         if not self.count:
             raise SetupError(f"{name} has no rows")
-        # Pictures come first, so that a column of data sheets beside one of photos leaves no doubt.
-        fitting = self._fitting(self._is_media) or self._fitting(self._names_any_item)
-        if lists := self._lists(media_column, fitting):
-            raise SetupError(f"{name}: the cells of {listed(lists)} hold lists, but {_ONE_A_ROW}")
-        self.media_column = self._choose(media_column, fitting)
-        self.holds_bytes = any(
-            isinstance(medium, bytes) for column, medium in self._sample() if column == self.media_column
-        )
+        self.media_columns = [self._named(column) for column in named] or [self._found()]
+        sample = [(column, media) for column, media in self._sample() if column in self.media_columns]
+        self.byte_columns = {column for column, media in sample if any(isinstance(it, bytes) for it in media)}
+        self.has_several = len(self.media_columns) > 1 or any(len(media) > 1 for _, media in sample)  # in a row
 
     def __iter__(self) -> Iterator[Row]:
         return (self._row(place, cells) for place, cells in self._file.rows())
 
-    def _sample(self) -> Iterator[tuple[str, str | bytes]]:
+    def _sample(self) -> Iterator[tuple[str, list[str | bytes]]]:
         """The cells of the first rows that hold anything, each with its column."""
         for _, row in islice(self._file.rows(), _SAMPLED_ROWS):
-            yield from ((column, medium) for column, cell in row.items() if (medium := _medium(cell)))
+            yield from ((name, media) for name, cell in row.items() if any(media := [*map(_medium, _items(cell))]))
 
     def _fitting(self, fits: Callable[[str], bool]) -> list[str]:
-        votes = dict.fromkeys(self.columns, 0)
-        for column, medium in self._sample():
+        """A column of single pictures comes before one of lists, such as their thumbnails."""
+        votes, lists = dict.fromkeys(self.columns, 0), set[str]()
+        for column, [medium, *more] in self._sample():
             votes[column] += 1 if (len(medium) > _ID_BYTES if isinstance(medium, bytes) else fits(medium)) else -1
-        return [column for column, lead in votes.items() if lead > 0]
+            lists |= {column} if more else set()
+        fitting = [column for column, lead in votes.items() if lead > 0]
+        return [column for column in fitting if column not in lists] or fitting
 
-    def _lists(self, named: str | None, fitting: list[str]) -> list[str]:
-        """The columns that would be the media column, but for holding a list in each of the first rows."""
-        cells = [
-            cell for _, row in islice(self._file.rows(), _SAMPLED_ROWS) for cell in row.items() if _is_filled(cell[1])
-        ]
-        single = {column for column, cell in cells if not isinstance(cell, list)}
-        firsts = {column: _medium(cell[0]) for column, cell in cells if column not in single}
-        if named is not None:
-            return [column for column in firsts if column == find_column(named, self.columns)]
-        lists = (column for column, first in firsts.items() if isinstance(first, bytes) or self._names_any_item(first))
-        return [] if fitting else list(lists)
+    def _named(self, column: str) -> str:
+        if found := find_column(column, self.columns):
+            return found
+        raise SetupError(f"--media-column: {self.name} has no column {column!r}, only {listed(self.columns)}")
 
-    def _choose(self, named: str | None, fitting: list[str]) -> str:
-        if named is not None:
-            if column := find_column(named, self.columns):
-                return column
-            raise SetupError(f"--media-column: {self.name} has no column {named!r}, only {listed(self.columns)}")
-        if len(fitting) == 1:
+    def _found(self) -> str:
+        # Pictures come first, so that a column of data sheets beside one of photos leaves no doubt.
+        if len(fitting := self._fitting(self._is_media) or self._fitting(self._names_any_item)) == 1:
             return fitting[0]
         found = f"{listed(fitting)} could each be" if fitting else f"none of {listed(self.columns)} seems to be"
-        raise SetupError(f"{self.name}: {found} the column of paths, URLs or bytes. Name it with --media-column.")
+        advice = "Name it with --media-column" + ", and repeat that for several pictures a row" * bool(fitting)
+        raise SetupError(f"{self.name}: {found} the column of paths, URLs or bytes. {advice}.")
 
     def _is_media(self, cell: str) -> bool:
         text = cell.strip()
@@ -108,14 +101,18 @@ class Manifest:
         return self._is_media(cell) or is_bucket(cell.strip()) or Reference.parse(cell.strip()).ending in SOURCE_ENDINGS
 
     def _row(self, place: str, cells: Cells) -> Row:
-        medium = _medium(cell := cells.get(self.media_column))
+        items = [(column, item) for column in self.media_columns for item in _items(cells.get(column))]
+        if len(items) == 1:
+            return self._item(place, *items[0], cells)
+        return Row.of_several([self._item(f"{place} ({at})", *it, {}) for at, it in enumerate(items, 1)], cells)
+
+    def _item(self, place: str, column: str, cell: object, cells: Cells) -> Row:
+        medium = _medium(cell)
         if self._plain_start and isinstance(medium, str) and _PLAIN_PATH.fullmatch(medium):
             return Row(medium, medium, self._plain_start + medium, kind_by_name(medium), cells)
         unnamed = f"{Path(self.name).name}, {place}"
-        if isinstance(cell, list) and cell:
-            return Row(unnamed, "", "", cells=cells, fault=f"its {self.media_column} is a list, but {_ONE_A_ROW}")
         if not medium:
-            return Row(unnamed, "", "", cells=cells, fault=f"its {self.media_column} is empty")
+            return Row(unnamed, "", "", cells=cells, fault=f"its {column} is empty")
         if isinstance(medium, bytes):
             name, content = as_text(cell.get("path")) if isinstance(cell, dict) else "", content_of(medium)
             url = f"{content.checksum[:2]}/{content.checksum}"
@@ -126,7 +123,7 @@ class Manifest:
             name, url = media_name(medium), self._in_encoding(medium)
             return Row(name, digest(medium), url, kind_by_name(name), cells, page=Reference.parse(name).page)
         if self._note and medium.startswith("'") and FORMULA.match(medium[1:]):  # `ask` guarded it from spreadsheets.
-            cells[self.media_column] = medium = medium[1:]
+            cells[column] = medium = medium[1:]
         return self._named_by_path(medium, cells)
 
     def _named_by_path(self, medium: str, cells: Cells) -> Row:
@@ -163,8 +160,12 @@ def _holds(base: Path | str, medium: str) -> bool:
     return os.path.lexists(existing_path(base, Reference.parse(medium, base).file))
 
 
-def _is_filled(cell: object) -> bool:
-    return not isinstance(cell, np.ndarray) and bool(cell)
+def _items(cell: object) -> Sequence[object]:
+    """A CSV holds a list as its text: in JSON, or as pandas writes it."""
+    if isinstance(cell, str) and cell.startswith(('["', "['")):
+        with contextlib.suppress(ValueError, SyntaxError, TypeError):
+            cell = json.loads(cell) if cell[1] == '"' else ast.literal_eval(re.sub(r"'\s+'", "', '", cell))
+    return cell if isinstance(cell, list) and cell else [cell]
 
 
 def _medium(cell: object) -> str | bytes:

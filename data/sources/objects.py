@@ -64,7 +64,7 @@ def row_of(medium: object, name: str, kinds: Collection[str]) -> Row:
     if isinstance(medium, str | os.PathLike):
         reference = Reference.parse(os.fspath(medium), Path.cwd())
         name, url = reference.name(str(path := Path(reference.file))), reference.url(path.absolute().as_uri())
-        return Row(name, name, url, kind_by_name(reference.member or path.name))
+        return Row(name, name, url, kind_by_name(name))
     raise TypeError(f"{name} is a {type(medium).__name__}, not a path, bytes, a Pillow image or an array of pixels")
 
 
@@ -73,7 +73,8 @@ def read_now(row: Row, pages: PageRanges | None) -> Iterator[Row]:
     try:
         if row.url and not row.fault:
             lease = row.reader(MediaReader(ALLOW_ALL, Path.cwd())).lease(row.url)
-            row = row._replace(url=row.url.strip() if lease.page else row.url, content=lease.content, page=lease.page)
+            url = row.url.strip() if lease.page else row.url
+            row = row._replace(url=url, content=lease.content, page=lease.page, segment=None)  # It is cut out already.
             if pages and row.kind == "image" and lease.page is None:
                 yield from _pages(row, page_count(lease.content, row.name), is_pdf(lease.content.data), pages)
                 return

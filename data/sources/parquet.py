@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from ...configs.errors import SetupError
 from ...storage.addresses import is_bucket
 from ..cells import TEXT, Cells, Columns
-from ..parquet_columns import PandasMetadata, carrier
+from ..parquet_columns import PandasMetadata, carrier, cast
 
 _ROWS_AT_ONCE = 128  # few, since each may hold a photo
 _PARTITION = re.compile(r"[^=]+=.*")
@@ -57,7 +57,7 @@ class ParquetTable:
 
     def _cells(self, batch: Any) -> Iterator[Cells]:
         names = batch.schema.names
-        columns = (batch[name].cast(self._schema.field(name).type) for name in names)
+        columns = (cast(batch[name], self._schema.field(name).type) for name in names)
         values = list(map(_values, columns))
         return (dict(zip(names, cells, strict=True)) for cells in zip(*values, strict=True))
 
@@ -77,7 +77,7 @@ def _values(column: Any) -> Any:
     is_vector = pa.types.is_fixed_size_list(kind := column.type) and kind.value_type == pa.float32()
     if is_vector and not (column.null_count or column.flatten().null_count):
         return column.flatten().to_numpy().reshape(len(column), kind.list_size)
-    return column.cast(carrier(kind)).to_pylist()
+    return cast(column, carrier(kind)).to_pylist()
 
 
 def _partitions(part: str) -> Cells:

@@ -14,6 +14,7 @@ from ...storage.archives import in_encoding
 from ..rows import printable
 
 _PAGE = re.compile(r"#page=([0-9]{1,9})\Z")
+_SEGMENT = re.compile(r"#t=[^#/]*\Z")
 _MEMBER = re.compile("|".join(f"(?<={re.escape(ending)})#member=" for ending in ARCHIVE_ENDINGS), re.IGNORECASE)
 _JPEGS = (".jpg", ".jpeg", ".jpe", ".jfif", ".mpo")
 _PICTURES = (*_JPEGS, ".png", ".apng", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif", ".hif")
@@ -37,6 +38,7 @@ class Reference(NamedTuple):
     file: str  # a path, or an object's URL
     member: str | None = None
     page: int | None = None
+    segment: str = ""  # its fragment, as it was written
 
     @classmethod
     def parse(cls, text: str, folder: Path | None = None) -> Self:
@@ -47,12 +49,13 @@ class Reference(NamedTuple):
         def is_file(name: str) -> bool:
             return folder is not None and os.path.lexists(folder / name)
 
-        paged = _PAGE.search(text)
-        whole, page = (text[: paged.start()], int(paged[1])) if paged else (text, None)
+        paged, timed = _PAGE.search(text), _SEGMENT.search(text)
+        whole = text[: part.start()] if (part := paged or timed) else text
+        page, segment = int(paged[1]) if paged else None, timed[0] if timed else ""
         file, *member = _MEMBER.split(whole, maxsplit=1)
         if file == text or is_file(text):
             return cls(text)
-        return cls(file, member[0], page) if member and not is_file(whole) else cls(whole, None, page)
+        return cls(file, member[0], page, segment) if member and not is_file(whole) else cls(whole, None, page, segment)
 
     @property
     def ending(self) -> str:
@@ -71,7 +74,7 @@ class Reference(NamedTuple):
 
     def _spelled(self, file: str, member: str | None) -> str:
         whole = file if member is None else member_url(file, member)
-        return whole if self.page is None else page_url(whole, self.page)
+        return whole + self.segment if self.page is None else page_url(whole, self.page)
 
 
 def existing_path(folder: Path, name: str) -> Path:
@@ -92,7 +95,9 @@ def ending_of(name: str) -> str:
 
 
 def kind_by_name(name: str) -> Kind:
-    return "video" if name.lower().endswith(_VIDEOS) else "image"
+    """Only a video has segments, whatever its ending."""
+    is_segment = "#t=" in name and _SEGMENT.search(name) and not name.lower().endswith(SOURCE_ENDINGS)
+    return "video" if is_segment or name.lower().endswith(_VIDEOS) else "image"
 
 
 def why_unread(name: str) -> str | None:

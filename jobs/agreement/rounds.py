@@ -40,6 +40,8 @@ _FEWEST_PROBED_ROWS = 300  # In a smaller job, fitting a probe costs more than i
 
 def why_no_gain(requests: RowRequests, pictures: int, guarantee: Guarantee) -> str | None:
     questions = [template.question for template in requests.templates]
+    if requests.follow_up_count:
+        return "a question depends on another's answer"
     if free := next((question for question in questions if not question.choices), None):
         return f"{free.text!r} has no choices" + ", and the other questions use the same tiles" * (len(questions) > 1)
     if guarantee.agree == 1:
@@ -56,6 +58,8 @@ def why_no_probe(requests: RowRequests, pictures: int) -> str | None:
         return f"a probe needs {_FEWEST_PROBED_ROWS} pictures"
     if any(template.columns for template in requests.templates):
         return "a probe cannot see a row's cells"
+    if requests.rows[0].parts:
+        return "a probe sees one picture a row"
     if any(len(template.question.choices or ()) > MAX_CHOICES for template in requests.templates):
         return f"a probe takes {MAX_CHOICES} choices at most"
     return None
@@ -92,6 +96,7 @@ class Agreement:
 
     def result(self, **corrections: Any) -> Result:
         fates, total = self._journal.fates(), len(self._requests.rows) * len(self._questions)
+        total -= fates.get("unasked", 0)
         counts = {fate: fates.get(fate, 0) for fate in ("answered", "failed", "kept", "unverified")}
         counts["kept"] += counts["unverified"]
         counts["answered"] += self.report["items"]["probe"] * len(self._questions)
@@ -146,10 +151,8 @@ class Agreement:
             if reply["error"]:
                 continue
             response = reply["response"]["body"]
-            shares, items = (
-                [it["prob"] for it in response["choices"][0]["choice_logprobs"]],
-                response["prefill_pool"]["items"],
-            )
+            shares = self._questions[question].weighed([it["prob"] for it in response["choices"][0]["choice_logprobs"]])
+            items = response["prefill_pool"]["items"][sum(len(it.media) for it in self._questions[question].examples) :]
             replies.choices[row, question], replies.margins[row, question] = (
                 np.argmax(shares),
                 margins_of(np.array(shares)),

@@ -1,5 +1,6 @@
 """What `run` needs of the place that answers its requests."""
 
+import math
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -26,13 +27,20 @@ class ServedModel(NamedTuple):
     system_fingerprints: Sequence[str]  # the same, but covering `detail` too
     embedding_names: Sequence[str]  # by which a request to the same place asks for the embedding model
     dimensions: int  # of an embedding model's vectors
+    video_s: float  # the longest video that it sees at its usual rate of frames
 
     @classmethod
     def of(cls, description: Json) -> Self:
         """From its entry in /v1/models."""
         systems = [description["fingerprint"], *description["equivalent_fingerprints"]]
         own = description["id"], description["media"], description["detail"], description["model_fingerprints"]
-        return cls(*own, systems, description.get("embedding_names", ()), description.get("dimensions", 0))
+        return cls(
+            *own,
+            systems,
+            description.get("embedding_names", ()),
+            description.get("dimensions", 0),
+            description.get("video_s", math.inf),
+        )
 
 
 class Ready(NamedTuple):

@@ -14,7 +14,7 @@ from cachetools import TTLCache
 
 from ...configs.errors import RequestError, SetupError
 from ...configs.settings import Detail
-from ...storage.addresses import split_page
+from ...storage.addresses import split_part
 from ...storage.origins import Lease
 from ...storage.reader import MediaReader, is_local, is_upload, media_name, upload_url
 from ...workers.stats import Snapshot
@@ -108,7 +108,7 @@ class ServerBackend(Backend):
     def _upload(self, url: str, lease: Lease) -> str:
         """Unless the server has these bytes already. Returns the URL by which a request names them there."""
         name, file_id = url if is_local(url) else media_name(url), f"file-{lease.content.checksum}"
-        name = split_page(name)[0] if lease.page else name
+        name = split_part(name)[0] if lease.page else name
         with lease.content.lock:  # or else each page of a document would send all of it
             with self._lock:
                 is_there = file_id in self._uploaded

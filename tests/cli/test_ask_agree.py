@@ -15,7 +15,7 @@ from prefill_pool.cli.main import app
 from prefill_pool.data.questions import Question
 from prefill_pool.jobs.agreement.guarantee import Guarantee
 from tests.support.clips import clip_bytes, footage
-from tests.support.jobs import ask_here
+from tests.support.jobs import ask_here, pictured
 from tests.support.samples import drawing, read_rows, read_table, write_pictures
 from tests.support.server import ThreadServer
 from tests.support.tiny_model import write_tiny_model
@@ -79,7 +79,7 @@ def assert_table(rows, answers):
 def test_each_answer_is_that_of_a_plain_request_at_its_detail(pool, photos, expected):
     assert {"low", "high"} <= {answer.detail for answer in expected}
     for answer in expected:
-        body = Question(text="Which?", choices=["a", "b"]).body(str(photos / answer.file), "image", answer.detail)
+        body = Question(text="Which?", choices=["a", "b"]).body(pictured(str(photos / answer.file)), answer.detail)
         scores = {it["choice"]: it["prob"] for it in pool.answer(body)["choices"][0]["choice_logprobs"]}
         assert answer.scores == pytest.approx(scores, abs=1e-3)
     assert pickle.loads(pickle.dumps(expected[0])).detail == expected[0].detail
@@ -122,7 +122,7 @@ def test_a_manifests_questions_share_each_rows_detail_and_a_bad_row_and_a_video_
     Path("m.csv").write_text("\n".join(["sku,photo", *(f"{sku},{name}" for sku, name in enumerate(media))]))
     said = ask("m.csv", "{sku}?", *ASKED[:-1], "0.5", "--wide", "--scores", "-o", "out.parquet", status=1)
     *rows, lost, clip = pq.read_table("out.parquet").to_pylist()
-    assert list(clip)[2:8] == ["q1", "q1_probability", "q1_p_a", "q1_p_b", "q1_detail", "q2"]
+    assert list(clip)[5:11] == ["q1", "q1_probability", "q1_p_a", "q1_p_b", "q1_detail", "q2"]
     assert all(row["q1_detail"] == row["q2_detail"] for row in rows) and "low" in {row["q1_detail"] for row in rows}
     assert (lost["q1_detail"], clip["q1_detail"]) == (None, "high") and "lost.png" in lost["error"]
     assert "82 answered, 2 failed" in said and "Videos are answered at full detail" in said

@@ -14,7 +14,7 @@ import pytest
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.questions import Question
 from prefill_pool.data.sinks.text_tables import print_rows
-from tests.support.jobs import answer_of
+from tests.support.jobs import answer_of, pictured
 from tests.support.jobs import ask_here as ask
 from tests.support.processes import cli
 from tests.support.samples import image, read_rows, read_table, write_pictures
@@ -54,7 +54,7 @@ def test_a_wide_parquet_has_the_answers_of_requests_alone_with_their_types(alone
     for row in rows:
         questions = [KIND.model_copy(update={"text": f"{row['title']}?"}), WORDS, FACTS]
         responses = alone(
-            *(question.body(str(tmp_path / "shop" / row["photo"]), "image", "low") for question in questions)
+            *(question.body(pictured(str(tmp_path / "shop" / row["photo"])), "low") for question in questions)
         )
         kind, words, facts = map(answer_of, questions, responses)
         assert (row["kind"], row["kind_p_dog"]) == (kind.answer, pytest.approx(kind.scores["dog"], abs=1e-3))

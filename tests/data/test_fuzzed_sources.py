@@ -15,9 +15,10 @@ import pytest
 
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.answers import Answer
-from prefill_pool.data.questions import Question, Template
+from prefill_pool.data.questions import Question
 from prefill_pool.data.row_requests import RowRequests
 from prefill_pool.data.sources.find import split_arguments
+from prefill_pool.data.templates import Template
 from tests.support.jobs import find, write_table
 from tests.support.samples import drawing, write_pictures
 

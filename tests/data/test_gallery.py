@@ -2,6 +2,8 @@ import base64
 import csv
 import json
 import re
+import shutil
+from datetime import date
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -11,7 +13,8 @@ from playwright.sync_api import expect
 from prefill_pool.data.answers import Answer
 from prefill_pool.data.questions import Question
 from prefill_pool.data.rows import Row
-from prefill_pool.data.sinks.gallery import link_to
+from prefill_pool.data.sinks.thumbnails import link_to
+from prefill_pool.data.truth import truths_of
 from prefill_pool.storage.content import content_of
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.browser import open_page
@@ -94,28 +97,38 @@ def field(page, label):
     return page.get_by_label(label, exact=True)
 
 
-def downloaded(page):
+def downloaded(page, button="#download"):
     with page.expect_download() as download:
-        page.locator("#download").click()
+        page.locator(button).click()
     return Path(download.value.path())
+
+
+def links_of(page):
+    for picture in page.locator(".picture").all():
+        picture.click()
+        yield page.get_by_text("Open the file").evaluate("link => link.href")
+        page.keyboard.press("Escape")
 
 
 def test_a_card_has_all_of_an_items_answers_and_columns_and_text_stays_text(url):
     with open_page(url) as page:
         expect(page.locator("figure")).to_have_count(120)
         first, plain = page.locator("figure").first, page.locator("figure").nth(20)
-        expect(plain.locator("dt")).to_have_text(["sku", "title", ODD.text, "Is =thing 20 small?", "Caption"])
+        expect(plain.locator("dt")).to_have_text(
+            ["sku", "title", "q1: Is it odd?", "q2: Is =thing 20 small?", "q3: Caption"]
+        )
         expect(plain.locator("dd")).to_have_text(["020", "=thing 20", "No", "56.0%", "No", "99.0%", "Picture 20"])
-        expect(plain.get_by_role("button")).to_have_count(0)
+        expect(plain.locator(".more")).to_be_hidden()
         expect(page.locator("figure").nth(6).locator(".answer").last).to_have_text(MARKUP)
         expect(first.locator(".cut")).to_have_text("cut at the token limit, or in a loop")
 
         hidden_pixels = "node => node.scrollHeight - node.clientHeight"
         assert first.locator(".answer").last.evaluate(hidden_pixels) > 100
         first.get_by_text("Show in full").click()
+        field(page, "Search").fill("png")
         assert first.locator(".answer").last.evaluate(hidden_pixels) == 0
 
-        page.get_by_text("Next").click()
+        page.get_by_text("Next").first.click()
         page.reload()
         expect(page.locator(".file")).to_have_text([*files(*range(120, 130)), "broken.png"])
         broken = page.locator("figure").last
@@ -125,7 +138,7 @@ def test_a_card_has_all_of_an_items_answers_and_columns_and_text_stays_text(url)
 
 def test_filters_take_per_cent_and_outlast_a_reload_and_another_question(url):
     with open_page(url) as page:
-        field(page, "Question").select_option(label=ODD.text)
+        field(page, "Question").select_option(label=f"q1: {ODD.text}")
         field(page, "Up to").fill("60")
         expect(page.locator("#count")).to_have_text("34 of 131 items")
         field(page, "Answer").select_option(label="Yes (17)")
@@ -138,14 +151,15 @@ def test_filters_take_per_cent_and_outlast_a_reload_and_another_question(url):
             expect(page.locator(".marked .probability")).to_have_text(["52.1%", "51.5%", "50.9%"])
             expect(field(page, "Search")).to_have_value("THING")
             page.reload()
-        field(page, "Question").select_option(label=SMALL.text)
+        field(page, "Question").select_option(label=f"q2: {SMALL.text}")
         expect(page.locator("#count")).to_have_text("0 of 131 items")
         field(page, "Up to").fill("")
-        expect(page.locator(".file")).to_have_text(files(*range(10)))
+        field(page, "Answer").select_option(label="Yes (5)")
+        expect(page.locator(".file")).to_have_text(files(1, 3, 5, 7, 9))
         page.get_by_text("Clear filters").click()
         expect(page.locator("#count")).to_have_text("131 items")
         page.goto(f"{url}#question=9&order=none&least=x&page=77")
-        expect(page.locator("#position")).to_have_text("Page 2 of 2")
+        expect(page.locator(".pages span").first).to_have_text("Page 2 of 2")
 
 
 def test_the_spread_counts_each_questions_answers_and_leads_to_their_cards_by_keyboard_too(url):
@@ -160,10 +174,87 @@ def test_the_spread_counts_each_questions_answers_and_leads_to_their_cards_by_ke
         page.keyboard.press("Tab")
         page.keyboard.press("Space")
         expect(page.locator(".file")).to_have_text(["broken.png"])
+        page.keyboard.press("Space")
         caption.get_by_text("130 different answers").click()
-        expect(page.locator("#download")).to_have_text("Download 131 rows as CSV")
+        expect(page.locator("#download")).to_have_text("Download 130 rows as CSV")
         field(page, "Answer").select_option(label="failed (1)")
         expect(page.locator(".file")).to_have_text(files(8))
+
+
+def test_filters_and_the_search_combine_over_a_cards_answers_and_back_undoes_each(url):
+    with open_page(url) as page:
+        for place in (0, 1):
+            page.locator("#spread section").nth(place).get_by_role("button", name="Yes").click()
+        expect(page.locator(".file")).to_have_text(files(1, 3, 5, 7, 9))
+        field(page, "Search").press_sequentially("9 picture")
+        expect(page.locator(".file")).to_have_text(files(9))
+        for count in ("5 of 131 items", "65 of 131 items", "131 items"):
+            page.go_back()
+            expect(page.locator("#count")).to_have_text(count)
+        field(page, "Search").fill("failed")
+        expect(page.locator(".file")).to_have_text([*files(8), "broken.png"])
+
+
+def test_a_gallery_names_itself_and_its_questions_and_says_what_it_lacks(tmp_path):
+    names = ["far/" * 30 + "cafe\u0301_cup.png", *files(*range(11))]
+    photos = write_pictures(tmp_path / "photos", *names)
+    (photos / "m.csv").write_text("a,b,c,d,photo\n" + "".join(f"1,2,3,fourth,{name}\n" for name in names))
+    alike = [Question(text="So " * 40 + "long " * 30, name=name) for name in ("first", "second")]
+
+    def answers(row):
+        kind = "common" if row.name < "8" else row.name
+        return {0: Answer(row.name, alike[0].text, kind), 1: Answer(row.name, alike[1].text, "same")}
+
+    path = write_table(tmp_path / "pets.html", find([photos / "m.csv"]), alike, answers)
+    with open_page(path.as_uri()) as page:
+        expect(page).to_have_title(f"m.csv | {date.today()}")
+        expect(page.locator("#question option")).to_have_text(["any", re.compile("^first"), re.compile("^second")])
+        page.get_by_text("3 other answers").click()
+        expect(page.locator("figure")).to_have_count(3)
+        field(page, "d").check()
+        field(page, "Search").fill("cup caf\u00e9")
+        page.reload()
+        expect(page.get_by_text("fourth")).to_be_visible()
+        assert page.locator(".file").evaluate("it => it.scrollHeight <= it.clientHeight && it.clientHeight < 60")
+        with page.expect_download() as download:
+            page.locator("#download").click()
+        assert download.value.suggested_filename == "pets-filtered.csv"
+
+        def shifted(row):
+            return {place + 1: answer for place, answer in answers(row).items()}
+
+        write_table(path, find([photos / "m.csv"]), [ODD, *alike], shifted)
+        field(page, "Search").fill("")
+        page.reload()
+        expect(page.locator("figure")).to_have_count(3)
+        expect(page.locator("#missing")).to_contain_text("12 of 36 answers are missing")
+
+
+def test_corrections_by_keyboard_and_mouse_outlast_a_reload_and_download_as_the_truth(folder, url, tmp_path):
+    with open_page(url) as page:
+        page.get_by_text("Review").click()
+        expect(page.locator("#viewed")).to_have_text("0.png")
+        for key in ("1", "Enter", "3", "ArrowLeft", "Backspace", "ArrowRight"):  # 2.png is taken back.
+            page.keyboard.press(key)
+        page.locator("#decision").get_by_role("button", name="No").click()
+        assert page.evaluate(LOWEST_CONTRAST) >= 4.5
+        page.get_by_text("Close").click()
+        page.locator(".picture").nth(4).click()
+        for _ in range(2):
+            page.get_by_text("Skip").click()
+        field(page, "The right answer").fill('=a, "b"')
+        page.keyboard.press("Enter")
+        page.reload()
+        verdicts = ["Corrected to Yes", "Confirmed", "Corrected to No", 'Corrected to =a, "b"']
+        expect(page.locator("figure .verdict")).to_have_text(verdicts)
+        page.get_by_text("Review").click()
+        expect(page.locator("#viewed")).to_have_text("2.png")
+        page.keyboard.press("Escape")
+        shutil.copy(downloaded(page, "#corrections"), tmp_path / "corrections.csv")
+    sources = find([tmp_path / "corrections.csv"])
+    truths = truths_of(QUESTIONS, ["q1", "q2", "q3"], "truth", list(sources.columns), sources)
+    assert [row.url for row in sources] == [(folder / name).as_uri() for name in files(0, 1, 3, 4)]
+    assert [list(map(it.of, sources)) for it in truths.values()] == [["Yes", "Yes", "No", ""], ["", "", "", '=a, "b"']]
 
 
 def test_a_download_is_the_csv_of_the_rows_that_the_filters_leave(folder, url):
@@ -183,6 +274,10 @@ def test_the_bar_is_small_and_stays_above_the_cards_and_all_text_is_legible(url,
         assert page.evaluate(LOWEST_CONTRAST) >= 4.5
         bar = page.locator("#bar").bounding_box()
         assert bar["height"] < 80
+        page.goto(url)
+        assert page.get_by_text("Next").first.bounding_box()["height"] >= 44
+        expect(page.get_by_text("Next").first).to_be_in_viewport()
+        page.go_back()
         is_on_top = """top => {
           scrollTo(0, top);
           return [0.2, 0.5, 0.8].every(x => document.elementFromPoint(x * innerWidth, 30).closest("#bar"));
@@ -204,13 +299,19 @@ def test_a_thumbnail_leads_to_its_file_even_after_both_have_moved(tmp_path):
     write(photos / "a.html", photos)
     photos = (tmp_path / "before").rename(tmp_path / "after") / "photos"
     with open_page((photos / "a.html").as_uri()) as page:
-        links = [urlsplit(it) for it in page.locator("a").evaluate_all("links => links.map(it => it.href)")]
+        links = [urlsplit(it) for it in links_of(page)]
         wanted = [*((name, "") for name in [*names, "y.mp4"]), ("z.pdf", "page=1"), ("z.pdf", "page=2")]
         assert [(unquote(it.path), it.fragment) for it in links] == [(f"{photos}/{a}", b) for a, b in wanted]
         expect(page.locator("img").first).to_have_js_property("naturalWidth", 200)
-        with page.expect_popup() as opened:
-            page.locator("a").first.press("Enter")
-        expect(opened.value.locator("img")).to_have_js_property("naturalWidth", 900)
+        page.locator(".picture").first.press("Enter")
+        expect(page.locator("#large img")).to_have_js_property("naturalWidth", 900)
+        (photos / names[1]).unlink()
+        page.reload()
+        page.locator(".picture").nth(1).click()
+        expect(page.locator("#large img")).to_have_js_property("naturalWidth", 64)
+        page.keyboard.press("Escape")
+        page.locator(".picture").last.click()  # A browser cannot show a page as a picture.
+        expect(page.locator("#large img")).to_have_js_property("naturalHeight", 640)
 
 
 def test_no_link_is_dead_and_no_secret_is_kept(tmp_path):
@@ -225,7 +326,10 @@ def test_no_link_is_dead_and_no_secret_is_kept(tmp_path):
     assert not re.search("SECRET|data:;base64", path.read_text())
     with open_page(path.as_uri()) as page:
         expect(page.locator("img")).to_have_count(len(rows))
-        assert page.locator("a").evaluate_all("links => links.map(it => it.href)") == public
+        page.locator(".picture").nth(2).click()
+        expect(page.locator("a")).to_have_count(0)
+    _, *cards = map(json.loads, re.findall('<script type="application/json">(.*)</script>', path.read_text()))
+    assert [card["link"] for card in cards if card["link"]] == public
 
 
 def test_no_column_or_question_keeps_a_secret_and_equal_paths_stay_apart(tmp_path):

@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from prefill_pool.configs.errors import SetupError
-from prefill_pool.data.questions import Question, Template
+from prefill_pool.data.questions import Question
 from prefill_pool.data.row_requests import RowRequests
 from prefill_pool.data.sources.find import split_arguments
+from prefill_pool.data.templates import Template
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.jobs import find
 from tests.support.samples import write_pictures
@@ -178,6 +179,6 @@ def test_a_path_finds_its_file_whichever_form_their_accents_have(tmp_path):
     assert read == [(tmp_path / file).read_bytes() for file in [files[0], *files]]
 
 
-def test_a_list_among_single_pictures_fails_its_row(tmp_path):
+def test_a_list_may_stand_among_single_pictures(tmp_path):
     one, several = sources(tmp_path, '{"photo": "a.png"}\n{"photo": ["a.png", "sub/b.png"]}', "m.jsonl")
-    assert not one.fault and several.fault.startswith("its photo is a list, but a row takes one picture")
+    assert not one.parts and [part.name for part in several.parts] == ["a.png", "sub/b.png"]

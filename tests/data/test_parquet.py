@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.cells import TEXT
 from prefill_pool.data.sinks.parquet import write_parquet
 from tests.support.jobs import find
@@ -71,14 +70,6 @@ def test_a_partitioned_table_keeps_its_partitions_whole_and_in_parts(folder):
     pq.write_table(pa.table({"photo": pa.nulls(0)}), Path(folder, "empty.parquet"))
     assert [row.cells for row in find([f"{folder}/"])] == table.to_pylist()
     assert [row.url for row in find([folder])] == [Path(it).absolute().as_uri() for it in PHOTOS]
-
-
-@pytest.mark.parametrize("photos", [PHOTOS, [{"bytes": b"-" * 5000, "path": None}]])
-@pytest.mark.parametrize("media_column", [None, "Photos"])
-def test_a_column_of_lists_is_refused_in_a_few_words(photos, media_column):
-    pq.write_table(pa.table({"tags": [["x"]], "photos": [photos]}), "m.parquet")
-    with pytest.raises(SetupError, match=r"^m.parquet: the cells of 'photos' hold lists, but a row takes one picture"):
-        find(["m.parquet"], media_column)
 
 
 def test_an_integer_that_parquet_cannot_hold_is_its_rows_error():

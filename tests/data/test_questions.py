@@ -11,7 +11,7 @@ from prefill_pool.cache.schema.keys import canonical
 from prefill_pool.configs.errors import SetupError
 from prefill_pool.data.answers import Answer
 from prefill_pool.data.questions import Question, gather_questions, read_questions
-from tests.support.jobs import answer_of
+from tests.support.jobs import answer_of, pictured
 
 SCHEMA = {"type": "object", "properties": {"z": {"type": "integer", "maximum": 9}, "a": {"type": "boolean"}}}
 TOML = """system = "Be brief."
@@ -29,8 +29,8 @@ def response(content, finish_reason="stop", **more):
 def test_a_file_and_arguments_give_one_request_with_its_fields_in_order(tmp_path):
     (path := tmp_path / "q.toml").write_text(TOML)
     [read], [given] = read_questions(path), gather_questions(["What?"], "Be brief.", schema=SCHEMA)
-    body = read.body("a.png", "image", "low")
-    assert read.name == "facts" and body == given.body("a.png", "image", "low") and len({read, given, given}) == 2
+    body = read.body(pictured("a.png"), "low")
+    assert read.name == "facts" and body == given.body(pictured("a.png"), "low") and len({read, given, given}) == 2
     assert body["messages"][0] == {"role": "system", "content": "Be brief."}
     assert json.dumps(body["response_format"]["json_schema"]["schema"]) == json.dumps(SCHEMA)
     with pytest.raises(SetupError, match="either choices or a schema"):

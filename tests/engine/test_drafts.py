@@ -1,6 +1,7 @@
 """A prediction saves steps, and changes no answer."""
 
 import re
+from types import SimpleNamespace
 
 import pytest
 
@@ -109,8 +110,9 @@ def test_a_prediction_may_come_in_parts_and_enters_no_fingerprint(shared_rig):
     parts = [{"type": "text", "text": "ab"}, {"type": "text", "text": "c"}]
     plain, predicted = shared_rig.prepare(spelling()), shared_rig.prepare(predicting(spelling(), parts))
     assert predicted.tasks[0].prompt.prediction == "abc" and predicted.fingerprint == plain.fingerprint
+    backend = SimpleNamespace(model=None, answerer_of=lambda _: None)
     requests = (Request(1, "a", url_of(body), body) for body in (spelling(), predicting(spelling(), parts)))
-    one, other = (Fingerprints(request, "high") for request in requests)
+    one, other = (Fingerprints(request, backend) for request in requests)
     assert one.line == other.line and one.content() == other.content() is not None
     with pytest.raises(RequestError, match="prediction"):
         shared_rig.prepare(spelling(prediction={"type": "content", "content": 5}))

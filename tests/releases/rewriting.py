@@ -5,6 +5,7 @@ import json
 from blake3 import blake3
 
 from prefill_pool.cache.schema.keys import canonical, digest
+from tests.support.jobs import pictured
 from tests.support.samples import read_rows
 
 FIRST_FIELDS = ["id", "custom_id", "response", "error", "line", "fingerprint"]
@@ -34,7 +35,7 @@ def as_second_release_on_a_server(folder, photos, question, system_fingerprint):
     """`folder` is the hidden one of a job about `photos`, at the server's own detail."""
 
     def fingerprint(url):
-        return digest("chat on a server", system_fingerprint, canonical(question.body(url, "image", "auto")))
+        return digest("chat on a server", system_fingerprint, canonical(question.body(pictured(url), "auto")))
 
     def fields_of(reply):
         name = json.loads(reply["custom_id"])[0]

@@ -20,7 +20,7 @@ from prefill_pool.models.registry import load_model
 from prefill_pool.pipeline.answering import Pipeline
 from prefill_pool.pipeline.backends.remote import Remote
 from prefill_pool.pipeline.templates import ChatTemplate
-from tests.support.jobs import answer_of
+from tests.support.jobs import answer_of, pictured
 from tests.support.processes import cli
 from tests.support.samples import chat, drawing, image, read_table, write_batch, write_pictures
 from tests.support.server import KEY, ThreadServer
@@ -41,7 +41,7 @@ def test_ask_on_a_server_gives_the_answers_of_requests_alone(server, tmp_path, a
     assert [row["file"] for row in rows] == ["a.png", "b/c #1.png", "broken.jpg"]
     question = Question(text="Which?", choices=["cat", "dog"])
     for row in rows[:2]:
-        [response] = alone(question.body(str(photos / row["file"]), "image", "low"))
+        [response] = alone(question.body(pictured(str(photos / row["file"])), "low"))
         wanted = answer_of(question, response)
         assert (row["answer"], float(row["probability"])) == (
             wanted.answer,
@@ -130,7 +130,7 @@ def test_answers_of_another_model_are_neither_kept_nor_saved(server, photos):
         ask(Watched(server, lambda model: model.update(fingerprint="other", model_fingerprints=["other"])), photos)
     assert ask(Watched(server), photos).progress.kept == 3
     with pytest.raises(SetupError, match="earlier release"):
-        ask(Watched(server, lambda model: model.pop("model_fingerprints")), photos)
+        ask(Watched(server, lambda model: model.pop("embedding_names")), photos)
 
 
 def test_a_batch_that_was_begun_is_followed(server, photos, tmp_path):

@@ -128,7 +128,14 @@ class FileServer:
 
     def call(self, method, path):
         if path == "/v1/models":
-            model = {"fingerprint": "", "equivalent_fingerprints": [], "model_fingerprints": [], "media": ["image"]}
+            model = {
+                "id": "model",
+                "fingerprint": "",
+                "equivalent_fingerprints": [],
+                "embedding_names": [],
+                "model_fingerprints": [],
+                "media": ["image"],
+            }
             return {"data": [model | {"detail": "auto", "max_queued_requests": 2}]}
         self.lookups += 1
         if not (self.folder / Path(path).name).exists():

@@ -14,6 +14,11 @@ def find(names, media_column=None, pages=None, encoding=None):
     return Sources(names, SourceOptions(media_column, pages, encoding))
 
 
+def pictured(url):
+    """The media of a question's body."""
+    return [Row(url, url, url)]
+
+
 def write_table(path, sources, questions, answers_about):
     layout = TableLayout(sources, questions, wide=False, scores=False, keeps_bytes=path.suffix == ".parquet")
     TableFile(path).write(layout, (AnsweredRow(row, answers_about(row)) for row in sources))

@@ -1,23 +1,25 @@
-// How each question's answers are spread, as bars that lead to their cards.
+// Beside the cards: how each question's answers are spread, as bars that filter, and which columns the cards show.
 
-const BARS = 8;  // of one question; the bar's list of answers has the others
+const titleOf = ({name, text}) => questions.length > 1 ? `${name}: ${text}` : text;
 
-function drawSpread(among, filters, choose) {
-  return questions.map(({text, choices}, place) => {
-    const question = String(place), asked = toQuestion(among, question);
-    const counts = tally(asked, choices.map(keyOf));
-    const answers = counts.filter(([key]) => key !== FAILED), failures = counts.filter(([key]) => key === FAILED);
-    // Most free text, such as a caption, is given only once, and bars of one each would say nothing.
-    const isTelling = ([, count]) => count > 1 || choices.length > 0 || answers.length <= 2;
-    const shown = answers.filter(isTelling).slice(0, BARS);
-    const others = answers.slice(shown.length).filter(([, count]) => count > 0);
+function drawSpread(filters, choose) {
+  return questions.map(({key: question}, place) => {
+    const asked = rowsTo(question, filters), chosen = chosenAnswer(filters, question);
+    const counts = tally(asked, barred[place]), failures = counts.filter(([key]) => key === FAILED);
+    const shown = counts.filter(([key]) => barred[place].includes(key));
+    const others = counts.length - shown.length - failures.length;
 
-    function drawBar([answer, count]) {
-      const isChosen = filters.question === question && filters.answer === answer;
+    function filterButton(key, properties, ...children) {
+      const answers = choosing(filters, question, key === chosen ? "" : key);
+      const onclick = () => choose({answers, question: key === chosen ? ANY : question});
+      const own = {id: `bar ${place} ${key}`, ariaPressed: String(key === chosen), onclick};
+      return element("button", {...own, ...properties}, ...children);
+    }
+
+    function drawBar([key, count]) {
       const percent = 100 * count / (asked.length || 1);
-      const onclick = () => choose(isChosen ? {question: "", answer: ""} : {question, answer});
-      const bar = element("button", {id: `bar ${place} ${answer}`, ariaPressed: String(isChosen), onclick},
-        element("span", {className: answer === FAILED ? "label error" : "label"}, labelOf(answer)),
+      const bar = filterButton(key, {},
+        element("span", {className: key === FAILED ? "label error" : "label"}, labelOf(key)),
         element("span", {className: "amount"}, number(count)),
         element("span", {className: "share"}, `${percent.toFixed(0)}%`),
       );
@@ -25,13 +27,22 @@ function drawSpread(among, filters, choose) {
       return bar;
     }
 
-    const rest = counted(others.length, shown.length ? "other answer" : "different answer");
-    const showAll = () => choose({question, answer: ""});
+    const rest = counted(others, shown.length ? "other answer" : "different answer");
     return element("section", {},
-      element("h2", {className: "clipped", title: text}, text),
+      element("h2", {title: questions[place].text}, shortened(titleOf(questions[place]), 160)),
       ...shown.map(drawBar),
-      others.length > 0 && element("button", {id: `rest ${place}`, className: "rest", onclick: showAll}, rest),
+      (others > 0 || chosen === OTHERS) && filterButton(OTHERS, {className: "rest"}, rest),
       ...failures.map(drawBar),
     );
   });
+}
+
+function drawColumns(shown, choose) {
+  if (about.columns.length <= CELLS_AT_FIRST) return [];
+  function drawBox(column, place) {
+    const toggled = about.columns.filter(it => shown.includes(it) !== (it === column));
+    const box = {id: `column ${place}`, type: "checkbox", checked: shown.includes(column)};
+    return element("label", {}, element("input", {...box, onchange: () => choose(toggled)}), column);
+  }
+  return [element("section", {}, element("h2", {}, "Columns"), ...about.columns.map(drawBox))];
 }
