@@ -72,7 +72,8 @@ def test_a_threshold_is_judged_on_other_rows():
     chance = np.random.default_rng(1)
     noise = [held_out(chance.random(40), chance.random(40) < 0.5) for _ in range(200)]
     assert np.mean(noise) == pytest.approx(0.5, abs=0.03)  # On the rows that it was fitted on, it would get far more.
-    assert held_out(shares := np.linspace(0.01, 0.99, 200), shares > 0.8) > 0.98
+    shares = np.linspace(0.01, 0.99, 200)
+    assert held_out(shares, shares > 0.8) > 0.98
 
 
 def test_a_threshold_decides_the_answer_and_asks_nothing_again():

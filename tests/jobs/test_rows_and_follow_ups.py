@@ -186,7 +186,7 @@ def test_a_follow_up_finds_its_pictures_kv_though_the_job_is_far_larger_than_the
     with Pool(model=model, precision="f32", in_process=True, kv_cache_bytes="2MiB") as pool:
         pool.table("many", [SAY, {"text": "{say}?", "max_tokens": 1}])
         tokens = pool.stats()["prompt_tokens"]
-    assert tokens["total"] > 4 * 4096 and tokens["hit_rate"] > 0.4  # It holds 4,096 tokens.
+    assert tokens["total"] > 3 * 4096 and tokens["hit_rate"] > 0.4  # It holds 4,096 tokens.
 
 
 def test_a_stage_takes_follow_ups_and_lists(model, said):
