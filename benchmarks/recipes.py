@@ -58,7 +58,9 @@ def wordings(photos):
     trial = ["labels.csv", "--truth", "animal", "--sample", 200, "--detail", "low"]
     ask(trial[0], *WORDINGS, *trial[1:], "--choices", "Yes,No", "-o", "wordings.csv")
     question = f'[[question]]\ntext = "{WORDINGS[0]}"\nchoices = ["Yes", "No"]\n'
-    shown = (f'[[question.example]]\nmedia = "{it}"\nanswer = "{said}"\n' for it, said in [(animal, "Yes"), (other, "No")])
+    shown = (
+        f'[[question.example]]\nmedia = "{it}"\nanswer = "{said}"\n' for it, said in [(animal, "Yes"), (other, "No")]
+    )
     for name, text in {"plain": question, "examples": question + "".join(shown)}.items():
         Path(f"{name}.toml").write_text(text)
         ask(*trial, "--questions", f"{name}.toml", "-o", f"{name}.csv")

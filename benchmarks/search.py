@@ -32,7 +32,7 @@ def race(args):
     """Each contestant embeds every photo, a tenth at a turn, from its file. The first one is the reference."""
     photos = shuffled(args.folder)[: args.photos]
     kinds = sorted(set(map(label, photos)))
-    texts = [f"a photo of a {kind.replace('_', ' ').lower()}." for kind in kinds]
+    texts = [f"this is a photo of a {kind.replace('_', ' ').lower()}." for kind in kinds]
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         rivals = {

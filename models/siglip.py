@@ -22,7 +22,7 @@ from .weights import Weights
 _QKV = "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"
 _NAMES = LayerNames("layer_norm1", _QKV, "self_attn.out_proj", "layer_norm2", ("mlp.fc1",), "mlp.fc2")
 # A JPEG is decoded at a half, a quarter or an eighth of its size, as long as it keeps this many pixels for each of the
-# tile's. With fewer, some vectors' cosine to those of the whole picture falls below 0.999.
+# tile's. That is meant to keep its vector's cosine to that of the whole picture above 0.999.
 _DECODED_PIXELS = 3
 _VIDEO_FPS, _VIDEO_MAX_FRAMES = 1.0, 16
 

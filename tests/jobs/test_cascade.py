@@ -29,7 +29,6 @@ def test_no_kind_of_data_set_breaks_a_guarantee_more_than_once_in_twenty(kind, s
     runs = [replay(invented(seed, **WORLDS[kind]), seed, recall=recall) for seed in range(seeds)]
     assert all(bounds.wrong <= 0.05 * bounds.answers for run in runs for bounds in run.outcome.bounds)
     missed = [run.breaks_a_bound() or run.agreement.min() < 0.95 or (recall and run.recall(1) < 0.9) for run in runs]
-    print(kind, sum(map(bool, missed)), "of", seeds)
     assert sum(map(bool, missed)) <= seeds / 20
 
 
