@@ -1,5 +1,6 @@
 """One request's way: validated and turned into tasks, sent to a pool, and answered in OpenAI's form."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -14,8 +15,9 @@ from ..media.pages import Shown
 from ..models.layout import Tiling
 from ..models.registry import Model
 from ..storage.reader import MediaReader
-from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body, without_prediction
+from .bodies import CHAT_URL, Body, ChatBody, EmbeddingsBody, EncodeBody, parse_body, without_prediction
 from .embeddings import EmbeddingPipeline
+from .file_parts import with_pages_of_files
 from .goals import asked_for, goal_of
 from .prompts import PromptBuilder
 from .released_answers import with_literal_choices, with_released_limit
@@ -28,6 +30,7 @@ from .responses import (
     encode_response,
     new_id,
 )
+from .responses_api import response_of
 from .submitting import ModelPipeline, Prepared
 from .templates import ChatTemplate
 
@@ -95,6 +98,7 @@ class Pipeline(ModelPipeline):
         if isinstance(body, EmbeddingsBody) and body.model in self.embedding_names:
             return self.embeddings.prepare(url, raw_body, reader)
         self.check_model(body.model)
+        body, reader = with_pages_of_files(body, reader)
         if isinstance(body, EncodeBody):
             prompts, shown = self.prompts.from_parts(body, reader)
         elif isinstance(body, EmbeddingsBody) and body.input:
@@ -124,9 +128,11 @@ class Pipeline(ModelPipeline):
     def answered_at(self, request: Request, prepared: Prepared, reply: Json) -> str | None:
         if precision := super().answered_at(request, prepared, reply):
             return precision
-        may_be_released = isinstance(prepared.body, ChatBody) and reply["fingerprint"]
+        may_be_released = request.route == CHAT_URL and reply["fingerprint"]
         form = self.released_form(request.body, reply) if may_be_released else None
-        return self.precision_of(reply, parse_body(request.route, form), prepared.tasks[0].prompt) if form else None
+        with contextlib.suppress(RequestError):  # No release took a file part.
+            return self.precision_of(reply, parse_body(request.route, form), prepared.tasks[0].prompt) if form else None
+        return None
 
     def checked_response_bytes(self, prepared: Prepared) -> int:
         if not isinstance(prepared.body, EncodeBody):
@@ -146,6 +152,7 @@ class Pipeline(ModelPipeline):
             return self.embeddings.respond(body, tasks, as_arrays, outcomes)
         if isinstance(body, ChatBody):
             response = chat_response(body, tasks[0], outcomes[0], self._model.tokenizer)
+            response = response if body.echo is None else response_of(response, tasks[0].id, body.echo)
         elif isinstance(body, EncodeBody):
             response = encode_response(body, tasks, outcomes, self._model.family, as_arrays)
         else:

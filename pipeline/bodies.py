@@ -1,34 +1,41 @@
 """OpenAI request bodies."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Literal, cast
 
-from pydantic import BeforeValidator, Field, JsonValue, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, PrivateAttr, ValidationError, field_validator, model_validator
 
 from ..configs.errors import RequestError, describe
 from ..models.layout import Kind
+from ..storage.reader import is_upload
 from .formats import Classification, ResponseFormat, StructuredOutputs
 from .records import Flag, Label, Number, Record, Text, Whole
+from .responses_api import ResponsesRequest, echo_of
+from .tools import Calling, NamedChoice, Tool, ToolCall
 
 CHAT_URL = "/v1/chat/completions"
+RESPONSES_URL = "/v1/responses"
 EMBEDDINGS_URL = "/v1/embeddings"
 ENCODE_URL = "/v1/encode"
 MAX_ANSWERS = 128
 MAX_INPUTS = 2048
 MAX_FPS = 240
 MAX_FRAMES = 768
-MEDIA_FIELDS = ("image_url", "video_url")
+MEDIA_FIELDS = ("image_url", "video_url", "file_url")
 MAX_PARTS = 4096  # messages of a request, and parts of a message
 _MAX_LISTED = 1024  # biased tokens, stop tokens or tools
+_MAX_TOOLS = 128  # that an answer chooses among
 _MAX_PATTERN_TOKENS = 4096
 _GUIDED_FIELDS = {"guided_choice": "choice", "guided_json": "json", "guided_regex": "regex"}  # vLLM's older names
 
+AskedDetail = Literal["auto", "low", "medium", "high", "original"]
 TokenIds = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 Bias = Annotated[Number, Field(ge=-100, le=100)]
 
 
 class ImageUrl(Record):
     url: Text
-    detail: Literal["auto", "low", "medium", "high", "original"] = "auto"
+    detail: AskedDetail = "auto"
 
 
 class VideoOptions(Record):
@@ -70,6 +77,43 @@ class TextPart(Record):
     text: str
 
 
+class File(Record):
+    filename: Label | None = None
+    file_data: Text | None = None
+    file_id: Text | None = None
+    detail: AskedDetail = "auto"
+
+    @model_validator(mode="after")
+    def _check_one_source(self) -> "File":
+        if (self.file_data is None) == (self.file_id is None):
+            raise ValueError("give either file_data or file_id")
+        if self.file_id and not is_upload(self.file_id):
+            raise ValueError("file_id must be the id of an upload")
+        return self
+
+    @property
+    def url(self) -> str:
+        """Some clients send bare base64."""
+        data = self.file_data or ""
+        return self.file_id or (data if data.startswith("data:") else f"data:;base64,{data}")
+
+
+class FilePart(Record):
+    """A PDF or TIFF. It becomes its pages before the prompt is made."""
+
+    harmless = TextPart.harmless
+
+    type: Literal["file"]
+    file: File | None = None
+    link: Annotated[ImageUrl | None, BeforeValidator(_wrap_bare_url)] = Field(None, alias="file_url")
+
+    @model_validator(mode="after")
+    def _check_one_source(self) -> "FilePart":
+        if (self.file is None) == (self.link is None):
+            raise ValueError("give either file or file_url")
+        return self
+
+
 def _wrap_plain_text(value: Any) -> Any:
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
@@ -80,19 +124,37 @@ class Prediction(Record):
 
 
 class Message(Record):
-    harmless = frozenset({"prompt_cache_breakpoint", "parsed"})  # The second is the `openai` client's copy of a reply.
-    neutral: ClassVar = {"tool_calls": ([],), "annotations": ([],)}
+    harmless = frozenset({"prompt_cache_breakpoint", "parsed", "tool_call_id"})  # `parsed` is a client's copy.
+    neutral: ClassVar = {"annotations": ([],)}
 
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[Annotated[TextPart | MediaPart, Field(discriminator="type")]] = Field(
-        min_length=1, max_length=MAX_PARTS, fail_fast=True
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    parts: list[Annotated[TextPart | MediaPart | FilePart, Field(discriminator="type")]] = Field(
+        alias="content", min_length=1, max_length=MAX_PARTS, fail_fast=True
     )
     name: Label | None = None
+    tool_calls: list[ToolCall] = Field([], max_length=_MAX_LISTED, fail_fast=True)
 
-    @field_validator("content", mode="before")
+    @model_validator(mode="before")
+    @classmethod
+    def _allow_calls_alone(cls, fields: Any) -> Any:
+        is_calls_alone = isinstance(fields, dict) and fields.get("tool_calls") and not fields.get("content")
+        return fields | {"content": ""} if is_calls_alone else fields
+
+    @field_validator("parts", mode="before")
     @classmethod
     def _wrap_content(cls, value: Any) -> Any:
         return _wrap_plain_text(value)
+
+    @property
+    def content(self) -> list[TextPart | MediaPart]:
+        """Its parts, once any files among them have become their pages."""
+        if self.has_files:
+            raise RequestError("a file part is taken only in a chat")
+        return cast(list[TextPart | MediaPart], self.parts)
+
+    @property
+    def has_files(self) -> bool:
+        return any(isinstance(part, FilePart) for part in self.parts)
 
 
 Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_PARTS, fail_fast=True)]
@@ -131,7 +193,7 @@ class RepetitionDetection(Record):
 class CommonBody(Record):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
     )
 
     model: str | None = None
@@ -160,8 +222,11 @@ class ChatBody(CommonBody):
     add_generation_prompt: Flag | None = None
     continue_final_message: Flag = False
     chat_template_kwargs: dict[str, JsonValue] = Field({}, max_length=_MAX_LISTED)
-    tools: list[dict[str, JsonValue]] = Field([], max_length=_MAX_LISTED)
-    tool_choice: JsonValue = "auto"
+    tools: list[dict[str, JsonValue]] = Field([], max_length=_MAX_LISTED)  # as a template gets them
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: Flag = True
+    _calling: Calling | None = PrivateAttr(None)
+    _echo: dict[str, Any] | None = PrivateAttr(None)
 
     n: Whole = Field(1, ge=1, le=MAX_ANSWERS)
     max_tokens: Whole | None = Field(None, ge=0)
@@ -215,7 +280,7 @@ class ChatBody(CommonBody):
         if self.continue_final_message and self.add_generation_prompt:
             raise ValueError("give either continue_final_message or add_generation_prompt")
         if self.tool_choice != "none" and (self.tools or self.tool_choice != "auto"):
-            raise ValueError('tools are never called: give tool_choice: "none", and response_format for typed output')
+            self._calling = self._read_tools()
         endings = ("stop", "stop_token_ids", "min_tokens", "ignore_eos", "repetition_detection")
         if self.form:
             self._refuse(endings, "a schema or regex, which decides where the answer ends")
@@ -226,6 +291,19 @@ class ChatBody(CommonBody):
             if not self.asks_for_reply:
                 raise ValueError("structured_outputs.choice needs add_generation_prompt")
         return self
+
+    def _read_tools(self) -> Calling:
+        try:
+            functions = [Tool.model_validate(tool).function for tool in self.tools]
+        except ValidationError as error:
+            raise ValueError(f"tools: {describe(error)}") from None
+        if isinstance(self.tool_choice, NamedChoice):
+            functions = [it for it in functions if it.name == self.tool_choice.function.name]
+        if not functions or len(functions) > _MAX_TOOLS:
+            raise ValueError(f"tool_choice must leave 1 to {_MAX_TOOLS} of the tools")
+        if self.response_format or self.structured_outputs:
+            raise ValueError('tools go with response_format or structured_outputs only under tool_choice: "none"')
+        return Calling(tuple(functions), self.tool_choice != "auto", self.parallel_tool_calls)
 
     def _refuse(self, names: tuple[str, ...], cause: str) -> None:
         for name in names:
@@ -243,8 +321,19 @@ class ChatBody(CommonBody):
         return self.structured_outputs.classify if self.structured_outputs else None
 
     @property
-    def form(self) -> ResponseFormat | StructuredOutputs | None:
+    def calling(self) -> Calling | None:
+        return self._calling
+
+    @property
+    def echo(self) -> dict[str, Any] | None:
+        """What its response repeats, if it came as a request to the Responses API."""
+        return self._echo
+
+    @property
+    def form(self) -> ResponseFormat | StructuredOutputs | Calling | None:
         """What a generated answer must keep to."""
+        if self._calling and self._calling.is_demanded:
+            return self._calling
         return None if self.choices else self.response_format or self.structured_outputs
 
     @property
@@ -257,6 +346,7 @@ class ChatBody(CommonBody):
 
 
 class EmbeddingsBody(CommonBody):
+    harmless = CommonBody.harmless | {"parallel_tool_calls"}
     neutral: ClassVar = {"add_generation_prompt": (False,)}
 
     messages: Messages | None = None
@@ -296,14 +386,29 @@ class EncodeBody(CommonBody):
 
 
 Body = ChatBody | EmbeddingsBody | EncodeBody
-BODIES: dict[str, type[Body]] = {CHAT_URL: ChatBody, EMBEDDINGS_URL: EmbeddingsBody, ENCODE_URL: EncodeBody}
+
+
+def _of_responses(request: Any) -> ChatBody:
+    body = ChatBody.model_validate(ResponsesRequest.model_validate(request).as_chat())
+    body._echo = echo_of(request)
+    return body
+
+
+BODIES: dict[str, Callable[[Any], Body]] = {
+    CHAT_URL: ChatBody.model_validate,
+    RESPONSES_URL: _of_responses,
+    EMBEDDINGS_URL: EmbeddingsBody.model_validate,
+    ENCODE_URL: EncodeBody.model_validate,
+}
 
 
 def unchecked_contents(body: Any) -> list[Any]:
     """The texts or lists of parts in a body that is not validated yet. It raises where the body has another shape."""
     if "messages" in body:
-        return [message["content"] for message in body["messages"]]
-    return [[given] if isinstance(given := body["input"], dict) else given]
+        return [message.get("content") or "" for message in body["messages"]]
+    items = [given] if isinstance(given := body["input"], dict) else given
+    turns = [it.get("content") or it.get("output") for it in items if isinstance(it, dict)]  # of the Responses API
+    return list(filter(None, turns)) or [items]
 
 
 def without_prediction(body: Any) -> Any:
@@ -315,6 +420,8 @@ def parse_body(url: str, body: object) -> Body:
     if url not in BODIES:
         raise RequestError(f"url {url[:200]!r} is not supported: use {' or '.join(BODIES)}", 404, "unknown_url")
     try:
-        return BODIES[url].model_validate(body)
+        return BODIES[url](body)
     except ValidationError as error:
         raise RequestError(f"body: {describe(error)[:1000]}") from None
+    except ValueError as error:
+        raise RequestError(f"body: {error}") from None

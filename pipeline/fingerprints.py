@@ -66,7 +66,7 @@ class Fingerprints:
     def _note(self, url: str, lease: Lease) -> None:
         file_id = f"file-{lease.content.checksum}"
         self._read[url] = page_url(file_id, lease.page) if lease.page else file_id, shared_correction(lease.content)
-        if lease.page and url == self._urls[-1] and (name := self._request.media_name):  # Examples come first.
+        if lease.page and [url] == self._urls[-1:] and (name := self._request.media_name):  # Examples come first.
             self._pages = {"pages": page_count(lease.content, name.removesuffix(page_url("", lease.page)))}
 
     def _digest(self, kind: str, body: Any) -> str:

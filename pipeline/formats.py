@@ -90,10 +90,14 @@ class StructuredOutputs(Record):
         if self.regex is None:
             return _json_grammar(self.json_schema or {}, lead, "structured_outputs.json")
         _check_size(len(self.regex), _MAX_PATTERN_CHARACTERS, "characters", "structured_outputs.regex")
-        return _grammar(f"/{regex_to_lark(self.regex, use_ascii='d')}/", lead, "structured_outputs.regex")
+        return checked_grammar(f"/{regex_to_lark(self.regex, use_ascii='d')}/", lead, "structured_outputs.regex")
 
 
 def _json_grammar(schema: dict[str, Any], lead: str, field: str) -> Grammar:
+    return checked_grammar(json_rule(schema, lead, field), lead, field)
+
+
+def json_rule(schema: dict[str, Any], lead: str, field: str) -> str:
     def checked(part: dict[str, Any]) -> dict[str, Any]:
         if isinstance(properties := part.get("properties"), dict):
             _check_size(len(properties), _MAX_PROPERTIES, "properties in one object", field)
@@ -108,7 +112,7 @@ def _json_grammar(schema: dict[str, Any], lead: str, field: str) -> Grammar:
     if grammar_fault(_source(f"%json {text}", lead)):
         with contextlib.suppress(RecursionError):  # Then the first fault is reported.
             text = json.dumps(_enforceable(schema) | {"x-guidance": _JSON_STYLE})
-    return _grammar(f"%json {text}", lead, field)
+    return f"%json {text}"
 
 
 def _check_size(size: int, limit: int, unit: str, field: str) -> None:
@@ -120,7 +124,7 @@ def _source(answer: str, lead: str) -> str:
     return f"start: {json.dumps(lead) if lead else ''} answer\nanswer: {answer}"
 
 
-def _grammar(answer: str, lead: str, field: str) -> Grammar:
+def checked_grammar(answer: str, lead: str, field: str) -> Grammar:
     if fault := grammar_fault(source := _source(answer, lead)):
         raise RequestError(f"{field} is not supported: {fault}", code="invalid_grammar")
     return Grammar(source, lead)

@@ -57,6 +57,10 @@ def asked_for(body: Body, goal: Goal) -> list[object]:
         return [*asked, "embed", body.encoding_format]
     if isinstance(body, EncodeBody):
         return [*asked, "encode", body.return_embeddings]
+    if body.echo is not None:
+        asked.append(["responses", body.echo])
+    if calling := body.calling:
+        asked.append(["tools", [it.name for it in calling.functions], calling.is_demanded, calling.is_parallel])
     if isinstance(goal, Classify):
         return [*asked, "classify", body.choices, goal.other, *filter(None, [body.chat_template_kwargs])]
     if not isinstance(goal, Generate):

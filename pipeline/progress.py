@@ -154,7 +154,8 @@ class Meter:
 def _is_cut(response: Json) -> bool:
     """A request with `max_tokens: 0` ends at its limit too, but has asked for no answer."""
     reasons = (choice["finish_reason"] for choice in response.get("choices", []))
-    return "length" in reasons and response["usage"]["completion_tokens"] > 0
+    is_incomplete = response.get("status") == "incomplete"  # as the Responses API says it
+    return is_incomplete or ("length" in reasons and response["usage"]["completion_tokens"] > 0)
 
 
 class Pace:

@@ -23,6 +23,7 @@ from ..storage.reader import MediaReader, media_name
 from .bodies import ChatBody, CommonBody, EncodeBody, MediaPart, Message, TextPart, VideoPart
 from .responses import checked_response_bytes
 from .templates import ChatTemplate, History, keep_system_messages
+from .tools import OPENING
 
 # Set after each character of users' text that could begin a special token, until the template's own special tokens
 # have been found. A lone surrogate, so no valid text holds one.
@@ -231,8 +232,9 @@ class PromptBuilder:
                 raise RequestError("continue_final_message: the final message must end with text")
             history[-1]["content"][-1]["text"] += _END
         text = self._render(history, body.asks_for_reply, variables)
-        if body.tools and text != self._render(history, body.asks_for_reply, variables | {"tools": body.tools}):
-            raise RequestError("tools are not supported, and this model's chat template would show them")
+        if body.calling and not body.calling.is_demanded and not self._has_tools:
+            advice = 'give tool_choice: "required", or name the tool there'
+            raise RequestError(f"tools: this model's chat template has none, so it cannot choose to call one: {advice}")
         if body.continue_final_message and _END not in text:
             raise RequestError("the chat template does not write the final message", code="template_error")
         return text.rpartition(_END)[0] if body.continue_final_message else text
@@ -240,7 +242,8 @@ class PromptBuilder:
     def _variables(self, body: ChatBody) -> dict[str, Any]:
         if own := body.chat_template_kwargs.keys() & {*_OWN_VARIABLES, *self._tokenizer.named_tokens}:
             raise RequestError(f"chat_template_kwargs: {min(own)} cannot be set here")
-        return {name: self._guarded(value) for name, value in body.chat_template_kwargs.items()}
+        variables = body.chat_template_kwargs | ({"tools": body.tools} if body.tools else {})
+        return {name: self._guarded(value) for name, value in variables.items()}
 
     def _guarded(self, value: Any) -> Any:
         if isinstance(value, dict):
@@ -283,16 +286,24 @@ class PromptBuilder:
                 return {"type": "text", "text": given.text.translate(self._guards)}
             return self._placeholder(given).part
 
+        def plain(message: Message) -> dict[str, Any]:
+            """To a template without tools, a call is the assistant's text, and its result the user's."""
+            role, content = "system" if message.role == "developer" else message.role, [*map(part, message.content)]
+            fields: dict[str, Any] = {"name": message.name.translate(self._guards)} if message.name else {}
+            if message.tool_calls and self._has_tools:
+                fields["tool_calls"] = self._guarded([call.model_dump() for call in message.tool_calls])
+            elif message.tool_calls:
+                content = [it for it in content if it.get("text") != ""]
+                content += ({"type": "text", "text": self._guarded(call.text)} for call in message.tool_calls)
+            return {"role": "user" if role == "tool" and not self._has_tools else role, "content": content, **fields}
+
         texts = (given.text for message in messages for given in message.content if isinstance(given, TextPart))
         self.check_fits(sum(map(len, texts)) // _MAX_CHARACTERS_A_TOKEN, at_least=True)
-        return [
-            {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": [*map(part, message.content)],
-            }
-            | ({"name": message.name.translate(self._guards)} if message.name else {})
-            for message in messages
-        ]
+        return list(map(plain, messages))
+
+    @property
+    def _has_tools(self) -> bool:
+        return OPENING in self._template.text
 
     def _render(self, messages: History, ask_for_reply: bool, variables: dict[str, Any]) -> str:
         return self._template.render(

@@ -63,7 +63,7 @@ class IndexedRequests(ABC):
 
 
 def media_sources(body: Any) -> list[Json]:
-    """The `image_url` and `video_url` objects of a body that is not validated yet."""
+    """The `image_url`, `video_url` and `file_url` objects of a body that is not validated yet."""
     return [_as_object(part[field]) for part, field in _media_fields(body)]
 
 
@@ -80,7 +80,9 @@ def with_media(body: Any, change: Callable[[Json], Json]) -> Any:
 
 
 def _media_fields(body: Any) -> Iterator[tuple[Json, str]]:
-    with contextlib.suppress(LookupError, TypeError):  # A body of another shape is refused when it is validated.
+    with contextlib.suppress(
+        LookupError, TypeError, AttributeError
+    ):  # A body of another shape is refused when it is validated.
         for content in unchecked_contents(body):
             for part in content if isinstance(content, list) else ():
                 for field in MEDIA_FIELDS:

@@ -53,6 +53,8 @@ def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Token
         rows = zip(body.choices, totals, shares, strict=True)
         scores = [{"choice": choice, "logprob": logprob, "prob": share} for choice, logprob, share in rows]
         add_choice(body.choices[int(np.argmax(shares))], finish_reason="stop", logprobs=None, choice_logprobs=scores)
+    if body.calling:
+        choices = [body.calling.choice(choice, f"{task.id[:20]}{choice['index']:x}x") for choice in choices]
     accounting = _accounting([task], [outcome], length, body.return_token_ids)
     if body.prediction:
         completions = answer.completions if isinstance(answer, Generated) else ()

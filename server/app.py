@@ -27,10 +27,11 @@ from .dispatcher import Dispatcher, Jobs
 from .files import FileStore, disk_error
 from .history import History
 from .http_server import Gate, HttpServer, bind, connection_limit, refusal
-from .inference import Inference, unavailable
+from .inference import Inference
 from .job import ThreadJobs
 from .metrics import Metrics
 from .stats_page import page_router
+from .streams import unavailable
 
 log = logging.getLogger(__name__)
 

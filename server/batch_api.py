@@ -21,7 +21,7 @@ class Expiry(BaseModel, extra="forbid"):
 
 class NewBatch(BaseModel, extra="forbid"):
     input_file_id: str
-    endpoint: Literal["/v1/chat/completions", "/v1/embeddings", "/v1/encode"]
+    endpoint: Literal["/v1/chat/completions", "/v1/responses", "/v1/embeddings", "/v1/encode"]
     completion_window: str = Field("24h", max_length=16)
     metadata: dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]] | None = Field(
         None, max_length=16

@@ -1,4 +1,4 @@
-"""The routes that answer at once: chat completions, streamed or not, embeddings and encodings."""
+"""The routes that answer at once: chat completions and responses, streamed or not, embeddings and encodings."""
 
 import asyncio
 import contextlib
@@ -6,7 +6,7 @@ import json
 import math
 import secrets
 import time
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
@@ -16,23 +16,19 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse, StreamingResponse
 from starlette.types import Send
 
-from ..configs.errors import RequestError, SetupError
+from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..engine.tasks import Generate, OnText
 from ..pipeline.answering import Pipeline
 from ..pipeline.batch_file import parse_object
-from ..pipeline.bodies import BODIES, CHAT_URL
-from ..pipeline.responses import Json, error_response
+from ..pipeline.bodies import BODIES, CHAT_URL, RESPONSES_URL, ChatBody
+from ..pipeline.responses import Json
+from ..pipeline.responses_api import unfinished_response
 from ..pipeline.submitting import OnCounts, Prepared
 from .job import server_reader
-
-Texts = tuple[str, ...] | None  # of each answer so far; None once the response is whole
+from .streams import ChatForm, Form, ResponsesForm, Texts, events
 
 _MAX_AWAITED_BYTES = 1 << 30  # of the tensors in all responses that are being made
-
-
-def unavailable(error: SetupError) -> RequestError:
-    return RequestError(str(error), 503, "pool_unavailable")
 
 
 class Inference:
@@ -54,7 +50,7 @@ class Inference:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._place_in_queue())
             body, url = parse_object(raw), request.url.path
-            is_stream = url == CHAT_URL and body.get("stream") is True and body.pop("stream")
+            is_stream = url in (CHAT_URL, RESPONSES_URL) and body.get("stream") is True and body.pop("stream")
             options = body.pop("stream_options", None) if is_stream else None
             texts: asyncio.Queue[Texts] = asyncio.Queue()
             loop = asyncio.get_running_loop()
@@ -65,10 +61,12 @@ class Inference:
             counts: Counter[str] = Counter()
             prepared = await to_thread.run_sync(self._pipeline.prepare, url, body, self._reader, limiter=self._threads)
             stack.enter_context(self._room_for_response(self._pipeline.checked_response_bytes(prepared)))
+            chat = prepared.body if isinstance(prepared.body, ChatBody) else None
+            echo, streams_text = chat and chat.echo, is_stream and not (chat and chat.calling)  # A call comes whole.
             task_id, response = await to_thread.run_sync(
-                self._start, prepared, tell if is_stream else None, counts.update, limiter=self._threads
+                self._start, prepared, tell if streams_text else None, counts.update, limiter=self._threads
             )
-            del prepared  # A slow stream must not keep its media alive.
+            del prepared, chat  # A slow stream must not keep its media alive.
             response.add_done_callback(lambda _: tell(None))
             watcher = asyncio.ensure_future(request.receive())  # with the body read, only a disconnect can come
             watcher.add_done_callback(lambda _: response.cancel())
@@ -81,10 +79,14 @@ class Inference:
             if not is_stream:
                 whole = {"system_fingerprint": self.system_fingerprint} | response.result()
                 return JSONResponse(whole, headers={"Prefill-Pool-Counts": json.dumps(counts)})
-            with_usage = isinstance(options, dict) and options.get("include_usage") is True
-            head = {"id": f"chatcmpl-{task_id}", "created": int(time.time()), "model": self._pipeline.model_name}
-            events = _events(head, first, texts, response, with_usage)
-            return _Stream(events, cleanup=stack.pop_all())
+            form = self._form(task_id, echo, isinstance(options, dict) and options.get("include_usage") is True)
+            return _Stream(events(form, first, texts, response), cleanup=stack.pop_all())
+
+    def _form(self, task_id: str, echo: Json | None, with_usage: bool) -> Form:
+        created, model = int(time.time()), {"model": self._pipeline.model_name}
+        if echo is None:
+            return ChatForm({"id": f"chatcmpl-{task_id}", "created": created} | model, with_usage)
+        return ResponsesForm(task_id, unfinished_response(task_id, created, echo) | model)
 
     async def _read_body(self, request: Request) -> bytes:
         """A body that is still arriving takes no place in the queue, but counts for its bytes."""
@@ -142,42 +144,3 @@ class _Stream(StreamingResponse):
     async def stream_response(self, send: Send) -> None:
         with self._cleanup:
             await super().stream_response(send)
-
-
-async def _events(
-    head: Json, so_far: Texts, texts: asyncio.Queue[Texts], response: Future[Json], with_usage: bool
-) -> AsyncIterator[str]:
-    sent: defaultdict[int, str] = defaultdict(str)  # by the answer's index
-
-    def event(**fields: object) -> str:
-        return f"data: {json.dumps(head | {'object': 'chat.completion.chunk'} | fields)}\n\n"
-
-    def deltas(index: int, text: str, **details: object) -> Iterator[str]:
-        choice = {"index": index, "finish_reason": None}
-        if index not in sent:
-            yield event(choices=[choice | {"delta": {"role": "assistant", "content": ""}}])
-        if text.startswith(sent[index]) and (details or text != sent[index]):  # After a death, a text begins again.
-            yield event(choices=[choice | {"delta": {"content": text[len(sent[index]) :]}, **details}])
-            sent[index] = text
-
-    while so_far is not None:
-        for index, text in enumerate(so_far):
-            for delta in deltas(index, text):
-                yield delta
-        so_far = await texts.get()
-    if response.cancelled():
-        return
-    try:
-        whole = response.result()
-        if not all(whole["choices"][index]["message"]["content"].startswith(text) for index, text in sent.items()):
-            raise RequestError("a worker died, and its successor wrote another text", 500, "worker_died")
-    except (RequestError, SetupError) as error:
-        failure = unavailable(error) if isinstance(error, SetupError) else error
-        yield f"data: {json.dumps(error_response(failure))}\n\n"
-        return
-    for details in map(dict, whole["choices"]):
-        for delta in deltas(details.pop("index"), details.pop("message")["content"], **details):
-            yield delta
-    if with_usage:
-        yield event(choices=[], usage=whole["usage"], prefill_pool=whole["prefill_pool"])
-    yield "data: [DONE]\n\n"

@@ -114,13 +114,14 @@ def test_a_final_message_is_continued_where_its_text_ends(rig):
     assert found == [256, *b"User: Hi", 257, *b"\nAssistant: It is a "]
 
 
-def test_a_templates_variables_stay_text_and_tools_that_it_would_show_are_refused(new_rig, tmp_path):
+def test_a_templates_variables_stay_text_and_it_is_given_the_tools(new_rig, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ style.tone[0] if style }}{{ tools | length if tools }}" + TEMPLATE)
     rig = new_rig(chat_template=tmp_path / "t.jinja")
     found = tokens(rig, chat("Hi", chat_template_kwargs={"style": {"tone": ["<image>"]}}))
     assert found == [*b"<image>", *tokens(rig, chat("Hi"))]
-    with pytest.raises(RequestError, match="tools are not supported"):
-        rig.prepare(chat("Hi", tools=[{"type": "function"}], tool_choice="none"))
+    bodies = chat("Hi", tools=[{"type": "function"}], tool_choice="none"), chat("Hi")
+    shown, plain = (rig.prepare(body).tasks[0].prompt.token_ids for body in bodies)
+    assert shown == [*rig.model.tokenizer.encode_text("1"), *plain]
 
 
 def test_another_model_is_a_404(rig):
