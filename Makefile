@@ -4,7 +4,7 @@ PACKAGES := $(patsubst %/__init__.py,%,$(wildcard */__init__.py))
 # Tests on Ray spend much of their time waiting, so two files run at once, in the order that conftest.py gives.
 SIDE_BY_SIDE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-quick test-thorough test-lowest test-wheel test-git-url test-vllm simulate chaos lint lint-kernels bench bench-accuracy bench-convert bench-templates parity-answers
+.PHONY: demo test test-quick test-thorough test-lowest test-wheel test-git-url test-vllm test-clients simulate chaos lint lint-kernels bench bench-accuracy bench-convert bench-templates parity-answers
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -37,6 +37,11 @@ test-vllm: .venv/installed build/vllm/installed
 
 simulate: .venv/installed
 	$(BIN)/python -m tests.simulation.schedule 10000
+
+test-clients: .venv/installed
+	$(PYTHON) -m venv build/clients
+	build/clients/bin/pip install --quiet instructor langchain-openai "pydantic-ai-slim[openai]"
+	CLIENTS_PYTHON=build/clients/bin/python $(BIN)/pytest -m clients
 
 chaos: .venv/installed
 	$(BIN)/python -m tests.chaos.storm $(CHAOS_ARGS)

@@ -90,7 +90,7 @@ class Settings(BaseSettings):
     address: str | None = None
     pool: str | None = None
     workers: PositiveInt | None = None
-    min_workers: PositiveInt = 1
+    min_workers: int = Field(1, ge=0)
     max_workers: PositiveInt | None = None
     scale_down_after_s: PositiveFloat = 60
     start_timeout_s: PositiveFloat = 900
@@ -138,7 +138,7 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_worker_range(self) -> Self:
-        if self.min_workers > (self.max_workers or 1):
+        if self.min_workers > (self.max_workers or 1) or not (self.min_workers or self.max_workers):
             raise ValueError("min_workers needs a max_workers that is no smaller")
         return self
 

@@ -20,7 +20,7 @@ _Z = 1.959964  # standard deviations, for 95% confidence
 _KEPT_MISTAKES, _SHOWN_MISTAKES = 20, 3
 _MAX_PAIRS = 10_000  # of a truth and an answer, since free text has no end of them
 _WIDEST_TABLE = 10  # in labels
-_FOLDS, _FEWEST_FOR_THRESHOLD = 10, 10  # rows of each choice
+_FOLDS, _FEWEST_FOR_THRESHOLD = 10, 5  # rows of each choice
 
 
 class Evaluation:
@@ -127,7 +127,7 @@ def summary(evaluation: Json) -> Iterator[str]:
         for mistake in it["mistakes"][:_SHOWN_MISTAKES]:
             sure = f" ({mistake['probability']:.0%})" if mistake["probability"] else ""
             yield f"  wrong: {mistake['file']} is {mistake['truth']}, not {mistake['answer'][:60] or 'empty'}{sure}"
-        if it.get("threshold_accuracy", 0) > it["accuracy"]:
+        if "threshold" in it:
             judged = f"{it['threshold_accuracy']:.1%} right, judged on rows that it was not fitted on"
             yield f"  threshold = {it['threshold']} would get {judged}"
 

@@ -54,20 +54,22 @@ def run(
         is_full = max(under_way, replies.held) >= window or sum(loads.values()) >= backend.workers
         return under_way > 0 and (is_full or 0 < unspent <= under_way)
 
-    def settle(outcome: Outcome, was_saved: bool = False) -> Iterator[Json]:
+    def settle(first: Outcome, had_answer: bool = False) -> Iterator[Json]:
         nonlocal unspent
-        loads.pop(outcome.reply["line"], None)
-        if has_reply := outcome.fate not in ("deferred", "skipped"):
-            outcome = replies.record(outcome, backend)
-        unspent -= outcome.fate in ("answered", "failed", "deferred")
-        due = list(journal.follow_ups(outcome.reply["line"])) if journal and has_reply else []
-        yield from replies.next_replies()
-        meter.add(outcome, was_saved)
-        for follow_up, is_saved in due:
-            if isinstance(follow_up, Outcome):
-                yield from settle(follow_up, is_saved)
-            else:
-                follow_ups.append(follow_up)
+        outcomes = deque([(first, had_answer)])  # and then those of the follow-ups that it rules out
+        while outcomes:
+            outcome, was_saved = outcomes.popleft()
+            loads.pop(outcome.reply["line"], None)
+            if outcome.fate not in ("deferred", "skipped"):
+                outcome = replies.record(outcome, backend)
+                for due, is_saved in journal.follow_ups(outcome.reply["line"]) if journal else ():
+                    if isinstance(due, Outcome):
+                        outcomes.append((due, is_saved))
+                    else:
+                        follow_ups.append(due)
+            unspent -= outcome.fate in ("answered", "failed", "deferred")
+            yield from replies.next_replies()
+            meter.add(outcome, was_saved)
 
     with contextlib.closing(_InFlight(backend, journal)) as in_flight:
         remaining = iter(requests)

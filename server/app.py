@@ -59,8 +59,8 @@ def serve(settings: Settings) -> None:
         app = _build_app(settings, session, files, batches, history)
         # A quarter of the connections stays free for those who have yet to ask, such as a probe of /health.
         app.add_middleware(Gate, settings=settings, max_requests=max_connections * 3 // 4)
-        HttpServer(app, session.client, max_connections).run([listener])
-        failure = session.client.failure  # Closing the pool would give it one.
+        HttpServer(app, lambda: session.client.failure or jobs.failure, max_connections).run([listener])
+        failure = session.client.failure or jobs.failure  # Closing the pool would give it one.
     if failure:
         raise SetupError(f"{str(failure).rstrip('.')}. Unfinished batches go on when the server next starts.")
 

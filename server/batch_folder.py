@@ -47,13 +47,16 @@ class BatchFolder:
             return self.rows.stat().st_size
         return 0
 
-    def input_fault(self) -> str | None:
-        """Why no job could ever run this batch. Any other fault in the input fails only its own line."""
+    def input_fault(self, name: str | None = None) -> str | None:
+        """Why no job could ever run this batch. Any other fault in the input fails only its own line.
+
+        `name` is that of its upload.
+        """
         if not self.input.exists():
             return f"{self.input.name} is gone from the state folder"
         with self.input.open("rb") as file:
             fault = file_fault(file)  # an upload is never unpacked, since a small one could fill the disk
-        return fault and f"{self.input.name} {fault}"
+        return fault and f"{name or self.input.name} {fault}"
 
     def keep_uploads(self, files: Path) -> None:
         """Links each file that the input names. One that is not there fails its lines."""

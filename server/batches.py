@@ -47,6 +47,7 @@ class Batches:
             raise RequestError(f"{limit} batches are unfinished, which is the limit", 429, "queue_full")
         record: Json = {"id": f"batch_{new_id()}", "object": "batch", "status": "validating", "metadata": metadata}
         record |= {"input_file_id": input_file_id, "endpoint": endpoint, "completion_window": window}
+        record |= {"input_filename": self._files.get(input_file_id)["filename"]}
         record |= {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
         record |= {"output_file_id": None, "error_file_id": None, "errors": None, "ray_job_id": None}
         if output_lifetime_s:

@@ -35,6 +35,8 @@ JobState = Literal["absent", "running", "succeeded", "failed"]
 class Jobs(Protocol):
     """Runs `job.run_batch` for a batch's record: as a Ray job, or on a thread."""
 
+    failure: SetupError | None  # why no job will ever start again, once that is so
+
     def new_ray_job_id(self, batch_id: str) -> str | None:
         """The record holds this before its job starts, so that no job is ever lost track of."""
 
@@ -71,7 +73,7 @@ class _Fault(NamedTuple):
 
 
 class Dispatcher:
-    """A batch fails only for its input. A dead job, a lost job server or a full disk is a setback, and waited out."""
+    """A batch fails only for its input. A dead job, a silent job server or a full disk is a setback, and waited out."""
 
     def __init__(self, settings: Settings, batches: Batches, files: FileStore, jobs: Jobs) -> None:
         self._settings, self._batches, self._files, self._jobs = settings, batches, files, jobs
@@ -126,7 +128,7 @@ class Dispatcher:
             self._set_back(batch_id, turn, self._jobs.fault(record), now_s)
             if turn.setbacks >= _SETBACKS_A_TURN:
                 self._queue[batch_id] = self._queue.pop(batch_id)
-        elif cause := self._batches.folder(batch_id).input_fault():
+        elif cause := self._batches.folder(batch_id).input_fault(record.get("input_filename")):
             self._batches.conclude(batch_id, "failed", cause)
         elif begun := self._batches.begin(batch_id, self._jobs.new_ray_job_id(batch_id)):
             turn.is_death_counted = False

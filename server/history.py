@@ -5,7 +5,7 @@ import threading
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
-from itertools import dropwhile, takewhile
+from itertools import takewhile
 from typing import NamedTuple, get_args
 
 from ..configs.errors import SetupError
@@ -75,10 +75,12 @@ class History:
 
     def _current_rate(self, now_s: float) -> float:
         """Answers a second. It looks back far enough for slow answers, but not to before the work began."""
-        if not any(sample.is_busy for sample in self._since(now_s - _IDLE_AFTER_S)):
-            return 0.0
-        working = list(dropwhile(lambda sample: not sample.is_busy, self._since(now_s - _RATE_OVER_S)))
-        return sum(sample.completed for sample in working) / sum(sample.seconds for sample in working)
+        working, idle_s = list[_Sample](), 0.0
+        for sample in reversed(self._since(now_s - _RATE_OVER_S)):
+            if (idle_s := 0 if sample.is_busy else idle_s + sample.seconds) >= _IDLE_AFTER_S:
+                break
+            working += [sample] * sample.is_busy
+        return sum(sample.completed for sample in working) / (sum(sample.seconds for sample in working) or 1)
 
     def _since(self, start_s: float) -> list[_Sample]:
         return list(takewhile(lambda sample: sample.at_s >= start_s, reversed(self._samples.copy())))[::-1]

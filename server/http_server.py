@@ -10,6 +10,7 @@ import resource
 import secrets
 import socket
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -25,7 +26,6 @@ from ..cache.redis_link import is_loopback
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
 from ..pipeline.responses import error_response
-from ..workers.protocol import PoolClient
 
 _HEADER_TIMEOUT_S = 10.0
 _SEND_TIMEOUT_MS = 120_000  # for a client that has stopped reading its response
@@ -56,13 +56,13 @@ def connection_limit() -> int:
 
 
 class HttpServer(uvicorn.Server):
-    """Stops once its pool can never work again, so that whatever started it can start it anew."""
+    """Stops once it has failed for good, so that whatever started it can start it anew."""
 
-    def __init__(self, app: ASGIApp, pool: PoolClient, max_connections: int) -> None:
+    def __init__(self, app: ASGIApp, failure: Callable[[], object], max_connections: int) -> None:
         protocol = cast(type[asyncio.Protocol], partial(_Connection, {}, max_connections))
         options: dict[str, Any] = {"http": protocol, "ws": "none", "loop": "asyncio", "backlog": _ACCEPTED_AT_ONCE}
         super().__init__(uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=5, **options))
-        self._pool = pool
+        self._failure = failure
         logging.getLogger("uvicorn.error").addFilter(_is_worth_logging)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -71,7 +71,7 @@ class HttpServer(uvicorn.Server):
             listener.listen(socket.SOMAXCONN)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or self._pool.failure is not None
+        return await super().on_tick(counter) or self._failure() is not None
 
 
 class _Connection(H11Protocol):

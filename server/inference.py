@@ -62,7 +62,8 @@ class Inference:
             prepared = await to_thread.run_sync(self._pipeline.prepare, url, body, self._reader, limiter=self._threads)
             stack.enter_context(self._room_for_response(self._pipeline.checked_response_bytes(prepared)))
             chat = prepared.body if isinstance(prepared.body, ChatBody) else None
-            echo, streams_text = chat and chat.echo, is_stream and not (chat and chat.calling)  # A call comes whole.
+            echo = chat.echo if chat else None
+            streams_text = is_stream and not (chat and chat.calling)  # A call comes whole.
             task_id, response = await to_thread.run_sync(
                 self._start, prepared, tell if streams_text else None, counts.update, limiter=self._threads
             )

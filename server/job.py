@@ -3,12 +3,13 @@
 import contextlib
 import signal
 import sys
-import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from ..configs.errors import SetupError
+from ..configs.polling import polling
 from ..configs.settings import Settings, load_settings
 from ..jobs.backends import OpenBackend
 from ..jobs.batch import answer_batch
@@ -19,7 +20,7 @@ from ..pipeline.responses import Json
 from ..storage.reader import MediaPolicy, MediaReader
 from .batch_folder import BatchFolder
 from .dispatcher import JobState
-from .files import disk_error, save
+from .files import disk_error, load, save
 
 ERROR_PREFIX = "error: "  # of the line in a Ray job's log that says why it failed
 _REPORT_INTERVAL_S = 0.5
@@ -32,6 +33,8 @@ class _Job(NamedTuple):
 
 class ThreadJobs:
     """A `dispatcher.Jobs`."""
+
+    failure: SetupError | None = None
 
     def __init__(self, session: Session, max_jobs: int) -> None:
         self._session = session
@@ -78,28 +81,29 @@ def server_reader(settings: Settings, uploads: Path) -> MediaReader:
 
 def run_batch(backend: PoolBackend, settings: Settings, batch_id: str) -> None:
     """Failed lines are part of a batch's result, not a failure of its job."""
-    folder, reported_s = BatchFolder.of(settings, batch_id), 0.0
+    folder, latest = BatchFolder.of(settings, batch_id), deque[Progress](maxlen=1)
+    earlier = (load(folder.report) or {}).get("request_counts", {}).get("completed", 0)  # It takes time to find those.
 
-    def report(progress: Progress) -> None:
-        nonlocal reported_s
-        if not progress.left or time.monotonic() - reported_s > _REPORT_INTERVAL_S:
-            reported_s = time.monotonic()
-            with contextlib.suppress(OSError):  # The rows are what counts, and they may still fit.
-                save(folder.report, _report(progress))
+    def report() -> None:
+        with contextlib.suppress(OSError, IndexError):  # The rows are what counts, and they may still fit.
+            save(folder.report, _report(latest.pop(), earlier))
 
     try:
         folder.keep_uploads(settings.state_dir / "files")  # Some may have come since the batch was accepted.
         with folder.input.open("rb") as lines:
-            report(Progress(sum(1 for _ in raw_lines(lines))))
-        reader = server_reader(settings, folder.uploads)
-        result = answer_batch(folder.input, folder.rows, OpenBackend(settings, lambda: backend), None, report, reader)
+            latest.append(Progress(sum(1 for _ in raw_lines(lines))))
+        report()
+        reader, open_backend = server_reader(settings, folder.uploads), OpenBackend(settings, lambda: backend)
+        with polling(report, _REPORT_INTERVAL_S):
+            result = answer_batch(folder.input, folder.rows, open_backend, None, latest.append, reader)
         save(folder.report, _report(result.progress) | {"stats": result.stats, "counts": backend.counts})
     except OSError as error:
         raise SetupError(disk_error(error, f"the state folder {settings.state_dir}").message) from None
 
 
-def _report(progress: Progress) -> Json:
-    counts = {"total": progress.total, "completed": progress.answered + progress.kept, "failed": progress.failed}
+def _report(progress: Progress, at_least: int = 0) -> Json:
+    completed = max(at_least, progress.answered + progress.kept)
+    counts = {"total": progress.total, "completed": completed, "failed": progress.failed}
     tiles = {"total": progress.tiles, "encoded": progress.tiles_encoded}
     return {"request_counts": counts, "tiles": tiles, "seconds_left": progress.seconds_left}
 

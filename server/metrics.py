@@ -38,6 +38,7 @@ class Metrics(Collector):
             (CounterMetricFamily, "redis_errors", "Failed commands and damaged values.", stats["redis"]["errors"]),
             (CounterMetricFamily, "redis_evictions", "Keys that Redis evicted.", stats["redis"]["evictions"]),
             (CounterMetricFamily, "redis_kv_blocks_dropped", "KV not stored.", stats["redis"]["kv_blocks_dropped"]),
+            (GaugeMetricFamily, "redis_in_use", "Whether the pool has a Redis.", int(stats["redis"]["in_use"])),
             (GaugeMetricFamily, "redis_up", "Whether Redis answers.", int(stats["redis"]["up"])),
             (GaugeMetricFamily, "redis_bytes", "Redis's memory, or Kvrocks's disk.", stats["redis"]["bytes"]),
             (GaugeMetricFamily, "requests_running", "Requests on a worker.", stats["requests"]["running"]),

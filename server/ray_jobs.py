@@ -4,6 +4,7 @@ import contextlib
 import logging
 import shlex
 import sys
+import time
 from collections.abc import Iterator
 
 import ray
@@ -16,6 +17,7 @@ from .dispatcher import JobState
 
 log = logging.getLogger(__name__)
 
+_PATIENCE_S = 120  # Ray does not start its job server again, so only a new start of everything helps.
 _ENDED: dict[JobStatus, JobState] = {
     JobStatus.SUCCEEDED: "succeeded",
     JobStatus.FAILED: "failed",
@@ -33,6 +35,8 @@ class RayJobs:
     def __init__(self, pool: str) -> None:
         context = ray.get_runtime_context()
         self._pool, self._node_id = pool, context.get_node_id()
+        self.failure: SetupError | None = None
+        self._unreachable_since_s: float | None = None
         try:
             self._client = JobSubmissionClient(context.gcs_address)
         except Exception as error:
@@ -79,9 +83,13 @@ class RayJobs:
     def _explaining(self) -> Iterator[None]:
         """Ray's own messages hold ids and whole stacks, so no two would read the same."""
         server = f"Ray's job server at {self._client.get_address()}"
+        since_s, self._unreachable_since_s = self._unreachable_since_s or time.monotonic(), None
         try:
             yield
         except OSError:
+            self._unreachable_since_s = since_s
+            if time.monotonic() - since_s > _PATIENCE_S:
+                self.failure = SetupError(f"{server} has not answered for {_PATIENCE_S} s: start the Ray head anew")
             raise SetupError(f"cannot reach {server}") from None
         except RuntimeError as error:
             gist = str(error).partition(":")[0]

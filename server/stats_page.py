@@ -70,6 +70,7 @@ def _overview(batches: Batches, batch_id: str) -> Json:
     status = record["status"]
     at_work = "retrying" if batches.is_held_up(batch_id) else "running"
     state = {"validating": "waiting", "in_progress": at_work}.get(status, status)
+    state = "failed" if state == "completed" and not record["request_counts"]["completed"] else state
     return {name: record.get(name) for name in _SHOWN_FIELDS} | {
         "name": (record["metadata"] or {}).get("name"),
         "state": state,

@@ -48,9 +48,19 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if "redis_server" in item.fixturenames:
             item.add_marker("redis_server")
-        for need in ("redis_server", "valkey_server", "kvrocks", "weed", "namespaces", "chromium", "gcc", "kernels"):
+        for need in (
+            "redis_server",
+            "valkey_server",
+            "kvrocks",
+            "weed",
+            "prometheus",
+            "namespaces",
+            "chromium",
+            "gcc",
+            "kernels",
+        ):
             if item.get_closest_marker(need) and not machine_has(need):
-                if config.getoption("--leave-none-out"):
+                if config.getoption("--leave-none-out") and not item.get_closest_marker("thorough"):
                     raise pytest.UsageError(f"{item.nodeid} needs {need}, which this machine lacks")
                 item.add_marker(pytest.mark.skip(reason=f"needs {need.replace('_', '-')}"))
 

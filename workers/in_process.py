@@ -101,6 +101,7 @@ class InProcessPool:
                 notices=notices,
                 queue_time=self._queue_time,
                 time_to_first_token=self._time_to_first_token,
+                uses_redis=self._redis.is_named,
             )
 
     def has_ready_worker(self) -> bool:

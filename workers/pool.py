@@ -116,7 +116,10 @@ class PoolActor:
         )
 
     async def has_ready_worker(self) -> bool:
-        return self._started.is_set() and any(w.state == "ready" for w in self._supervisor.fleet.workers.values())
+        if not self._started.is_set():
+            return False
+        workers = self._supervisor.fleet.workers.values()
+        return self._supervisor.may_have_no_workers or any(worker.state == "ready" for worker in workers)
 
     async def flush(self) -> None:
         await self._started.wait()

@@ -39,6 +39,7 @@ class Snapshot:
     notices: list[str]
     queue_time: Histogram
     time_to_first_token: Histogram
+    uses_redis: bool = True
 
     @classmethod
     def of_document(cls, stats: dict[str, Any]) -> "Snapshot":
@@ -48,7 +49,8 @@ class Snapshot:
         counts = Counter({name: stats[name.split(".")[0]][name.split(".")[1]] for name in _TROUBLES})
         up, seconds, workers = info if redis["up"] else None, stats["seconds"], stats["workers"]
         startup_s, serving_s = seconds["startup"], seconds["serving"]
-        return cls(counts, 0, 0, up, startup_s, serving_s, workers, stats["notices"], Histogram(), Histogram())
+        times = Histogram(), Histogram()
+        return cls(counts, 0, 0, up, startup_s, serving_s, workers, stats["notices"], *times, redis["in_use"])
 
     def since(self, start: "Snapshot", own_counts: Counter[str], serving_s: float) -> "Snapshot":
         """One run's share, from the counts of its own requests and a snapshot at its start."""
@@ -77,6 +79,7 @@ class Snapshot:
             "advice": advice(self.counts),
             "templates": self._group("templates", "hits", "misses"),
             "redis": {
+                "in_use": self.uses_redis,
                 "up": self.redis is not None,
                 "errors": self.counts["redis.errors"],
                 "kv_blocks_dropped": self.counts["redis.kv_blocks_dropped"],

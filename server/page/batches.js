@@ -22,6 +22,7 @@ export function onBatchesChanged(listener) {
 }
 
 export function drawBatches(latest = overview) {
+  for (const [id, {isOutage}] of latest === overview ? [] : mishaps) if (isOutage) mishaps.delete(id);
   const {batches, counts} = overview = latest;
   draw("batch-counts", Object.entries(counts).map(([group, number]) => `${count(number)} ${group}`).join(", "));
   draw("batches", ...batches.map(row), footer(counts));
@@ -30,10 +31,16 @@ export function drawBatches(latest = overview) {
 function footer({running, waiting, ended}) {
   const total = running + waiting + ended, longest = Math.max(waiting, ended);
   if (!total) return element("p", {}, small("No batches yet. Send one with prefill-pool submit."));
-  const limitButton = (label, wanted) => element("button", {onclick: () => { limit = wanted; refresh(); }}, label);
+  const limitButton = (label, wanted) => element("button", {onclick: () => showUpTo(wanted)}, label);
   return element("p", {},
     longest > limit && limitButton(longest > limit + MORE ? "Show more" : `Show all ${count(total)}`, limit + MORE),
     longest <= limit && limit > FEW && limitButton("Show fewer", FEW));
+}
+
+async function showUpTo(wanted) {
+  limit = wanted;
+  await refresh();
+  document.activeElement.closest("#batches button")?.scrollIntoView({block: "nearest"});  // The list has moved it.
 }
 
 function row(batch) {
@@ -48,7 +55,7 @@ function row(batch) {
       CANCELLABLE.includes(batch.state) && actionButton(batch, "Cancel", () => cancel(batch))),
     batch.cause && trouble("cause", batch.cause),
     batch.state === "retrying" && trouble("setback", `Held up: ${batch.setback?.cause}`),
-    mishaps.has(batch.id) && trouble("mishap", mishaps.get(batch.id)),
+    mishaps.has(batch.id) && trouble("mishap", mishaps.get(batch.id).text),
     batch.request_counts.failed && failures(batch, () => drawBatches()));
 }
 
@@ -78,7 +85,8 @@ function actionButton(batch, label, action) {
     underWay.add(key);
     drawBatches();
     await action().catch(error => {
-      mishaps.set(batch.id, `${label}: ${error.status === 404 ? "it has expired or was deleted" : error.message}.`);
+      const text = `${label}: ${error.status === 404 ? "it has expired or was deleted" : error.message}.`;
+      mishaps.set(batch.id, {text, isOutage: !error.status || error.status > 500});
     });
     underWay.delete(key);
     drawBatches();

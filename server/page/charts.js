@@ -10,7 +10,11 @@ const GRID = [1, 0.5, 0];
 
 const sum = numbers => numbers.reduce((total, number) => total + number, 0);
 
-export function drawCharts(history) {
+let history;
+let chosen = null;  // the step whose values show below both charts
+
+export function drawCharts(latest = history) {
+  history = latest;
   const top = roundUp(Math.max(...history.steps.map(step => step ? step.answered_a_second + step.failed_a_second : 0)));
   draw("rates", ...chart(history, RATES, share => rate(share * top),
     (step, series) => [step[series] / top, `${rate(step[series])}/s`]));
@@ -27,33 +31,50 @@ function roundUp(peak) {
 /** `measure` gives a series' height in a step, from 0 to 1, and its value in words. */
 function chart({steps, start_s: startS, step_s: stepS}, names, labelAt, measure) {
   const timeAt = (index, style) => clock(startS + index * stepS, style);
-  const bars = steps.map((step, index) => {
-    const parts = step && Object.entries(names).map(([series, name]) => [series, name, ...measure(step, series)]);
-    return bar(index, timeAt(index, "medium"), parts);
-  });
+  const partsOf = step => step && Object.entries(names).map(([key, name]) => [key, name, ...measure(step, key)]);
+  const wordsAt = index => `${timeAt(index, "medium")}: ${inWords(partsOf(steps[index]))}`;
+  const bars = steps.map((step, index) => bar(index, wordsAt(index), partsOf(step)));
   const style = stepS < 10 ? "medium" : "short";
-  const plot = {viewBox: `0 0 ${steps.length} 1`, preserveAspectRatio: "none", role: "img"};
+  const plot = {viewBox: `0 0 ${steps.length} 1`, preserveAspectRatio: "none", role: "img", tabindex: 0};
   return [
     element("div", {class: "chart"},
       axis("y", GRID.map(labelAt)),
-      element("svg", {...plot, "aria-label": `${Object.values(names).join(", ")}, over time`},
-        ...GRID.map(y => element("line", {x2: steps.length, y1: y, y2: y})), ...bars),
+      element("svg", {...plot, "aria-label": `${Object.values(names).join(", ")}, over time`, onclick, onkeydown},
+        ...GRID.map(y => element("line", {x2: steps.length, y1: y, y2: y})), ...bars,
+        chosen !== null && element("line", {class: "chosen", x1: chosen + 0.4, x2: chosen + 0.4, y2: 1})),
       axis("x", [0, 0.5, 1].map(share => timeAt(share * steps.length, style)))),
     element("div", {class: "legend"},
-      ...Object.entries(names).map(([series, name]) => element("span", {class: `swatch ${series}`}, name))),
+      ...Object.entries(names).map(([series, name]) => element("span", {class: `swatch ${series}`}, name)),
+      element("span", {class: "swatch unsampled"}, "no figures")),
+    element("small", {role: "status"}, chosen === null ? "Tap a bar, or use the arrow keys." : wordsAt(chosen)),
   ];
 }
 
-function bar(x, time, parts) {
-  if (!parts) {
-    return element("g", {}, element("title", {}, `${time}: no figures`),
-      element("rect", {class: "unsampled", x, width: 1, height: 1, "shape-rendering": "crispEdges"}));
-  }
+function onclick({clientX, currentTarget}) {
+  const {left, width} = currentTarget.getBoundingClientRect();
+  choose(Math.floor(history.steps.length * (clientX - left) / width));
+}
+
+function onkeydown({key}) {
+  if (key === "ArrowLeft" || key === "ArrowRight") choose((chosen ?? history.steps.length) + (key === "ArrowLeft" ? -1 : 1));
+}
+
+function choose(index) {
+  chosen = Math.min(Math.max(index, 0), history.steps.length - 1);
+  drawCharts();
+}
+
+function inWords(parts) {
+  const drawn = parts?.filter(([, , height]) => height).map(([, name, , value]) => `${name} ${value}`);
+  return parts ? drawn.join(", ") || "none" : "no figures";
+}
+
+function bar(x, words, parts) {
   let y = 1;
-  const drawn = parts.filter(([, , height]) => height);
-  return element("g", {},
-    element("title", {}, `${time}: ${drawn.map(([, name, , value]) => `${name} ${value}`).join(", ")}`),
-    ...drawn.map(([series, , height]) => element("rect", {class: series, x, y: y -= height, width: 0.85, height})));
+  const shading = {class: "unsampled", x, width: 1, height: 1, "shape-rendering": "crispEdges"};
+  const rects = parts?.filter(([, , height]) => height)
+    .map(([series, , height]) => element("rect", {class: series, x, y: y -= height, width: 0.85, height}));
+  return element("g", {}, element("title", {}, words), ...rects ?? [element("rect", shading)]);
 }
 
 function axis(direction, labels) {

@@ -30,8 +30,9 @@ function savedFigure({encoding_s: encodingS, prefill_s: prefillS}) {
   return figure("Compute time saved", total, part("encoding", encodingS), part("prefill", prefillS));
 }
 
-function redisFigure({up, bytes, max_bytes: maxBytes, evictions, errors}) {
-  if (!up) return figure("Redis", "down", errors ? counted(errors, "error") : "or not in use");
+function redisFigure({in_use: isInUse, up, bytes, max_bytes: maxBytes, evictions, errors}) {
+  if (!isInUse) return figure("Redis", "Not in use");
+  if (!up) return figure("Redis", "down", counted(errors, "error"));
   const cap = maxBytes ? `of ${megabytes(maxBytes)}` : "no cap";
   const troubles = [counted(evictions, "eviction"), ...errors ? [counted(errors, "error")] : []];
   return figure("Redis", megabytes(bytes), cap, ...troubles);

@@ -6,7 +6,7 @@ import {drawCharts} from "./charts.js";
 import {byId, draw} from "./dom.js";
 import {drawFigures} from "./figures.js";
 import {moment} from "./format.js";
-import {get, tryKey} from "./server.js";
+import {get, hasKey, tryKey} from "./server.js";
 import {drawWorkers} from "./workers.js";
 
 const INTERVAL_MS = 2000;
@@ -24,9 +24,9 @@ async function refresh() {
   const paths = ["stats", `stats/history?span_s=${byId("span").value}`, batchesPath(), "v1/models"];
   const [outcome] = await Promise.allSettled([Promise.all(paths.map(get))]);
   if (round !== latestRound) return;
-  if (outcome.reason?.status === 401) return askForKey();
   after(INTERVAL_MS, refresh);
-  if (outcome.reason) showStale(outcome.reason.message);
+  if (outcome.reason?.status === 401) askForKey();
+  else if (outcome.reason) showStale(outcome.reason.message);
   else showFresh(...outcome.value);
 }
 
@@ -44,6 +44,7 @@ function showFresh(stats, history, overview, models) {
   drawWorkers(stats.workers);
   lastContactS = Date.now() / 1000;
   main.hidden = false;
+  byId("login").hidden = true;
   showContact("live");
 }
 
@@ -60,9 +61,11 @@ function showContact(state, warning) {
   document.title = state === "live" ? "prefill-pool" : `prefill-pool (${state})`;
 }
 
+/** The page goes on asking meanwhile, since the server may come back with the old key, or with none. */
 function askForKey() {
-  clearTimeout(timer);
   showContact("locked");
+  if (!byId("login").hidden) return;
+  draw("refusal", hasKey() && "The server no longer takes the key that it took before.");
   main.hidden = true;
   byId("login").hidden = false;
   byId("key").focus();
@@ -71,14 +74,14 @@ function askForKey() {
 async function submitKey(event) {
   event.preventDefault();
   draw("refusal");
-  try {
-    if (!await tryKey(byId("key").value)) throw new Error("it is not this server's key");
-  } catch (error) {
-    draw("refusal", `The key was not accepted: ${error.message}.`);
+  const refusal = await tryKey(byId("key").value).then(
+    isRight => !isRight && "The key was not accepted: it is not this server's key.",
+    error => `The key could not be checked: ${error.message}.`);
+  if (refusal) {
+    draw("refusal", refusal);
     return byId("key").select();
   }
   byId("login").reset();
-  byId("login").hidden = true;
   refresh();
 }
 

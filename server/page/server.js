@@ -12,6 +12,7 @@ class Refusal extends Error {
   }
 }
 
+export const hasKey = () => Boolean(key);
 export const get = async path => (await request(path)).json();
 export const post = path => request(path, "POST");
 

@@ -175,6 +175,7 @@ with run_kernel() as kernel:
     assert re.search(r"'text': 'c[ao]t", shown) and '<progress value="3" max="3">' in shown
 
 
+@pytest.mark.thorough
 @pytest.mark.ray
 def test_a_program_keeps_the_ray_that_it_already_runs(tiny_model, tmp_path):
     script = f"""
@@ -193,6 +194,7 @@ print(ray.get(ray.remote(lambda: "still here").remote()), ray.get_runtime_contex
     assert python("-c", script).endswith("None\nstill here theirs\n")
 
 
+@pytest.mark.thorough
 @pytest.mark.ray
 def test_the_ray_data_example_labels_a_parquet_file_on_a_servers_pool(tiny_model, tmp_path):
     drawing(1).save(path := tmp_path / "a.png")

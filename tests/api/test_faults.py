@@ -62,6 +62,7 @@ def test_a_wrong_password_is_reported_before_anything_starts(tiny_model, in_proc
     assert "hush" not in str(refusal.value)
 
 
+@pytest.mark.thorough
 @pytest.mark.namespaces
 def test_a_full_disk_stops_the_run_and_a_rerun_with_room_finishes_it(tiny_model, tmp_path, alone):
     bodies = [chat(image(line), "What?") for line in range(150)]

@@ -99,6 +99,7 @@ def test_a_stopped_job_ends_the_same_and_a_rerun_or_a_new_question_embeds_nothin
     assert stats_of("Which??", *ASKED[1:], "-o", "other.html")[1]["agreement"]["embedded"] == 0
 
 
+@pytest.mark.thorough
 def test_a_server_gives_the_same_table(tiny_model, photos, expected, tmp_path):
     with ThreadServer(tiny_model, tmp_path / "state") as server:
         ask(photos, *ASKED, "-o", "out.jsonl", *server.flags)

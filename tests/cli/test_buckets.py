@@ -1,5 +1,6 @@
 """Sources, batch files and outputs in a real S3 server."""
 
+import gc
 import gzip
 import json
 import signal
@@ -85,6 +86,7 @@ def driver(log):
             process.kill()
 
 
+@pytest.mark.thorough
 @isolated
 def test_ask_goes_from_shards_to_parquet_though_the_driver_and_the_store_are_killed(
     in_a_place_of_its_own, tmp_path, monkeypatch
@@ -221,6 +223,7 @@ def check_tables(monkeypatch):
 
     ask("s3://bucket/in", "a.csv")
     put("in/a.png", file_bytes(drawing(7)))
+    gc.collect()  # An origin that an earlier run has left behind would go on with the real `fetch`.
     with mock.patch.object(buckets, "fetch", wraps=buckets.fetch) as fetch:
         assert ask("s3://bucket/in", "a.csv").answered == 1
     assert {call.args[0] for call in fetch.call_args_list} == {"s3://bucket/in/a.png"}

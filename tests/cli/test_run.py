@@ -87,6 +87,7 @@ def test_a_second_process_encodes_nothing_and_answers_as_a_cold_one(arguments, r
     assert_same(read_bodies(tmp_path / "1.out"), alone(*second))
 
 
+@pytest.mark.thorough
 @pytest.mark.ray
 def test_without_a_redis_server_or_a_home_to_write_to_fresh_workers_still_share(tiny_model, tmp_path):
     for program in ("sh", "bash", "uname"):
@@ -124,8 +125,9 @@ def test_sigterm_while_ray_starts_is_as_clean(long_run, send):
         assert ending(run) == (130, [STOPPED])
 
 
+@pytest.mark.thorough
 @pytest.mark.ray
-@pytest.mark.parametrize("name", ["gcs_server", pytest.param("raylet", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("name", ["gcs_server", "raylet"])
 def test_a_run_that_loses_its_ray_exits_with_2_and_one_line(long_run, name):
     with long_run() as run:
         daemon(run, name).kill()

@@ -155,6 +155,7 @@ def test_a_plain_ray_job_runs_on_the_named_pool_or_its_own(ray_server, tiny_mode
     assert ray_server.stats()["requests"]["completed"] == before + (pool == "named")
 
 
+@pytest.mark.thorough
 @pytest.mark.ray
 def test_a_batch_goes_on_when_the_pools_actor_is_killed(ray_server, tmp_path, alone):
     bodies = [chat(f"{line}", max_tokens=20) for line in range(200)]
@@ -176,6 +177,7 @@ def test_the_command_scales(ray_server):
     wait_for(lambda: [worker["state"] for worker in ray_server.stats()["workers"]] == ["ready"])
 
 
+@pytest.mark.thorough
 @pytest.mark.ray
 @pytest.mark.redis_server
 @pytest.mark.usefixtures("ray_server")

@@ -33,8 +33,10 @@ def test_a_batch_says_how_long_its_files_last(named, tmp_path):
 
 
 def test_an_unknown_route_is_an_error_that_lists_the_known_ones(named):
-    with pytest.raises(openai.NotFoundError, match=r"no route POST /v1/responses.*POST /v1/chat/completions") as error:
-        named.openai.responses.create(model="gpt-4o", input="Hi")
+    with pytest.raises(
+        openai.NotFoundError, match=r"no route POST /v1/completions.*POST /v1/chat/completions"
+    ) as error:
+        named.openai.completions.create(model="gpt-4o", prompt="Hi")
     assert error.value.code == "unknown_url" and "GET /v1/batches/{batch_id}" in error.value.message
     response = named.http.get("/v1/chat/completions")
     assert response.status_code == 405 and "POST /v1/chat/completions" in response.json()["error"]["message"]

@@ -104,7 +104,7 @@ def test_running_batches_come_first_waiting_ones_are_called_so_and_all_can_be_sh
 
 
 def test_failures_have_their_reasons_as_text(page):
-    expect(batch(page, MARKUP)).to_contain_text("input.jsonl holds no requests")
+    expect(batch(page, MARKUP)).to_contain_text("in.jsonl holds no requests")
     page.get_by_text("4 lines failed").click()
     expect(page.locator(".reason b")).to_have_text(["3 ×", "1 ×"])  # noqa: RUF001
     expect(page.locator(".reason")).to_contain_text(["absent-0.png", MARKUP])
@@ -170,6 +170,29 @@ def test_the_charts_are_full_on_opening_and_have_axes(server, page):
     expect(page.locator("#rates .axis span")).to_have_text(["20", "10", "0", "11:00", "11:30", "12:00"])
     expect(page.locator("#tiers rect.redis_hits[height='0.75']")).to_have_count(59)
     expect(figure(page, "Throughput").locator("b")).to_have_text("0/s")
+    page.locator("#rates svg").press("ArrowLeft")
+    expect(page.locator("#rates [role=status]")).to_have_text("11:59:00: answered 14/s, failed 1/s")
+    page.locator("#tiers svg").click(position={"x": 1, "y": 9})
+    expect(page.locator("#tiers [role=status]")).to_have_text("11:00:00: no figures")
+    expect(figure(page, "Redis")).to_contain_text("Not in use")
+
+
+def test_an_outage_and_a_new_key_are_named_and_their_messages_go(page):
+    page.route("**/cancel", lambda route: route.abort())
+    page.once("dialog", lambda dialog: dialog.accept())
+    batch(page, "long").get_by_role("button", name="Cancel").click()
+    expect(batch(page, "long")).to_contain_text("does not answer")
+    redraw(page)
+    expect(batch(page, "long")).not_to_contain_text("does not answer")
+    page.route("**/v1/models", lambda route: route.fulfill(status=401))
+    page.clock.run_for(2000)
+    expect(page.locator("#refusal")).to_contain_text("no longer takes the key")
+    page.route("**/v1/models", lambda route: route.abort())
+    give_key(page, KEY)
+    expect(page.locator("#refusal")).to_contain_text("could not be checked: the server does not answer")
+    page.unroute_all()
+    redraw(page)
+    expect(page.get_by_label("API key")).to_be_hidden()
 
 
 def with_troubles(stats):
@@ -254,3 +277,4 @@ def test_cancel_asks_first_and_a_restart_keeps_the_batches_but_not_the_charts(se
     expect(page.locator("#tiers rect.encoded")).to_have_count(0)
     page.get_by_role("button", name="Show all 16").click()
     expect(batch(page, "long").locator(".state")).to_have_text("cancelled")
+    expect(page.get_by_role("button", name="Show fewer")).to_be_in_viewport()

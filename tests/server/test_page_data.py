@@ -40,6 +40,7 @@ def test_counts_that_go_back_and_forth_are_charted_once_and_never_below_zero(tot
 def test_throughput_is_that_of_the_current_work_and_zero_without_any():
     assert rate_after([0] * 50 + [10, 20, 30]) == 5
     assert rate_after([0, 10, 20, 30, 30, 30, 30]) == 0
+    assert rate_after([0, *[10] * 22, 74, 138]) == 32
     assert rate_after([index // 10 for index in range(100)], running=1) == pytest.approx(1 / 20)
 
 

@@ -69,7 +69,7 @@ def test_a_batch_that_cannot_run_fails_with_its_cause(server):
     fields = {"endpoint": "/v1/chat/completions", "completion_window": "24h"}
     batch = server.openai.batches.create(input_file_id=upload.id, **fields)
     [error] = server.await_batch(batch, lambda now: now.status == "failed").errors.data
-    assert error.message == "input.jsonl holds no requests"
+    assert error.message == "blank.jsonl holds no requests"
 
 
 def test_a_batchs_stats_leave_out_what_others_asked_meanwhile(server, tmp_path):

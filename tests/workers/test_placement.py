@@ -96,3 +96,11 @@ def test_our_kernels_are_used_where_every_node_has_them_and_no_setting_asks_for_
     assert placed([amx], precision="int8") == ["CPU bf16 + CPU int8-bf16"]
     assert placed([amx, vnni], precision="int8") == ["CPU int16 + CPU int8-int16"] * 2
     assert placed([vnni, OLD], 1) == placed([vnni], weights="int8") == placed([vnni], attention="plain") == ["CPU f32"]
+
+
+def test_a_pool_that_may_rest_starts_with_a_worker_and_one_request_asks_for_only_one():
+    scaler, history = Scaler(Settings(min_workers=0, max_workers=7)), []
+    for queued, now_s in [(0, 1000), (0, 1061), (1, 1062), (1, 1063), (5, 1064)]:
+        scaler.observe(queued, 0, is_starting=False, now_s=now_s)
+        history.append(scaler.wanted)
+    assert history == [1, 0, 1, 1, 2]

@@ -170,8 +170,7 @@ def test_a_user_who_has_a_token_sends_it_to_a_cluster(tmp_path, given, mode):
     ]
 
 
-def test_every_container_of_the_kubernetes_manifest_demands_the_token():
-    spec = yaml.safe_load((ROOT / "deploy/kuberay.yaml").read_text())["spec"]
-    groups = [spec["headGroupSpec"], *spec["workerGroupSpecs"]]
-    for container in [spec["autoscalerOptions"], *(group["template"]["spec"]["containers"][0] for group in groups)]:
-        assert {"name": "RAY_AUTH_MODE", "value": "token"} in container["env"]
+def test_the_kubernetes_manifest_demands_the_token_of_a_ray_that_is_the_images():
+    spec = yaml.safe_load((ROOT / "deploy/kubernetes/ray-cluster.yaml").read_text())["spec"]
+    assert spec["authOptions"] == {"mode": "token"}
+    assert f"ray=={spec['rayVersion']}\n" in (ROOT / "deploy/Dockerfile").read_text()

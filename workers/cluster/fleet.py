@@ -99,6 +99,14 @@ class Fleet:
                 worker.state = "draining"
                 self._listener.drain(worker)
 
+    def dismiss(self) -> None:
+        """Lets every worker go, though none follows it."""
+        self.arrange([])
+        for worker in self.workers.values():
+            if worker.state == "ready":
+                worker.state = "draining"
+                self._listener.drain(worker)
+
     def restart(self) -> None:
         for worker in self.workers.values():
             if worker.state == "ready":

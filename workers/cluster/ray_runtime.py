@@ -7,7 +7,6 @@ from collections import Counter
 from typing import Any
 
 import ray
-from ray.autoscaler.sdk import request_resources
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...configs.errors import SetupError
@@ -17,7 +16,8 @@ from ...engine.tasks import Task
 from ..local import this_machine
 from ..protocol import Media, PoolConfig
 from ..worker import Worker
-from .connection import inherited_address, ray_connection
+from .connection import NAMESPACE, inherited_address, ray_connection
+from .demand import Demand
 from .nodes import NodeRegistry
 from .placement import Node, Placement
 from .redis_service import RedisService
@@ -47,7 +47,7 @@ class RayRuntime:
     def __init__(self) -> None:
         self._pool_id = uuid.uuid4().hex
         self._redis: RedisService | None = None
-        self._has_requested_cores = False
+        self._demand: Any = None
 
     def address(self) -> str:
         return str(ray.util.get_node_ip_address())
@@ -75,8 +75,14 @@ class RayRuntime:
         return _RayWorker(ray.remote(Worker).options(**options).remote(), placement)
 
     async def request_cores(self, cores: int) -> None:
-        self._has_requested_cores = True
-        await asyncio.to_thread(request_resources, bundles=[{"CPU": 1}] * cores)
+        if self._demand is None:
+            shared = {"name": "demand", "namespace": NAMESPACE, "lifetime": "detached", "get_if_exists": True}
+            options = ray.remote(Demand).options(**on_node(ray.get_runtime_context().get_node_id()), **shared)
+            self._demand = await asyncio.to_thread(options.remote)
+        try:
+            await self._demand.ask_for.remote(self._pool_id, cores)
+        except ray.exceptions.RayActorError:  # It has just ended, or gone with its node. The next call makes another.
+            self._demand = None
 
     async def open_redis(self, settings: Settings) -> SharedRedis:
         redis = self._redis = await asyncio.to_thread(RedisService, settings, self.address())
@@ -89,9 +95,9 @@ class RayRuntime:
         return memory
 
     def close(self) -> None:
-        if self._has_requested_cores:
+        if self._demand:
             with contextlib.suppress(ray.exceptions.RayError):
-                request_resources(num_cpus=0)
+                self._demand.ask_for.remote(self._pool_id, 0)
         if self._redis:
             self._redis.close()
 

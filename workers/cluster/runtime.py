@@ -81,7 +81,7 @@ class Runtime(Protocol):
     def spawn(self, placement: Placement) -> WorkerActor: ...
 
     async def request_cores(self, cores: int) -> None:
-        """Tells the cluster's autoscaler, if it has one."""
+        """Tells the cluster's autoscaler, if it has one. That holds for half a minute."""
 
     async def open_redis(self, settings: Settings) -> SharedRedis: ...
 

@@ -32,7 +32,6 @@ class Supervisor:
         self._usable: dict[str, Node] = {}  # by id
         self._unfit: list[str] = []  # why each of the other nodes is left out
         self._has_unseen_nodes = False  # as of the same moment as those two
-        self._requested: int | None = None
         self._redis_notice: str | None = None
         self._placements = lru_cache(1)(self._place)  # Placing a thousand workers anew each second would be dear.
 
@@ -55,9 +54,16 @@ class Supervisor:
             return "; ".join(self._start_faults() + self._unfit) or None
         return None
 
+    @property
+    def may_have_no_workers(self) -> bool:
+        """Whether the pool is sound without any, since a request would bring one."""
+        return self._scaler.may_rest and not self.outage
+
     async def start(self, model: ModelId, template: str) -> None:
         """Returns once the first workers are all warmed up."""
         await self._nodes.survey()
+        if self._scaler.follows_queue:
+            await self._await_first_node()
         precisions = resolve_precisions(self._nodes.nodes, self._settings)
         if fault := next(filter(None, map(self._redis_fault, self._nodes.nodes)), None):
             raise SetupError(fault)
@@ -81,10 +87,7 @@ class Supervisor:
         await self._nodes.refresh()
         self._arrange()
         await self.check_redis()
-        if self._scaler.follows_queue and (wanted := self._scaler.wanted) != self._requested:
-            async with asyncio.timeout(_CALL_TIMEOUT_S):
-                await self._runtime.request_cores(wanted or 0)
-            self._requested = wanted
+        await self._request_cores()
 
     async def scale(self, workers: int) -> None:
         await self._nodes.survey(_SURVEY_PATIENCE_S)
@@ -115,6 +118,21 @@ class Supervisor:
         self._health.observe(self.fleet.counts, memory is not None, now_s())
         return memory
 
+    async def _request_cores(self) -> None:
+        """A demand lapses unless it is repeated."""
+        if self._scaler.follows_queue:
+            async with asyncio.timeout(_CALL_TIMEOUT_S):
+                await self._runtime.request_cores(self._scaler.wanted or 0)
+
+    async def _await_first_node(self) -> None:
+        """Only a node can say which precision the pool is to have, so an autoscaler must bring one."""
+        deadline_s = now_s() + self._settings.start_timeout_s
+        while not self._nodes.nodes and now_s() < deadline_s:
+            with contextlib.suppress(TimeoutError):
+                await self._request_cores()
+            await asyncio.sleep(1)
+            await self._nodes.survey()
+
     async def _open_fleet(self, config: PoolConfig) -> None:
         redis = await self._runtime.open_redis(self._settings)
         settings = self._settings.model_copy(update={"redis_kv_bytes": redis.kv_budget_bytes})
@@ -127,6 +145,8 @@ class Supervisor:
             self._arrange()
             if self.outage:
                 raise SetupError(self.outage)
+            if self._scaler.wanted == 0:
+                return
             if self.fleet.workers and all(w.state == "ready" or w.fault for w in self.fleet.workers.values()):
                 return
             await asyncio.sleep(_SETTLE_POLL_S)
@@ -137,7 +157,10 @@ class Supervisor:
         alive = self._sift_nodes()
         set_aside = (worker.placement for worker in self.fleet.on_broken_nodes())
         on_trial = [each for each in set_aside if each.node_id in alive and each.node_id not in self._usable]
-        self.fleet.arrange(self._placements(tuple(self._usable), self._scaler.wanted) + on_trial)
+        if self._scaler.wanted == 0:
+            self.fleet.dismiss()
+        else:
+            self.fleet.arrange(self._placements(tuple(self._usable), self._scaler.wanted) + on_trial)
 
     def _place(self, node_ids: tuple[str, ...], wanted: int | None) -> list[Placement]:
         nodes, pool = [self._usable[node_id] for node_id in node_ids], self.fleet.config
@@ -176,12 +199,16 @@ class Scaler:
 
     def __init__(self, settings: Settings) -> None:
         self._least, self._most, self._idle_s = settings.min_workers, settings.max_workers, settings.scale_down_after_s
-        self.wanted = settings.workers or (self._least if self._most else None)
-        self._busy_at_s = 0.0
+        self.wanted = settings.workers or (max(1, self._least) if self._most else None)
+        self._busy_at_s: float | None = None
 
     @property
     def follows_queue(self) -> bool:
         return self._most is not None
+
+    @property
+    def may_rest(self) -> bool:
+        return self._least == 0
 
     def set(self, workers: int) -> None:
         """While following the queue, this is the new minimum."""
@@ -191,9 +218,10 @@ class Scaler:
     def observe(self, queued: int, running: int, is_starting: bool, now_s: float) -> None:
         if self._most is None or self.wanted is None:
             return
-        if queued or running >= self.wanted or is_starting:
+        if queued or running >= max(1, self.wanted) or is_starting or self._busy_at_s is None:
             self._busy_at_s = now_s
         if queued and not is_starting:
-            self.wanted = min(self._most, self.wanted + min(self.wanted, queued))
+            # While a node is on its way, no worker starts. One request must not then ask for ever more of them.
+            self.wanted = max(self.wanted, min(self._most, 2 * self.wanted or 1, running + queued))
         elif now_s - self._busy_at_s > self._idle_s:
             self.wanted = max(self._least, running)
