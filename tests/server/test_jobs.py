@@ -115,6 +115,7 @@ def test_a_cancelled_batch_keeps_its_answers_and_a_chat_does_not_wait_for_it(ser
     bodies = [chat(f"{line}", max_tokens=min(line + 1, 300), logprobs=False, top_logprobs=0) for line in range(2000)]
     batch = server.create_batch(tmp_path / "in.jsonl", bodies)
     server.await_batch(batch, lambda now: now.request_counts.completed)
+    wait_for(lambda: server.stats()["requests"]["queued"] > 200)  # Its first answer can come before most are sent.
     assert server.http.post("/v1/chat/completions", json=chat("Hi")).is_success
     assert server.stats()["requests"]["queued"] > 100
     assert server.openai.batches.cancel(batch.id).status == "cancelling"
