@@ -20,6 +20,7 @@ MAX_GRAMMAR_CHARACTERS = 100_000
 # llguidance recurses once for each reference that it follows, and a stack overflow ends the process. This is room for
 # the deepest grammar of that length. Only the pages that are touched take memory.
 _STACK_BYTES = 256 << 20
+_starting = threading.Lock()
 
 
 @lru_cache(maxsize=2 * _MAX_COMPILED)
@@ -29,8 +30,13 @@ def grammar_fault(source: str) -> str:
     return _without_source(messages[0]) if is_error else ""
 
 
-@cache
 def _compiler() -> ThreadPoolExecutor:
+    with _starting:  # The size of new stacks is the whole process's, so a second caller could put the usual one back.
+        return _start_compiler()
+
+
+@cache
+def _start_compiler() -> ThreadPoolExecutor:
     thread, usual_bytes = ThreadPoolExecutor(1, "grammar"), threading.stack_size(_STACK_BYTES)
     try:
         thread.submit(int)  # The first job starts the thread.

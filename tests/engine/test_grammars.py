@@ -3,7 +3,9 @@
 import json
 import random
 import re
-from concurrent.futures import Future
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import reduce
 
 import jsonschema
@@ -177,3 +179,16 @@ def test_a_branch_that_cannot_be_enforced_is_left_out_unless_only_null_remains(r
     assert json.loads(words(rig.answer(typed(schema)))[0][0]) in range(10)
     with pytest.raises(RequestError, match="response_format is not supported"):
         rig.prepare(typed({"anyOf": [LOOKAHEAD, {"type": "null"}]}))
+
+
+def test_callers_that_come_at_once_share_one_thread_with_the_large_stack(monkeypatch):
+    def slow_stack_size(size_bytes):
+        time.sleep(0.02)
+        return stack_size(size_bytes)
+
+    stack_size = threading.stack_size
+    monkeypatch.setattr(threading, "stack_size", slow_stack_size)
+    grammars._start_compiler.cache_clear()
+    with ThreadPoolExecutor(4) as threads:
+        assert len(set(threads.map(lambda _: grammars._compiler(), range(4)))) == 1
+    assert stack_size() == 0
