@@ -26,7 +26,7 @@ from pydantic import (
 from ..configs.errors import SetupError, describe
 from ..configs.files import read_toml
 from ..configs.settings import Detail
-from ..pipeline.formats import MAX_CHOICES
+from ..pipeline.formats import MAX_CHOICES, other_among
 from ..pipeline.responses import Json
 from ..storage.reader import is_local
 from .cells import as_text, find_column
@@ -35,8 +35,6 @@ from .sources.objects import row_of
 from .sources.references import Reference
 
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-
-_REST = ("other", "none")  # the spellings of a choice that stands for all that the rest do not cover
 
 
 def _as_list(value: object) -> object:
@@ -124,7 +122,8 @@ class Question(BaseModel):
     @property
     def rest(self) -> str | None:
         """The choice that stands for all that the others do not cover."""
-        return self.other or next((choice for choice in self.choices or () if choice.lower() in _REST), None)
+        place = other_among(choices := self.choices or (), self.other)
+        return None if place is None else choices[place]
 
     def with_probability(self) -> Self:
         """A copy whose answers have a probability, though it has no choices."""

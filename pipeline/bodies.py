@@ -1,17 +1,16 @@
 """OpenAI request bodies."""
 
 from collections.abc import Callable
-from typing import Annotated, Any, ClassVar, Literal, cast
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field, JsonValue, PrivateAttr, ValidationError, field_validator, model_validator
+from pydantic import Field, JsonValue, PrivateAttr, ValidationError, field_validator, model_validator
 
 from ..configs.errors import RequestError, describe
-from ..models.layout import Kind
-from ..storage.reader import is_upload
 from .formats import Classification, ResponseFormat, StructuredOutputs
+from .messages import MAX_LISTED, MediaPart, Messages, Prediction, VideoOptions
 from .records import Flag, Label, Number, Record, Text, Whole
 from .responses_api import ResponsesRequest, echo_of
-from .tools import Calling, NamedChoice, Tool, ToolCall
+from .tools import Calling, NamedChoice, Tool
 
 CHAT_URL = "/v1/chat/completions"
 RESPONSES_URL = "/v1/responses"
@@ -19,145 +18,12 @@ EMBEDDINGS_URL = "/v1/embeddings"
 ENCODE_URL = "/v1/encode"
 MAX_ANSWERS = 128
 MAX_INPUTS = 2048
-MAX_FPS = 240
-MAX_FRAMES = 768
-MEDIA_FIELDS = ("image_url", "video_url", "file_url")
-MAX_PARTS = 4096  # messages of a request, and parts of a message
-_MAX_LISTED = 1024  # biased tokens, stop tokens or tools
 _MAX_TOOLS = 128  # that an answer chooses among
 _MAX_PATTERN_TOKENS = 4096
 _GUIDED_FIELDS = {"guided_choice": "choice", "guided_json": "json", "guided_regex": "regex"}  # vLLM's older names
 
-AskedDetail = Literal["auto", "low", "medium", "high", "original"]
 TokenIds = Annotated[list[int], Field(min_length=1, fail_fast=True)]
 Bias = Annotated[Number, Field(ge=-100, le=100)]
-
-
-class ImageUrl(Record):
-    url: Text
-    detail: AskedDetail = "auto"
-
-
-class VideoOptions(Record):
-    fps: Number | None = Field(default=None, ge=0.001, le=MAX_FPS)
-    max_frames: Whole | None = Field(default=None, ge=1, le=MAX_FRAMES)
-
-
-class VideoUrl(ImageUrl, VideoOptions):
-    pass
-
-
-def _wrap_bare_url(value: Any) -> Any:
-    return {"url": value} if isinstance(value, str) else value
-
-
-class ImagePart(Record):
-    harmless = frozenset({"uuid", "prompt_cache_breakpoint"})  # A client's name for a file proves nothing about it.
-    kind: ClassVar[Kind] = "image"
-
-    type: Literal["image_url"]
-    source: Annotated[ImageUrl, BeforeValidator(_wrap_bare_url)] = Field(alias="image_url")
-
-
-class VideoPart(Record):
-    harmless = ImagePart.harmless
-    kind: ClassVar[Kind] = "video"
-
-    type: Literal["video_url"]
-    source: Annotated[VideoUrl, BeforeValidator(_wrap_bare_url)] = Field(alias="video_url")
-
-
-MediaPart = ImagePart | VideoPart
-
-
-class TextPart(Record):
-    harmless = frozenset({"prompt_cache_breakpoint"})
-
-    type: Literal["text"]
-    text: str
-
-
-class File(Record):
-    filename: Label | None = None
-    file_data: Text | None = None
-    file_id: Text | None = None
-    detail: AskedDetail = "auto"
-
-    @model_validator(mode="after")
-    def _check_one_source(self) -> "File":
-        if (self.file_data is None) == (self.file_id is None):
-            raise ValueError("give either file_data or file_id")
-        if self.file_id and not is_upload(self.file_id):
-            raise ValueError("file_id must be the id of an upload")
-        return self
-
-    @property
-    def url(self) -> str:
-        """Some clients send bare base64."""
-        data = self.file_data or ""
-        return self.file_id or (data if data.startswith("data:") else f"data:;base64,{data}")
-
-
-class FilePart(Record):
-    """A PDF or TIFF. It becomes its pages before the prompt is made."""
-
-    harmless = TextPart.harmless
-
-    type: Literal["file"]
-    file: File | None = None
-    link: Annotated[ImageUrl | None, BeforeValidator(_wrap_bare_url)] = Field(None, alias="file_url")
-
-    @model_validator(mode="after")
-    def _check_one_source(self) -> "FilePart":
-        if (self.file is None) == (self.link is None):
-            raise ValueError("give either file or file_url")
-        return self
-
-
-def _wrap_plain_text(value: Any) -> Any:
-    return [{"type": "text", "text": value}] if isinstance(value, str) else value
-
-
-class Prediction(Record):
-    type: Literal["content"]
-    content: Annotated[list[TextPart], Field(max_length=MAX_PARTS, fail_fast=True), BeforeValidator(_wrap_plain_text)]
-
-
-class Message(Record):
-    harmless = frozenset({"prompt_cache_breakpoint", "parsed", "tool_call_id"})  # `parsed` is a client's copy.
-    neutral: ClassVar = {"annotations": ([],)}
-
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    parts: list[Annotated[TextPart | MediaPart | FilePart, Field(discriminator="type")]] = Field(
-        alias="content", min_length=1, max_length=MAX_PARTS, fail_fast=True
-    )
-    name: Label | None = None
-    tool_calls: list[ToolCall] = Field([], max_length=_MAX_LISTED, fail_fast=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _allow_calls_alone(cls, fields: Any) -> Any:
-        is_calls_alone = isinstance(fields, dict) and fields.get("tool_calls") and not fields.get("content")
-        return fields | {"content": ""} if is_calls_alone else fields
-
-    @field_validator("parts", mode="before")
-    @classmethod
-    def _wrap_content(cls, value: Any) -> Any:
-        return _wrap_plain_text(value)
-
-    @property
-    def content(self) -> list[TextPart | MediaPart]:
-        """Its parts, once any files among them have become their pages."""
-        if self.has_files:
-            raise RequestError("a file part is taken only in a chat")
-        return cast(list[TextPart | MediaPart], self.parts)
-
-    @property
-    def has_files(self) -> bool:
-        return any(isinstance(part, FilePart) for part in self.parts)
-
-
-Messages = Annotated[list[Message], Field(min_length=1, max_length=MAX_PARTS, fail_fast=True)]
 
 
 class Size(Record):
@@ -193,7 +59,7 @@ class RepetitionDetection(Record):
 class CommonBody(Record):
     harmless = frozenset(
         {"user", "metadata", "store", "service_tier", "safety_identifier", "request_id", "priority"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls"}
     )
 
     model: str | None = None
@@ -203,7 +69,8 @@ class CommonBody(Record):
 
 
 class ChatBody(CommonBody):
-    harmless = CommonBody.harmless | {"spaces_between_special_tokens"}  # A byte-level tokenizer never adds any.
+    # A byte-level tokenizer never adds spaces.
+    harmless = CommonBody.harmless - {"parallel_tool_calls"} | {"spaces_between_special_tokens"}
     neutral: ClassVar = {
         "stream": (False,),
         "response_format": ({"type": "text"},),
@@ -221,8 +88,8 @@ class ChatBody(CommonBody):
     messages: Messages
     add_generation_prompt: Flag | None = None
     continue_final_message: Flag = False
-    chat_template_kwargs: dict[str, JsonValue] = Field({}, max_length=_MAX_LISTED)
-    tools: list[dict[str, JsonValue]] = Field([], max_length=_MAX_LISTED)  # as a template gets them
+    chat_template_kwargs: dict[str, JsonValue] = Field({}, max_length=MAX_LISTED)
+    tools: list[dict[str, JsonValue]] = Field([], max_length=MAX_LISTED)  # as a template gets them
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: Flag = True
     _calling: Calling | None = PrivateAttr(None)
@@ -233,7 +100,7 @@ class ChatBody(CommonBody):
     max_completion_tokens: Whole | None = Field(None, ge=0)
     min_tokens: Whole = Field(0, ge=0)
     stop: list[Annotated[Label, Field(min_length=1)]] = Field([], max_length=16)
-    stop_token_ids: list[int] = Field([], max_length=_MAX_LISTED)
+    stop_token_ids: list[int] = Field([], max_length=MAX_LISTED)
     include_stop_str_in_output: Flag = False
     ignore_eos: Flag = False
     repetition_detection: RepetitionDetection = RepetitionDetection()
@@ -252,7 +119,7 @@ class ChatBody(CommonBody):
     frequency_penalty: Number = Field(0.0, ge=-2, le=2)
     presence_penalty: Number = Field(0.0, ge=-2, le=2)
     repetition_penalty: Number = Field(1.0, ge=0.01, le=100)
-    logit_bias: dict[Whole, Bias] = Field({}, max_length=_MAX_LISTED)
+    logit_bias: dict[Whole, Bias] = Field({}, max_length=MAX_LISTED)
 
     @model_validator(mode="before")
     @classmethod
@@ -346,7 +213,6 @@ class ChatBody(CommonBody):
 
 
 class EmbeddingsBody(CommonBody):
-    harmless = CommonBody.harmless | {"parallel_tool_calls"}
     neutral: ClassVar = {"add_generation_prompt": (False,)}
 
     messages: Messages | None = None

@@ -15,7 +15,8 @@ from ..media.items import open_item, shared_digest
 from ..media.pages import Shown, shown_by
 from ..models.registry import EmbeddingModel, load_embedding_model
 from ..storage.reader import MediaReader, media_name
-from .bodies import Body, EmbeddingsBody, MediaPart, TextPart, parse_body
+from .bodies import Body, EmbeddingsBody, parse_body
+from .messages import MediaPart, TextPart
 from .prompts import asked_tiling, hold_item
 from .responses import Json, embeddings_response, new_id
 from .submitting import ModelPipeline, Prepared

@@ -6,7 +6,8 @@ from ..configs.errors import RequestError
 from ..media.pages import page_count
 from ..storage.addresses import page_url
 from ..storage.reader import MediaReader, media_name
-from .bodies import MAX_PARTS, Body, ChatBody, FilePart, ImagePart, ImageUrl
+from .bodies import Body, ChatBody
+from .messages import MAX_PARTS, FilePart, ImagePart, ImageUrl
 
 
 def with_pages_of_files(body: Body, reader: MediaReader) -> tuple[Body, MediaReader]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Annotated, Any, Literal, Self
 
@@ -19,6 +20,7 @@ _MAX_PATTERN_CHARACTERS = 4096
 _MAX_PROPERTIES = 1000
 # With fixed spacing, all punctuation is forced and costs no decode step, and no answer can loop on white space.
 _JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_OTHER_NAMES = ("other", "none")  # If a question has both, the first stands for the rest.
 _MAPS_OF_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
 _SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
@@ -70,6 +72,14 @@ class Classification(Record):
         if self.other not in (None, *self.choices):
             raise ValueError("other must be one of the choices")
         return self
+
+
+def other_among(choices: Sequence[str], named: str | None) -> int | None:
+    """The place of the choice that stands for all that the rest do not cover."""
+    if named is not None:
+        return choices.index(named)
+    folded = [choice.strip().casefold() for choice in choices]
+    return next((folded.index(name) for name in _OTHER_NAMES if name in folded), None)
 
 
 class StructuredOutputs(Record):

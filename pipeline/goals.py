@@ -10,9 +10,8 @@ from ..engine.tasks import Classify, Embed, Encode, Generate, Goal, Prompt, Repe
 from ..models.registry import Model
 from ..models.tokenizer import Tokenizer
 from .bodies import Body, ChatBody, EmbeddingsBody, EncodeBody, RepetitionDetection
+from .formats import other_among
 from .prompts import PromptBuilder
-
-_OTHER_NAMES = ("other", "none")  # If a question has both, the first stands for the rest.
 
 
 def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) -> Goal:
@@ -99,14 +98,6 @@ def _check_token_ids(body: ChatBody, vocabulary: int) -> None:
     for name in ("logit_bias", "stop_token_ids"):
         if not all(0 <= token_id < vocabulary for token_id in getattr(body, name)):
             raise RequestError(f"{name}: token ids go from 0 to {vocabulary - 1}")
-
-
-def other_among(choices: list[str], named: str | None) -> int | None:
-    """The place of the choice that stands for all that the rest do not cover."""
-    if named is not None:
-        return choices.index(named)
-    folded = [choice.strip().casefold() for choice in choices]
-    return next((folded.index(name) for name in _OTHER_NAMES if name in folded), None)
 
 
 @lru_cache(maxsize=64)

@@ -20,7 +20,8 @@ from ..models.registry import Model
 from ..storage.content import MAX_MEDIA_BYTES
 from ..storage.origins import Lease
 from ..storage.reader import MediaReader, media_name
-from .bodies import ChatBody, CommonBody, EncodeBody, MediaPart, Message, TextPart, VideoPart
+from .bodies import ChatBody, CommonBody, EncodeBody
+from .messages import MediaPart, Message, TextPart, VideoPart
 from .responses import checked_response_bytes
 from .templates import ChatTemplate, History, keep_system_messages
 from .tools import OPENING

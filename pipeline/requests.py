@@ -11,7 +11,8 @@ from typing import Any, Literal, NamedTuple
 from ..configs.errors import RequestError
 from ..storage.addresses import split_part
 from ..storage.reader import ALLOW_ALL, MediaReader
-from .bodies import MEDIA_FIELDS, unchecked_contents
+from .bodies import unchecked_contents
+from .messages import MEDIA_FIELDS
 from .responses import Json
 
 # How a request goes to a server: at once, in a batch, or in a batch and with its URLs as the user wrote them.
@@ -80,9 +81,8 @@ def with_media(body: Any, change: Callable[[Json], Json]) -> Any:
 
 
 def _media_fields(body: Any) -> Iterator[tuple[Json, str]]:
-    with contextlib.suppress(
-        LookupError, TypeError, AttributeError
-    ):  # A body of another shape is refused when it is validated.
+    """A body of another shape has none, and is refused when it is validated."""
+    with contextlib.suppress(LookupError, TypeError, AttributeError):
         for content in unchecked_contents(body):
             for part in content if isinstance(content, list) else ():
                 for field in MEDIA_FIELDS:

@@ -51,6 +51,11 @@ def test_a_truth_is_for_the_questions_that_it_fits_and_must_fit_one():
             truths_of([PET], ["pet"], given_, ["label"], rows)
 
 
+def test_a_stray_label_counts_for_the_choice_that_the_model_gives_the_rest():
+    rows, question = labelled("horse", "Cat"), Question(text="Pet?", choices=("None", "Cat", "Other"))
+    assert truths_of([question], ["pet"], "label", ["label"], rows)[0].of(rows[0]) == "Other"
+
+
 def test_a_rows_folder_is_that_of_its_picture():
     urls = ["file:///a/my%20cats/1.png", "s3://b/my cats/1.pdf#page=2", "file:///a/x.zip#member=b/my cats/1.png"]
     assert {Row("1.png", "", url).folder for url in urls} == {"my cats"}
