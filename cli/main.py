@@ -23,6 +23,7 @@ from .options import (
     Input,
     Limit,
     MediaColumn,
+    OnServer,
     Output,
     Pages,
     Server,
@@ -30,6 +31,7 @@ from .options import (
     check_stats_path,
     with_pool_flags,
 )
+from .orders import run_on_server
 from .program import Program, console
 from .search import embed, search
 
@@ -94,6 +96,7 @@ def ask(
     dry_run: DryRunFlag = False,
     server: Annotated[str | None, SERVER_OPTION] = None,
     api_key: ApiKey = None,
+    on_server: OnServer = False,
     **settings: Any,
 ) -> None:
     """Turn pictures and some questions into a table or a gallery."""
@@ -103,13 +106,14 @@ def ask(
     from ..jobs.agreement.guarantee import Guarantee, parse_recalls
     from ..jobs.ask import Ask
     from ..jobs.backends import backend_for
+    from ..jobs.orders import AskOrder
     from ..storage.bucket_output import path_or_url
 
     names, texts = split_arguments(source, texts or [])
     check_stats_path(stats, *names, *filter(None, [output, questions]))
-    form = {"choices": None if choices is None else split_choices(choices), "max_tokens": max_tokens}
+    form: dict[str, Any] = {"choices": None if choices is None else split_choices(choices), "max_tokens": max_tokens}
     asked = gather_questions([*texts, *filter(None, [questions])], system, **form)
-    guarantee = Guarantee.of(agree, parse_recalls(recall or []), asked)
+    guarantee = Guarantee.of(agree, recalls := parse_recalls(recall or []), asked)
     table = None if output is None or output == "-" else path_or_url(output)
     options = SourceOptions(media_column, pages, encoding, per, every, sample)
     job = Ask(names, asked, table, options, wide, scores, guarantee, truth)
@@ -118,6 +122,11 @@ def ask(
         if server:
             raise SetupError("--dry-run does not go with --server: it measures this machine, and reads its caches")
         return report_dry_run(estimator, limit, stats)
+    if on_server:
+        form = {"questions": asked, "wide": wide, "scores": scores, "agree": agree, "recall": recalls, "truth": truth}
+        form |= {"limit": limit, "model": settings["model"], "detail": settings["detail"]}
+        order = AskOrder.checked(sources=names, output=output or "standard output", options=options, **form)
+        return _conclude(run_on_server(order, settings, server, api_key), table, stats, "--max-tokens or max_tokens")
     printer = None if table else partial(print_rows, sys.stdout, output is not None)  # A bar would redirect it.
     with (
         progress_bar("uploading" if server else "starting workers") if table else printing() as show,
@@ -139,6 +148,7 @@ def convert(
     stats: Stats = None,
     server: Annotated[str | None, SERVER_OPTION] = None,
     api_key: ApiKey = None,
+    on_server: OnServer = False,
     **settings: Any,
 ) -> None:
     """Turn each PDF, TIFF or picture into one text file."""
@@ -146,18 +156,24 @@ def convert(
     from ..data.doctags.page import DEFAULT_MODEL
     from ..data.sources.find import SourceOptions
     from ..jobs.backends import backend_for
-    from ..jobs.convert import convert
+    from ..jobs.convert import Conversion, convert
+    from ..jobs.orders import ConvertOrder
 
     check_stats_path(stats, *sources, output)
     loaded, options = load_settings(**settings), SourceOptions(None, pages, encoding)
     model = loaded.model if "model" in loaded.model_fields_set else DEFAULT_MODEL
     flags = settings | {"model": model} | ({"config": None} if server else {})
     detail = loaded.detail if settings["detail"] else "high"  # A setting for photos would make pages illegible.
-    with (
-        progress_bar("uploading" if server else "reading pages") as show,
-        backend_for(flags, server, api_key) as open_backend,
-    ):
-        result = convert(sources, output, open_backend, options, to, max_tokens, detail, show)
+    if on_server:
+        form = {"options": options, "model": model, "to": to, "max_tokens": max_tokens, "detail": detail}
+        result = run_on_server(ConvertOrder.checked(sources=sources, output=output, **form), flags, server, api_key)
+    else:
+        with (
+            progress_bar("uploading" if server else "reading pages") as show,
+            backend_for(flags, server, api_key) as open_backend,
+        ):
+            result = convert(sources, output, open_backend, options, to, max_tokens, detail, show)
+    assert isinstance(result, Conversion)
     progress = result.progress
     kept = f", {progress.kept} kept from before" if progress.kept else ""
     console.print(f"{_count(progress.answered, 'page')} read{kept} in {progress.seconds:.1f} s")

@@ -44,6 +44,10 @@ _POOL_FLAGS = {
 SERVER_OPTION = typer.Option(metavar="URL", envvar="PREFILL_POOL_SERVER", help="Where `serve` listens.")
 Server = Annotated[str, SERVER_OPTION]
 ApiKey = Annotated[str | None, typer.Option(metavar="K", help="Or PREFILL_POOL_API_KEY, which `ps` does not show.")]
+OnServer = Annotated[
+    bool,
+    typer.Option("--on-server", help="Hand a job from bucket to bucket to --server, where it outlives this command."),
+]
 Input = Annotated[str, typer.Argument(metavar="IN.jsonl", help="Requests in OpenAI's batch format.")]
 Output = Annotated[str, typer.Option("--output", "-o", metavar="OUT.jsonl", help="A rerun goes on with it.")]
 MediaColumn = Annotated[

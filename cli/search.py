@@ -9,7 +9,18 @@ import typer
 
 from ..configs.errors import SetupError
 from .display import progress_bar, write_stats
-from .options import SERVER_OPTION, ApiKey, Encoding, MediaColumn, Pages, Stats, check_stats_path, with_pool_flags
+from .options import (
+    SERVER_OPTION,
+    ApiKey,
+    Encoding,
+    MediaColumn,
+    OnServer,
+    Pages,
+    Stats,
+    check_stats_path,
+    with_pool_flags,
+)
+from .orders import run_on_server
 from .program import console
 
 if TYPE_CHECKING:
@@ -26,16 +37,21 @@ def embed(
     stats: Stats = None,
     server: Annotated[str | None, SERVER_OPTION] = None,
     api_key: ApiKey = None,
+    on_server: OnServer = False,
     **flags: Any,
 ) -> None:
     """Give each picture a vector, for search and clustering."""
     from ..data.sources.find import SourceOptions
     from ..jobs.backends import backend_for
     from ..jobs.embed import VectorJob
+    from ..jobs.orders import EmbedOrder
     from ..storage.bucket_output import path_or_url
 
     check_stats_path(stats, *sources, output)
     options = SourceOptions(media_column, pages, encoding)
+    if on_server:
+        order = EmbedOrder.checked(sources=sources, output=output, options=options, model=flags["model"])
+        return _conclude(run_on_server(order, flags, server, api_key), output, stats)
     with progress_bar("starting", "items") as show, backend_for(flags, server, api_key) as open_backend:
         result = VectorJob(sources, open_backend, path_or_url(output), options, show).embed()
     _conclude(result, output, stats)

@@ -100,6 +100,7 @@ class Settings(BaseSettings):
     attention: Literal["auto", "paged", "plain"] = "auto"
     precision: Literal["auto", "f32", "bf16", "f16", "int16", "int8"] = "auto"
     mixed_precision: bool = False
+    read_on_nodes: bool | None = None
     verbose: bool = False
 
     chunk_tokens: PositiveInt = 1024
@@ -122,6 +123,7 @@ class Settings(BaseSettings):
     media_folders: tuple[UserPath, ...] = ()
     media_hosts: tuple[Annotated[str, AfterValidator(str.lower)], ...] = ()
     media_prefixes: tuple[Annotated[str, AfterValidator(_bucket_prefix)], ...] = ()
+    output_prefixes: tuple[Annotated[str, AfterValidator(_bucket_prefix)], ...] = ()
     max_request_bytes: ByteSize = ByteSize(64 * MIB)
     max_upload_bytes: ByteSize = ByteSize(8192 * MIB)
     body_timeout_s: PositiveFloat = 30

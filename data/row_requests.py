@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress, groupby, repeat
 from json.encoder import encode_basestring_ascii as as_json
-from pathlib import Path
 from typing import Any
 
 from ..cache.schema.keys import canonical
@@ -14,7 +13,8 @@ from ..configs.settings import Detail, StageName
 from ..pipeline.bodies import CHAT_URL
 from ..pipeline.requests import Delivery, IndexedRequests, Request, SharedPrefix
 from ..pipeline.responses import Json
-from ..storage.reader import ALLOW_ALL, MediaReader
+from ..storage.access import OPEN_ACCESS, Access
+from ..storage.reader import MediaReader
 from .answers import Answer, AnsweredRow
 from .questions import Question
 from .rows import Row, RowStore
@@ -25,9 +25,9 @@ _PICTURE_LOADS = {"low": 1 / 32, "medium": 1 / 14, "high": 1 / 6}
 _MAX_ROW_LOAD = 0.5  # so that one row is read while another is answered
 
 
-def job_reader() -> MediaReader:
+def job_reader(access: Access = OPEN_ACCESS) -> MediaReader:
     """For one job's rows. The questions about a picture, and the pages of a document, share one read."""
-    return MediaReader(ALLOW_ALL, Path.cwd()).for_job()
+    return access.reader.for_job()
 
 
 def request_id(row_id: str, question: Question) -> str:

@@ -14,6 +14,7 @@ from ..cache.schema.keys import canonical
 from ..configs.errors import RequestError, SetupError
 from ..models.layout import Kind
 from ..storage.addresses import Segment, local_path, page_url, split_part
+from ..storage.archives import Place
 from ..storage.content import Content, content_of
 from ..storage.reader import MediaReader, is_local, media_name
 from ..storage.scratch import scratch_database, scratch_errors
@@ -38,6 +39,7 @@ class Row(NamedTuple):
     times_s: tuple[float, float] | None = None  # where it starts and ends in its video, likewise
     noted: dict[str, Any] = {}  # noqa: RUF012 (what its replies keep, so that a rerun need not measure it)
     parts: tuple["Row", ...] = ()  # each of its pictures, if it has several
+    place: Place | None = None  # of a member in a bucket, so that whoever reads it need not index its archive
 
     @classmethod
     def of_several(cls, parts: Sequence["Row"], cells: Mapping[str, object]) -> Self:
@@ -100,6 +102,8 @@ class Row(NamedTuple):
 
     def reader(self, base: MediaReader) -> MediaReader:
         """A reader that finds this row's media under its URL."""
+        if self.place:
+            return replace(base, places={self.file_url: self.place})
         held = {medium.file_url: medium.content for medium in self.media if medium.content}
         return replace(base, held=held) if held else base
 

@@ -145,7 +145,16 @@ class Encode:
     embedding_model: "ModelId | None" = None  # whose towers run, in place of the pool's own encoder
 
 
-Goal = Generate | Score | Classify | Embed | Encode
+@dataclass(frozen=True)
+class Errand:
+    """A function that a worker runs beside its engine (`workers/errands.py`). Its prompt is empty."""
+
+    work: bytes
+    files: tuple[int, ...] = ()  # hashes of what it reads, by which errands that share a file find one worker
+    requests: int = 1  # that it stands for
+
+
+Goal = Generate | Score | Classify | Embed | Encode | Errand
 
 
 @dataclass(frozen=True)
@@ -159,6 +168,10 @@ class Task:
     @property
     def embedding_model(self) -> "ModelId | None":
         return self.goal.embedding_model if isinstance(self.goal, Encode) else None
+
+    @property
+    def requests(self) -> int:
+        return self.goal.requests if isinstance(self.goal, Errand) else 1
 
     @property
     def extra_tokens(self) -> int:
@@ -214,7 +227,12 @@ class Encoded:
     embedding: NDArray[Any] | None  # [tokens, width], in the stored precision
 
 
-Output = Generated | Scored | Classified | Embedded | Encoded
+@dataclass(frozen=True)
+class Returned:
+    value: bytes  # of an errand
+
+
+Output = Generated | Scored | Classified | Embedded | Encoded | Returned
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from ..data.answers import AnsweredRow
 from ..data.media_note import hidden_folder
 from ..data.questions import Question
 from ..data.records import Records
-from ..data.row_requests import RowRequests
+from ..data.row_requests import RowRequests, job_reader
 from ..data.sinks.table_file import TableFile
 from ..data.sinks.table_layout import TableLayout, names_of
 from ..data.sources.find import SourceOptions, Sources
@@ -29,6 +29,7 @@ from ..pipeline.progress import Meter, OnProgress, Result
 from ..pipeline.requests import Delivery
 from ..pipeline.responses import Json
 from ..pipeline.run import run
+from ..storage.access import OPEN_ACCESS, Access
 from ..storage.reader import is_local
 from .agreement.guarantee import Guarantee
 from .agreement.rounds import Agreement
@@ -75,8 +76,11 @@ class Ask:
         """`sink` gets the rows as they come, or after the output if there is one."""
         check_limit(limit)
         table = None if self.output is None else TableFile(self.output)
-        with hidden_journal(table.folder if table else None) as journal:
-            sources, layout = self._read(journal)
+        with (
+            table.opened(open_backend.shares_state) if table else contextlib.nullcontext(),
+            hidden_journal(table.folder, table.mirror.is_on) if table else hidden_journal(None) as journal,
+        ):
+            sources, layout = self._read(journal, open_backend.access(partial(open_backend, None, with_user_cache)))
             backend = open_backend(sources.is_small_job, with_user_cache)
             requests, meter, first = self._requests(backend), Meter(backend, on_progress), dict[str, Any]()
             evaluation, layout.model = (
@@ -104,17 +108,19 @@ class Ask:
     def rehearsal(self, backend: Backend) -> Iterator[tuple[RowRequests, Journal]]:
         """The job's requests, and a journal that has its saved answers but writes nothing."""
         with Journal(None, [] if self.output is None else reply_files(hidden_folder(self.output))) as journal:
-            self._read(journal)
+            self._read(journal, OPEN_ACCESS)
             yield self._requests(backend), journal
 
     @property
     def _ending(self) -> str:
         return Path(self.output or "").suffix.lower()
 
-    def _read(self, journal: Journal) -> tuple[Sources, TableLayout]:
+    def _read(self, journal: Journal, access: Access) -> tuple[Sources, TableLayout]:
         """This finds most of a user's mistakes."""
         find_reply = partial(saved_reply, journal, self._asked)
-        sources = self._sources = self._sources or Sources(self.given, self.options, saved_reply=find_reply)
+        sources = self._sources = self._sources or Sources(
+            self.given, self.options, saved_reply=find_reply, access=access
+        )
         sources.check_not_output(self.output)
         tables = {manifest.name: manifest.columns for manifest in sources.manifests}
         self._templates = templates_of(self._asked, tables)
@@ -140,7 +146,9 @@ class Ask:
         sources.check_taken(kinds)
         sources.settle(backend.model.video_s)
         delivery: Delivery = "live" if sources.is_small_job(kinds) else "batch"
-        return RowRequests(sources.rows, self._templates, backend.detail, kinds, delivery)
+        return RowRequests(
+            sources.rows, self._templates, backend.detail, kinds, delivery, reader=job_reader(sources.access)
+        )
 
 
 def _noting_faults(rows: Iterable[AnsweredRow], noted: dict[str, Any]) -> Iterator[AnsweredRow]:

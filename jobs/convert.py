@@ -12,11 +12,12 @@ from ..configs.errors import SetupError
 from ..configs.settings import Detail, Settings
 from ..data.doctags.formats import check_format
 from ..data.doctags.page import DEFAULT_MAX_TOKENS, RETRIES, Page, PageQuestion
-from ..data.row_requests import RowRequests
+from ..data.row_requests import RowRequests, job_reader
 from ..data.sinks.documents import DocumentFolder, DocumentWriter, FileNames
 from ..data.sources.find import SourceOptions, Sources, are_few_pictures
 from ..data.templates import Template
 from ..pipeline.progress import Meter, OnProgress, Result
+from ..pipeline.requests import Delivery
 from ..pipeline.run import run
 from ..storage.bucket_output import path_or_url
 from .backends import OpenBackend, with_user_cache
@@ -52,8 +53,10 @@ def convert(
     """Reads every page, and then again those that loop. A pool's detail is meant for photos, and does not apply."""
     check_format(to)
     folder, question = DocumentFolder(path_or_url(output)), PageQuestion(max_tokens=max_tokens or DEFAULT_MAX_TOKENS)
-    with hidden_journal(folder.state) as journal:
-        sources = Sources(given, options, saved_reply=partial(saved_reply, journal, [question]), kinds=_KINDS)
+    with folder.opened(open_backend.shares_state), hidden_journal(folder.state, folder.mirror.is_on) as journal:
+        access = open_backend.access(partial(open_backend, None, partial(_with_room_for_pages, False)))
+        find_reply = partial(saved_reply, journal, [question])
+        sources = Sources(given, options, saved_reply=find_reply, kinds=_KINDS, access=access)
         if sources.manifests:
             raise SetupError("convert takes no manifest: name the documents, or their folder")
         names = FileNames(list(map(str, given)), to, sources.pages)
@@ -62,8 +65,8 @@ def convert(
         meter, chosen, counts = Meter(backend, on_progress), [True] * len(rows), None
         for sampling in [{}, *RETRIES]:
             templates = [Template(question.model_copy(update={"sampling": sampling}), {})]
-            is_small = are_few_pictures(compress(rows, chosen))
-            requests = RowRequests(rows, templates, detail, _KINDS, "live" if is_small else "batch", chosen)
+            delivery: Delivery = "live" if are_few_pictures(compress(rows, chosen)) else "batch"
+            requests = RowRequests(rows, templates, detail, _KINDS, delivery, chosen, job_reader(access))
             with contextlib.closing(run(requests, backend, journal, meter=meter)) as replies:
                 for reply in replies:
                     writer.add(row := rows[reply["line"] - 1], Page.read(row, reply))

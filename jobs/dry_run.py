@@ -119,7 +119,7 @@ class _DryRun:
         if why_no_probe(requests, len(places)):
             return Forecast(likely_share(len(places), requests.detail, guarantee, has_probe=False))
         with open_index(self._settings) as index:
-            vectors = Vectors(embedder := self.counter.backend.embedder, index, Meter(embedder))
+            vectors = Vectors(embedder := self.counter.backend.embedder, index, Meter(embedder), requests.reader)
             cached = vectors.cached_share([requests.rows[at] for at in places[:: -(-len(places) // _SAMPLED_ROWS)]])
         new, model = round(len(places) * (1 - cached)), load_embedding_model(self._settings.embedding_model)
         vector_s = measure_encoder(model, place_here(self._settings).devices.encoder, []).token_s if new else 0

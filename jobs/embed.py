@@ -14,6 +14,7 @@ from ..configs.errors import RequestError, SetupError
 from ..data.answers import Answer, AnsweredRow
 from ..data.cells import NUMBER, vector_of
 from ..data.questions import Question
+from ..data.row_requests import job_reader
 from ..data.rows import Row
 from ..data.sinks.table_file import TableFile
 from ..data.sinks.table_layout import Measure, TableLayout
@@ -22,7 +23,7 @@ from ..data.sources.objects import Medium, row_of
 from ..pipeline.progress import Meter, OnProgress, Result
 from .ask import Sink
 from .backends import OpenBackend
-from .vectors import Embedded, Matrix, Vectors, counted_pages, open_index
+from .vectors import Embedded, Matrix, Vectors, counted_pages, open_index, open_journal
 
 log = logging.getLogger(__name__)
 
@@ -70,13 +71,27 @@ class VectorJob:
     ) -> Iterator[tuple[Sources, Vectors, Meter, Callable[[Measure, str, Iterable[AnsweredRow]], None]]]:
         """The workers start only once the sources and the output have proved usable."""
         table = None if self.output is None else TableFile(self.output)
-        with table.locked() if table else contextlib.nullcontext(), open_index(self.open_backend.settings) as index:
-            sources = Sources(self.given, self.options, saved_reply=partial(counted_pages, index), is_one_pass=True)
+        with contextlib.ExitStack() as stack:
+            if table:
+                stack.enter_context(table.locked())
+                stack.enter_context(table.opened(self.open_backend.shares_state))
+            is_shared = table and table.mirror.is_on
+            index = stack.enter_context(
+                open_journal(table.folder) if table and is_shared else open_index(self.open_backend.settings)
+            )
+            access = self.open_backend.access(partial(self.open_backend.embedder, is_small=False))
+            find_count = partial(counted_pages, index)
+            sources = Sources(self.given, self.options, saved_reply=find_count, is_one_pass=True, access=access)
             sources.check_not_output(self.output)
             new_rows = len(sources) - len(index) * index.knows(next(iter(sources)).url)
             embedder = self.open_backend.embedder(is_small=new_rows <= _SMALL_JOB_ROWS)
             meter, self._model_name = Meter(embedder, self.on_progress, len(sources)), embedder.model.name
-            yield sources, Vectors(embedder, index, meter), meter, partial(self._write, sources, table)
+            yield (
+                sources,
+                Vectors(embedder, index, meter, job_reader(access)),
+                meter,
+                partial(self._write, sources, table),
+            )
 
     def _write(
         self, sources: Sources, table: TableFile | None, measure: Measure, title: str, rows: Iterable[AnsweredRow]

@@ -48,7 +48,7 @@ def _stored(output: Path | str) -> Iterator[list[tuple[Path, str]]]:
 
 
 @contextlib.contextmanager
-def hidden_journal(folder: Path | None) -> Iterator[Journal]:
+def hidden_journal(folder: Path | None, is_mirrored: bool = False) -> Iterator[Journal]:
     """Without a folder, nothing outlasts the block. A job that saves nothing leaves no folder."""
     if not folder:
         with Journal(None) as journal:
@@ -59,7 +59,8 @@ def hidden_journal(folder: Path | None) -> Iterator[Journal]:
     with Journal(own, [it for it in reply_files(folder) if not it[0].name.startswith(_OWN_FILE)]) as journal:
         try:
             yield journal
-            journal.finish()
+            if not is_mirrored:  # A mirror counts on its files only ever growing.
+                journal.finish()
         finally:
             if missing and not own.stat().st_size:
                 own.unlink()

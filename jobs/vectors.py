@@ -2,19 +2,22 @@
 
 import base64
 import contextlib
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..cache.vectors import VectorIndex
+from ..cache.vectors import VectorIndex, index_files
 from ..configs.errors import RequestError
 from ..configs.settings import Settings
 from ..data.answers import error_of
-from ..data.row_requests import job_reader, request_about
+from ..data.row_requests import request_about
 from ..data.rows import Row
 from ..data.sources.documents import may_have_pages
 from ..pipeline.backends.protocol import Backend
@@ -26,12 +29,16 @@ from ..pipeline.requests import Request
 from ..pipeline.responses import Json
 from ..pipeline.run import run
 from ..storage.addresses import is_bucket
+from ..storage.reader import MediaReader
 from .backends import with_user_cache
 
 Matrix = NDArray[np.float32]  # [rows, dimensions]
 
-_ROWS_AT_ONCE = 2048  # The workers run dry once for each such piece, which is a thousandth of its time.
+_ROWS_A_WORKER = 2048  # at once. The workers run dry after each such lot, which costs a thousandth of its time.
+_MAX_ROWS_AT_ONCE = 32_000  # SQLite takes no more in one query.
+_STATUSES_A_CALL = 128
 _STATUS_THREADS = 16  # for objects, each of which takes a round trip
+_UNLIMITED_BYTES = 1 << 44
 _PAGE_COUNTS = "page counts"  # in place of a model: a document has as many pages for any
 
 
@@ -47,6 +54,36 @@ def open_index(settings: Settings) -> contextlib.closing[VectorIndex]:
     return contextlib.closing(VectorIndex(settings.cache_dir, settings.disk_cache_bytes))
 
 
+def open_journal(folder: Path) -> contextlib.closing[VectorIndex]:
+    return contextlib.closing(_JournalledIndex(folder))
+
+
+class _JournalledIndex(VectorIndex):
+    """One job's own index, made anew from a file of lines that the job's mirror keeps beside its output."""
+
+    def __init__(self, folder: Path) -> None:
+        for path in index_files(folder):
+            path.unlink()
+        super().__init__(folder, _UNLIMITED_BYTES)
+        self._lines = (folder / "vectors.jsonl").open("a+b")
+        self._lines.seek(0)
+        for line in self._lines:
+            with contextlib.suppress(ValueError):  # A kill has torn it.
+                url, producer, status, value = json.loads(line)
+                super().put(url, producer, status, base64.b64decode(value))
+            if not line.endswith(b"\n"):
+                self._lines.write(b"\n")
+
+    def put(self, url: str, producer: str, status: str, value: bytes) -> None:
+        super().put(url, producer, status, value)
+        self._lines.write(json.dumps([url, producer, status, base64.b64encode(value).decode()]).encode() + b"\n")
+        self._lines.flush()
+
+    def close(self) -> None:
+        self._lines.close()
+        super().close()
+
+
 def counted_pages(index: VectorIndex, row: Row) -> Json | None:
     """A `SavedReply`, by which an unchanged document is listed without being opened."""
     [found] = index.get([row.file_url], [_PAGE_COUNTS])
@@ -54,10 +91,12 @@ def counted_pages(index: VectorIndex, row: Row) -> Json | None:
 
 
 class Vectors:
-    def __init__(self, embedder: Backend, index: VectorIndex, meter: Meter, keeps_unreadable: bool = False) -> None:
+    def __init__(
+        self, embedder: Backend, index: VectorIndex, meter: Meter, reader: MediaReader, keeps_unreadable: bool = False
+    ) -> None:
         """With `keeps_unreadable`, a file that cannot be read for now has the vector that it last had."""
         self._embedder, self._index, self._meter, self._keeps_unreadable = embedder, index, meter, keeps_unreadable
-        self._model, self._reader = embedder.model, job_reader()
+        self._model, self._reader = embedder.model, reader
         self.dimensions = embedder.model.dimensions
         self.first_error: str | None = None
         self.unverified: list[str] = []  # why each such file could not be read
@@ -72,7 +111,7 @@ class Vectors:
     def of_rows(self, rows: Iterable[Row]) -> Iterator[Embedded]:
         """In order, a piece at a time."""
         remaining = iter(rows)
-        while some := list(islice(remaining, _ROWS_AT_ONCE)):
+        while some := list(islice(remaining, min(_ROWS_A_WORKER * self._embedder.workers, _MAX_ROWS_AT_ONCE))):
             yield self._embed(some)
 
     def cached_share(self, rows: Sequence[Row]) -> float:
@@ -100,15 +139,22 @@ class Vectors:
 
     def _look_up(self, rows: Sequence[Row]) -> list[tuple[str | None, tuple[str, bytes] | None]]:
         """Each row's status now, and its entry. The status is taken before any read, so it is never the newer."""
+        nodes, statuses = self._embedder.nodes, list[str | None]([None] * len(rows))
 
-        def status_of(row: Row) -> str | None:
-            return None if row.fault else file_status(row.reader(self._reader), [row.url])
+        def ask_a_node(start: int) -> None:
+            some = rows[start : start + _STATUSES_A_CALL]
+            if nodes and is_bucket(some[0].url) and len({nodes.origin_of(row.url) for row in some}) == 1:
+                read = partial(_statuses, [(row.reader(self._reader), row.url) for row in some])
+                statuses[start : start + len(some)] = nodes.delegate(rows[start].url, read) or [None] * len(some)
+
+        def status_of(row: Row, known: str | None) -> str | None:
+            return None if row.fault else known or file_status(row.reader(self._reader), [row.url])
 
         with ThreadPoolExecutor(_STATUS_THREADS) as threads:
-            statuses = (threads.map if any(is_bucket(row.url) for row in rows) else map)(status_of, rows)
-            return list(
-                zip(statuses, self._index.get([row.url for row in rows], self._model.fingerprints), strict=True)
-            )
+            list(threads.map(ask_a_node, range(0, len(rows), _STATUSES_A_CALL) if nodes else ()))
+            is_slow = any(is_bucket(row.url) and not known for row, known in zip(rows, statuses, strict=True))
+            found = (threads.map if is_slow else map)(status_of, rows, statuses)
+            return list(zip(found, self._index.get([row.url for row in rows], self._model.fingerprints), strict=True))
 
     def _note(self, row: Row, status: str | None, reply: Json) -> None:
         if status:
@@ -123,6 +169,10 @@ class Vectors:
 
     def _body(self, given: str | Json) -> Json:
         return {"model": self._model.name, "input": [given], "encoding_format": "base64"}
+
+
+def _statuses(items: list[tuple[MediaReader, str]]) -> list[str | None]:
+    return [file_status(reader, [url]) for reader, url in items]
 
 
 def _vector_in(reply: Json) -> bytes:

@@ -161,7 +161,7 @@ def _sampled(journal: Journal) -> dict[int, float]:
     Those with a saved answer are sampled apart from the others, so that the few which a resume has left are seen.
     """
     sample: dict[int, float] = {}
-    for is_saved, count in ((False, journal.total - journal.saved), (True, journal.saved)):
+    for is_saved, count in ((False, journal.total - journal.saved_count), (True, journal.saved_count)):
         weights = _weights(count)
         sample |= {number: weights[at] for at, number in enumerate(journal.planned(is_saved)) if at in weights}
     return sample

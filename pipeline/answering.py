@@ -3,7 +3,7 @@
 import contextlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from ..cache.schema.keys import canonical, digest
@@ -31,7 +31,7 @@ from .responses import (
     new_id,
 )
 from .responses_api import response_of
-from .submitting import ModelPipeline, Prepared
+from .submitting import ModelPipeline, PipelineRecipe, Prepared
 from .templates import ChatTemplate
 
 _SYSTEM_FINGERPRINT_FORMAT = "0.1.0"  # Not the package's version: a change retires every answer saved from a server.
@@ -69,6 +69,10 @@ class Pipeline(ModelPipeline):
             assert usual.max_frames and usual.fps
             about |= {"video_s": usual.max_frames / usual.fps}
         return about | fingerprints | {"embedding_names": self.embedding_names}
+
+    @property
+    def recipe(self) -> PipelineRecipe:
+        return partial(_on_node, self._template.text, self.settings, self._pools_precisions)
 
     def system_fingerprint(self, precision: str | None = None, detail: Detail | None = None) -> str:
         """Covers all that decides an answer, the request aside."""
@@ -144,7 +148,7 @@ class Pipeline(ModelPipeline):
         return self._token_bytes * sum(task.prompt.tile_tokens for task in prepared.tasks)
 
     def count(self, counts: Counter[str]) -> None:
-        counts["templates.hits"], counts["templates.misses"] = self._template.take_counts()
+        counts.update(dict(zip(("templates.hits", "templates.misses"), self._template.take_counts(), strict=True)))
         super().count(counts)
 
     def respond(self, body: Body, tasks: Sequence[Task], as_arrays: bool, outcomes: Sequence[Outcome]) -> Json:
@@ -169,3 +173,8 @@ class Pipeline(ModelPipeline):
         weights = self._model.id.vision_digest, self._model.id.language_digest
         fields = canonical(asked), canonical(prompts), *weights
         return lambda precision: digest("fingerprint", *fields, precision, self._template.text)
+
+
+def _on_node(template: str, settings: Settings, precisions: Precisions, model: Model | None) -> Pipeline:
+    assert model
+    return Pipeline(model, ChatTemplate(template), settings, precisions, None)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -13,13 +14,13 @@ from ..configs.settings import Precisions, Settings
 from ..engine.tasks import Embedded, Encode, Encoded, Executor, Outcome, Prompt, Span, Task
 from ..media.items import open_item, shared_digest
 from ..media.pages import Shown, shown_by
-from ..models.registry import EmbeddingModel, load_embedding_model
+from ..models.registry import EmbeddingModel, Model, ModelId, load_embedding_model, load_same_embedding_model
 from ..storage.reader import MediaReader, media_name
 from .bodies import Body, EmbeddingsBody, parse_body
 from .messages import MediaPart, TextPart
 from .prompts import asked_tiling, hold_item
 from .responses import Json, embeddings_response, new_id
-from .submitting import ModelPipeline, Prepared
+from .submitting import ModelPipeline, PipelineRecipe, Prepared
 
 _MAX_CHARACTERS_A_TOKEN = 128  # Text past this is refused without being tokenised.
 
@@ -44,6 +45,10 @@ class EmbeddingPipeline(ModelPipeline):
         own, *others = fingerprints = list(map(self._fingerprint, self.precisions))
         about = {"id": self.name, "media": ["image", "video"], "detail": "high", "dimensions": self.model.family.width}
         return about | {"fingerprint": own, "equivalent_fingerprints": others, "model_fingerprints": fingerprints}
+
+    @property
+    def recipe(self) -> PipelineRecipe:
+        return partial(_on_node, self.model.id, self.settings, self._pools_precisions)
 
     def prepare(self, url: str, raw_body: object, reader: MediaReader) -> Prepared:
         body = parse_body(url, raw_body)
@@ -108,3 +113,10 @@ def _vector_of(outcome: Outcome) -> Embedded:
     tiles = outcome.output.embedding.astype(np.float32)
     total = (tiles / np.linalg.norm(tiles, axis=1, keepdims=True)).sum(0)
     return Embedded(total / np.linalg.norm(total))
+
+
+def _on_node(model_id: ModelId, settings: Settings, precisions: Precisions, _: Model | None) -> EmbeddingPipeline:
+    return EmbeddingPipeline(settings, precisions, None, _same_model(model_id))
+
+
+_same_model = lru_cache(1)(load_same_embedding_model)  # A job has a round for each few thousand rows.

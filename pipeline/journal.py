@@ -15,13 +15,14 @@ from ..configs.errors import SetupError
 from ..configs.files import replacing
 from ..storage.locks import locked
 from ..storage.scratch import scratch_errors
-from .backends.protocol import Backend, Ready
+from .backends.protocol import Backend
 from .fingerprints import Fingerprints
-from .released_answers import server_answer_by_content, server_answer_by_name
+from .released_answers import server_answer_by_name
 from .replies import Fate, Outcome, ReplyFile, error_message, serialised, unasked_reply
 from .reply_index import Location, ReplyIndex
 from .requests import IndexedRequests, Request
 from .responses import Json
+from .saved_answers import Saved, SavedAnswers, has_same_names
 
 log = logging.getLogger(__name__)
 
@@ -30,10 +31,10 @@ _NEW_AT_A_TURN, _SAVED_AT_A_TURN = 64, 512
 _FEW_NEW = 50  # So many go to a server at once. A batch would wait until every saved answer is checked.
 
 
-class Journal:
+class Journal(SavedAnswers):
     """It never throws an answer away, and it holds its lock until it is closed.
 
-    `unchanged` and `verified` are for any thread, and the rest for one.
+    What it has of `SavedAnswers` is for any thread, and the rest for one.
     """
 
     held = 0  # replies that wait in memory for their turn
@@ -44,7 +45,7 @@ class Journal:
         `others` are more files of replies, which are only read, each with its name for messages. The journal that
         `is_output` is a batch's output file: its user reads it, so it ends in order and with one reply a request.
         """
-        self._name, self._path, self._is_output = path, path and path.resolve(), is_output
+        self._name, self._path, self.is_output = path, path and path.resolve(), is_output
         with contextlib.ExitStack() as self._resources, self._naming_files():
             removed = [(aside, str(aside))] if self._path and (aside := removed_file(self._path)).exists() else []
             self._own = self._open_own()
@@ -54,7 +55,7 @@ class Journal:
             resources = self._resources.pop_all()
         self._resources = resources
         self.batch_note = self._path and self._path.with_name(f"{self._path.name}.batch")  # names servers' batches
-        self.total = self.saved = 0  # the round's requests, and those of them with an answer under their id
+        self.total = self.saved_count = 0  # the round's requests, and those of them with an answer under their id
 
     def __enter__(self) -> Self:
         return self
@@ -68,12 +69,12 @@ class Journal:
 
     def answers_to(self, custom_id: str | None) -> list[Json]:
         """The saved answers under an id, the newest first, whether they stand or not."""
-        return [reply for _, reply in self._saved(custom_id)]
+        return [reply for _, reply in self.saved(custom_id)]
 
     def plan(self, requests: IndexedRequests) -> None:
         """Begins a round. The replies of earlier rounds stay, until this one gives their requests others."""
         with self._naming_files():
-            self._requests, (self.total, self.saved) = requests, self._index.plan(requests)
+            self._requests, (self.total, self.saved_count) = requests, self._index.plan(requests)
         self._unsent = self._index.numbers()
         self._next = next(self._unsent, None)
 
@@ -84,7 +85,7 @@ class Journal:
         """The round's requests but for follow-ups. The new ones come first, for as long as they are wanted."""
         new, saved = (filterfalse(self._requests.is_follow_up, self.planned(is_saved)) for is_saved in (False, True))
         count = 1
-        are_few_new = self.total - self.saved <= _FEW_NEW < self.saved
+        are_few_new = self.total - self.saved_count <= _FEW_NEW < self.saved_count
         while count:
             count = 0
             for number in takewhile(lambda _: wants_new(), islice(new, _NEW_AT_A_TURN)):
@@ -100,30 +101,18 @@ class Journal:
             is_saved = self._index.has_answer(due)
             yield request._replace(is_saved=is_saved) if request else Outcome("unasked", unasked_reply(due)), is_saved
 
-    def unchanged(self, request: Request, prints: Fingerprints, backend: Backend) -> Outcome | None:
-        """The saved answer to this very request, if its files have the status that they had then. It reads no media."""
-        for place, reply in self._saved(request.id) if prints.status else ():
-            if reply.get("file_status") == prints.status and _has_same_names(reply, prints, backend):
-                return Outcome("kept", reply | {"line": request.number}, place)
-        return None
+    def saved(self, custom_id: str | None) -> Iterator[Saved]:
+        return ((place, reply) for place, reply in self._replies_to(custom_id) if not reply.get("error"))
 
-    def verified(self, request: Request, prints: Fingerprints, ready: Ready, backend: Backend) -> Outcome | None:
-        """The saved answer that fits the media as they were just read, under this id or one that has gone."""
-        if self.is_empty:
-            return None
-        content, body, model = prints.content(), prints.content_body(), backend.model
-        orphans = self._index.orphans(ready.fingerprint) + self._index.orphans(content)
-        for place, reply in chain(self._saved(request.id), ((at, self._read(where)) for at, where in orphans)):
-            is_same = content and reply.get("content_fingerprint") == content
-            given_by = reply.get("model_fingerprint") if is_same else None
-            if given_by not in model.fingerprints:
-                given_by = ready.given_by(reply) or server_answer_by_content(reply, body, model)
-            if given_by and (reply["custom_id"] == request.id or self._index.adopt(reply)):
-                current = reply | prints.fields() | {"custom_id": request.id, "model_fingerprint": given_by}
-                if current == reply or (self._is_output and not _is_renamed(request, reply, prints, backend)):
-                    return Outcome("kept", current | {"line": request.number}, place)
-                return Outcome("kept", current | {"line": request.number})  # A copy is saved, with the new names.
-        return None
+    def orphans(self, number: int, keys: Iterable[int]) -> Iterator[Saved]:
+        return ((place, self._read(location)) for key in keys for place, location in self._index.orphans(key))
+
+    def orphan_keys(self) -> Iterator[int]:
+        """Those for which `orphans` finds any in this round, in ascending order."""
+        return self._index.orphan_keys()
+
+    def adopt(self, reply: Json) -> bool:
+        return self._index.adopt(reply)
 
     def record(self, outcome: Outcome, backend: Backend) -> Outcome:
         """Saves a request's reply. If its media could not be read, an answer that may still be right stands in."""
@@ -163,7 +152,7 @@ class Journal:
     def finish(self) -> None:
         """Ends the job: an output is put in order, and another journal loses the copies that newer ones replace."""
         with self._naming_files():
-            if self._is_output:
+            if self.is_output:
                 self._set_aside()
                 self._rewrite(self._numbered(number, location) for number, location in self._index.settled())
             elif self._path and (current := self._index.current(len(self._files) - 1)):
@@ -177,7 +166,7 @@ class Journal:
             return None
         prints = Fingerprints(request := self._requests[failure["line"]], backend)
         for place, reply in saved:
-            named_by = reply["model_fingerprint"] if _has_same_names(reply, prints, backend) else None
+            named_by = reply["model_fingerprint"] if has_same_names(reply, prints, backend) else None
             named_by = named_by or server_answer_by_name(reply, request, backend.model)
             if given_by := backend.vouch(request, reply, named_by):
                 reply |= {"line": request.number, "model_fingerprint": given_by}
@@ -214,9 +203,6 @@ class Journal:
     def _numbered(self, number: int, location: Location) -> bytes:
         raw, field = self._raw(location), b', "line": %d, "fingerprint": ' % number
         return raw if field in raw else serialised(json.loads(raw) | {"line": number})
-
-    def _saved(self, custom_id: str | None) -> Iterator[tuple[int, Json]]:
-        return ((place, reply) for place, reply in self._replies_to(custom_id) if not reply.get("error"))
 
     def _replies_to(self, custom_id: str | None, with_aside: bool = True) -> Iterator[tuple[int, Json]]:
         for place, location in self._index.saved(custom_id):
@@ -274,16 +260,6 @@ def removed_file(path: Path) -> Path:
 
 def _is_aside(file: ReplyFile) -> bool:
     return str(file.name).endswith(".removed")
-
-
-def _has_same_names(reply: Json, prints: Fingerprints, backend: Backend) -> bool:
-    return reply.get("line_fingerprint") == prints.line and reply.get("model_fingerprint") in backend.model.fingerprints
-
-
-def _is_renamed(request: Request, reply: Json, prints: Fingerprints, backend: Backend) -> bool:
-    """Whether a kept reply names its request otherwise. Nothing less changes a line of a user's output."""
-    is_named_alike = _has_same_names(reply, prints, backend) or backend.named_in_release(request, reply)
-    return reply["custom_id"] != request.id or ("line_fingerprint" in reply and not is_named_alike)
 
 
 def _check_regular(path: Path, name: object) -> None:

@@ -11,6 +11,7 @@ from ..storage.scratch import scratch_database
 from .replies import Fate
 from .requests import IndexedRequests
 from .responses import Json
+from .saved_answers import fingerprint_key
 
 _MOST_CANDIDATES = 32  # An id has one answer for each detail, precision and version of its picture that was asked.
 
@@ -88,16 +89,18 @@ class ReplyIndex:
         query = "SELECT place, file, offset, length FROM replies WHERE id = ? AND place <= ? ORDER BY 1 DESC LIMIT ?"
         return [(it[0], it[1:]) for it in self._query(query, hash(custom_id), self.last_earlier, _MOST_CANDIDATES)]
 
-    def orphans(self, fingerprint: str | None) -> list[tuple[int, Location]]:
-        """The places of the answers with this fingerprint that no request of the round has a claim to."""
-        if not (fingerprint and self._has_orphans):
+    def orphans(self, key: int) -> list[tuple[int, Location]]:
+        """The places of the answers with this `fingerprint_key` that no request of the round has a claim to."""
+        if not self._has_orphans:
             return []
         query = """SELECT place, file, offset, length FROM orphans JOIN replies USING (place, reply_id)
                    WHERE orphans.fingerprint = ? AND reply_id NOT IN adopted LIMIT ?"""
-        return [(it[0], it[1:]) for it in self._query(query, hash(fingerprint), _MOST_CANDIDATES)]
+        return [(it[0], it[1:]) for it in self._query(query, key, _MOST_CANDIDATES)]
+
+    def orphan_keys(self) -> Iterator[int]:
+        yield from (key for (key,) in self._database.execute("SELECT DISTINCT fingerprint FROM orphans ORDER BY 1"))
 
     def adopt(self, reply: Json) -> bool:
-        """Gives an orphan to the first who asks. Equal requests that sample must not all get one and the same text."""
         return bool(self._query("INSERT OR IGNORE INTO adopted VALUES (?) RETURNING 1", hash(reply["id"])))
 
     def settle(self, number: int, place: int | None, fate: Fate) -> None:
@@ -145,4 +148,5 @@ def _entry(located: tuple[Location, Json]) -> tuple[int | None, ...]:
     location, reply = located
     id_ = hash(reply["custom_id"]) if reply["custom_id"] and "media_unread" not in reply else None
     reply_id = hash(reply["id"]) if reply["response"]["status_code"] == 200 else None
-    return *location, id_, reply_id, hash(reply["fingerprint"]), hash(reply.get("content_fingerprint"))
+    keys = fingerprint_key(reply["fingerprint"]), fingerprint_key(reply.get("content_fingerprint"))
+    return *location, id_, reply_id, *keys

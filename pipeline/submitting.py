@@ -1,6 +1,7 @@
 """What the pipelines of both kinds of model share: a prepared request's way to a pool and back."""
 
 import contextlib
+import copy
 import threading
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -8,10 +9,12 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass
 from functools import partial
+from typing import Self
 
 from ..configs.borrowing import borrowable
 from ..configs.settings import Precisions, Settings
 from ..engine.tasks import Executor, OnText, Outcome, Task
+from ..models.registry import Model
 from ..storage.origins import Lease
 from ..storage.reader import MediaReader
 from .bodies import Body
@@ -19,6 +22,7 @@ from .requests import Request
 from .responses import Json, outcome_counts
 
 OnCounts = Callable[[Counter[str]], object]  # is told what one request adds to the stats
+PipelineRecipe = Callable[[Model | None], "ModelPipeline"]  # can be pickled, and is given a worker's model
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Prepared:
 class ModelPipeline(ABC):
     def __init__(self, settings: Settings, precisions: Precisions, pool: Executor | None) -> None:
         """Without a `pool`, it can only prepare."""
-        self._pool = pool
+        self._pool, self.settings, self._pools_precisions = pool, settings, precisions
         pairs = borrowable(settings, precisions)
         # An answer that may stem from a lender's tiles is marked as mixed, so that no named precision keeps it.
         self.precision = _precision_text(precisions, is_mixed=settings.mixed_precision or bool(pairs))
@@ -47,6 +51,15 @@ class ModelPipeline(ABC):
     @abstractmethod
     def description(self) -> Json:
         """What /v1/models says, by which a client can tell whether a saved answer stands."""
+
+    @property
+    @abstractmethod
+    def recipe(self) -> PipelineRecipe:
+        """Makes the same pipeline on a node, without a pool."""
+
+    def on(self, pool: Executor) -> Self:
+        (other := copy.copy(self))._pool = pool
+        return other
 
     @abstractmethod
     def prepare(self, url: str, raw_body: object, reader: MediaReader) -> Prepared: ...

@@ -29,6 +29,7 @@ from .history import History
 from .http_server import Gate, HttpServer, bind, connection_limit, refusal
 from .inference import Inference
 from .job import ThreadJobs
+from .job_api import job_router
 from .metrics import Metrics
 from .stats_page import page_router
 from .streams import unavailable
@@ -87,6 +88,7 @@ def _build_app(settings: Settings, session: Session, files: FileStore, batches: 
     app = FastAPI(openapi_url=None)  # its documentation pages load scripts from elsewhere
     app.include_router(Inference(session.pipeline, settings).router)
     app.include_router(batch_api_router(files, batches))
+    app.include_router(job_router(settings, session.pipeline, files, batches))
     app.include_router(page_router(history, files, batches))
     for kind in (RequestError, SetupError, RequestValidationError, HTTPException, OSError, ClientDisconnect):
         app.add_exception_handler(kind, partial(_explain, settings))

@@ -16,6 +16,7 @@ from ..pipeline.batch_file import file_fault, parse_line, raw_lines
 from ..pipeline.journal import Journal
 from ..pipeline.responses import Json
 from ..storage.reader import UPLOAD_ID
+from .files import load
 
 _UPLOAD_URL = re.compile(f'"({UPLOAD_ID.pattern})["#]'.encode())
 _MAX_READ_BYTES = 32 << 20
@@ -42,9 +43,12 @@ class BatchFolder:
         return cls(settings.state_dir / "batches" / batch_id)
 
     @property
-    def rows_bytes(self) -> int:
+    def headway(self) -> int:
+        """It grows with each new reply. A job from bucket to bucket has its replies elsewhere, and only counts them."""
         with contextlib.suppress(OSError):
             return self.rows.stat().st_size
+        with contextlib.suppress(OSError):
+            return int((load(self.report) or {}).get("request_counts", {}).get("completed", 0))
         return 0
 
     def input_fault(self, name: str | None = None) -> str | None:
@@ -71,7 +75,7 @@ class BatchFolder:
 
     def sort_rows(self) -> None:
         """For a batch whose job did not get that far."""
-        if self.rows_bytes:
+        if self.rows.exists():
             with Journal(self.rows, is_output=True) as journal:
                 journal.settle_as_written()
                 journal.finish()

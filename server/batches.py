@@ -28,7 +28,7 @@ class Batches:
         self._unfinished: dict[str, Json] = {}  # a part of the records, so that a step need not read them all
         self._ended: list[str] = []  # the others' ids, in the order of their ends
         self._setbacks: dict[str, Json] = {}  # These are not saved, since a full disk is one.
-        self._rows_bytes_at_setback: dict[str, int] = {}
+        self._headway_at_setback: dict[str, int] = {}
         self._lock = threading.RLock()
         for path in settings.state_dir.glob("batches/batch_*"):
             self._take_up(BatchFolder(path))
@@ -41,7 +41,9 @@ class Batches:
         window: str,
         metadata: dict[str, str] | None,
         output_lifetime_s: int | None = None,
+        output: str | None = None,
     ) -> Json:
+        """Only a job from bucket to bucket has an `output`."""
         source = self._files.path(input_file_id)
         if len(self.unfinished()) >= (limit := self._settings.max_queued_batches):
             raise RequestError(f"{limit} batches are unfinished, which is the limit", 429, "queue_full")
@@ -50,6 +52,7 @@ class Batches:
         record |= {"input_filename": self._files.get(input_file_id)["filename"]}
         record |= {"request_counts": {"total": 0, "completed": 0, "failed": 0}}
         record |= {"output_file_id": None, "error_file_id": None, "errors": None, "ray_job_id": None}
+        record |= {"output": output} if output else {}
         if output_lifetime_s:
             record["output_expires_after"] = {"anchor": "created_at", "seconds": output_lifetime_s}
         folder = self.folder(record["id"])
@@ -87,8 +90,8 @@ class Batches:
 
     def is_held_up(self, batch_id: str) -> bool:
         """Whether a batch has had a setback, and no new reply since."""
-        rows_bytes = self._rows_bytes_at_setback.get(batch_id)
-        return rows_bytes is not None and self.folder(batch_id).rows_bytes <= rows_bytes
+        headway = self._headway_at_setback.get(batch_id)
+        return headway is not None and self.folder(batch_id).headway <= headway
 
     def folder(self, batch_id: str) -> BatchFolder:
         return BatchFolder.of(self._settings, batch_id)
@@ -110,7 +113,7 @@ class Batches:
 
     def note_setback(self, batch_id: str, cause: str, dead_jobs: int) -> None:
         self._setbacks[batch_id] = {"setback": {"cause": cause, "dead_jobs": dead_jobs}}
-        self._rows_bytes_at_setback[batch_id] = self.folder(batch_id).rows_bytes
+        self._headway_at_setback[batch_id] = self.folder(batch_id).headway
 
     def conclude(self, batch_id: str, status: str, cause: str | None = None) -> None:
         """Turns a batch's replies into files. If this is cut short, at any point, it can be done again."""
@@ -121,12 +124,13 @@ class Batches:
         fields.pop("seconds_left", None)
         fields["output_file_id"] = self._publish(batch_id, "output", "completed", counts)
         fields["error_file_id"] = self._publish(batch_id, "error", "failed", counts)
-        fields["request_counts"] = fields["request_counts"] | counts
-        if cause:
+        fields["request_counts"] = fields["request_counts"] | ({} if "output" in fields else counts)
+        if cause := fields.pop("fault", cause):
+            status = "failed" if status == "completed" else status
             fields["errors"] = {"object": "list", "data": [{"code": "job_failed", "message": cause}]}
         self._save(fields | {"status": status, f"{status}_at": int(time.time())})
         self._setbacks.pop(batch_id, None)
-        self._rows_bytes_at_setback.pop(batch_id, None)
+        self._headway_at_setback.pop(batch_id, None)
         folder.clear()
 
     def _publish(self, batch_id: str, name: str, kind: str, counts: Counter[str]) -> str | None:

@@ -59,7 +59,7 @@ class _Turn:
     due_s: float = 0.0
     wait_s: float = 0.0
     setbacks: int = 0  # since its latest reply
-    rows_bytes: int = 0  # at its latest setback
+    headway: int = 0  # at its latest setback
     dead_jobs: int = 0
     is_death_counted: bool = False  # of its latest job
     is_cancelled: bool = False
@@ -136,8 +136,8 @@ class Dispatcher:
 
     def _set_back(self, batch_id: str, turn: _Turn, error: BaseException, now_s: float) -> None:
         folder = self._batches.folder(batch_id)
-        if folder.rows_bytes > turn.rows_bytes:
-            turn.rows_bytes, turn.setbacks, turn.wait_s = folder.rows_bytes, 0, 0.0
+        if folder.headway > turn.headway:
+            turn.headway, turn.setbacks, turn.wait_s = folder.headway, 0, 0.0
         turn.setbacks += 1
         turn.wait_s = min(2 * turn.wait_s or _FIRST_WAIT_S, _LONGEST_WAIT_S)
         turn.due_s = now_s + turn.wait_s

@@ -1,21 +1,26 @@
 """The job that runs one batch: on a thread, or as the Ray job `python -m prefill_pool.server.job BATCH_ID`."""
 
 import contextlib
+import shutil
 import signal
 import sys
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
+
+from pydantic import TypeAdapter
 
 from ..configs.errors import SetupError
 from ..configs.polling import polling
 from ..configs.settings import Settings, load_settings
 from ..jobs.backends import OpenBackend
 from ..jobs.batch import answer_batch
+from ..jobs.orders import JOBS_URL, Order, result_fields
 from ..pipeline.backends.pool import PoolBackend, Session
 from ..pipeline.batch_file import raw_lines
-from ..pipeline.progress import Progress
+from ..pipeline.progress import OnProgress, Progress, Result
 from ..pipeline.responses import Json
 from ..storage.reader import MediaPolicy, MediaReader
 from .batch_folder import BatchFolder
@@ -24,6 +29,7 @@ from .files import disk_error, load, save
 
 ERROR_PREFIX = "error: "  # of the line in a Ray job's log that says why it failed
 _REPORT_INTERVAL_S = 0.5
+_ORDERS = TypeAdapter[Order](Order)
 
 
 class _Job(NamedTuple):
@@ -75,7 +81,7 @@ class ThreadJobs:
 
 def server_reader(settings: Settings, uploads: Path) -> MediaReader:
     """For requests from outside: only uploads, and what the settings allow."""
-    policy = MediaPolicy(settings.media_folders, settings.media_hosts, uploads, settings.media_prefixes)
+    policy = MediaPolicy.of(settings, uploads)
     return MediaReader(policy, base=next(iter(settings.media_folders), Path("/")))
 
 
@@ -83,29 +89,52 @@ def run_batch(backend: PoolBackend, settings: Settings, batch_id: str) -> None:
     """Failed lines are part of a batch's result, not a failure of its job."""
     folder, latest = BatchFolder.of(settings, batch_id), deque[Progress](maxlen=1)
     earlier = (load(folder.report) or {}).get("request_counts", {}).get("completed", 0)  # It takes time to find those.
+    is_order = (load(folder.record) or {}).get("endpoint") == JOBS_URL
 
     def report() -> None:
         with contextlib.suppress(OSError, IndexError):  # The rows are what counts, and they may still fit.
-            save(folder.report, _report(latest.pop(), earlier))
+            save(folder.report, _report(latest.pop(), is_order, earlier))
 
+    open_backend = OpenBackend(settings, lambda: backend)
     try:
-        folder.keep_uploads(settings.state_dir / "files")  # Some may have come since the batch was accepted.
-        with folder.input.open("rb") as lines:
-            latest.append(Progress(sum(1 for _ in raw_lines(lines))))
-        report()
-        reader, open_backend = server_reader(settings, folder.uploads), OpenBackend(settings, lambda: backend)
         with polling(report, _REPORT_INTERVAL_S):
-            result = answer_batch(folder.input, folder.rows, open_backend, None, latest.append, reader)
-        save(folder.report, _report(result.progress) | {"stats": result.stats, "counts": backend.counts})
+            result = (_run_order if is_order else _answer_lines)(folder, open_backend, latest.append)
+        fields = result_fields(result) if is_order else {"stats": result.stats, "counts": backend.counts}
+        save(folder.report, _report(result.progress, is_order) | fields)
     except OSError as error:
         raise SetupError(disk_error(error, f"the state folder {settings.state_dir}").message) from None
+    except SetupError as error:
+        assert backend.session
+        if not is_order or backend.is_stopped or not backend.session.client.has_ready_worker():
+            raise
+        # The pool is sound, so another try would meet the same source or output.
+        save(folder.report, (load(folder.report) or _report(Progress(0), is_order)) | {"fault": str(error)})
 
 
-def _report(progress: Progress, at_least: int = 0) -> Json:
+def _answer_lines(folder: BatchFolder, open_backend: OpenBackend, on_progress: OnProgress) -> Result:
+    settings = open_backend.settings
+    folder.keep_uploads(settings.state_dir / "files")  # Some may have come since the batch was accepted.
+    with folder.input.open("rb") as lines:
+        on_progress(Progress(sum(1 for _ in raw_lines(lines))))
+    reader = server_reader(settings, folder.uploads)
+    return answer_batch(folder.input, folder.rows, open_backend, None, on_progress, reader)
+
+
+def _run_order(folder: BatchFolder, open_backend: OpenBackend, on_progress: OnProgress) -> Result:
+    order, settings = _ORDERS.validate_json(folder.input.read_bytes()), open_backend.settings
+    order.check_allowed(settings)  # The server may have been started again with other settings.
+    open_backend.policy, open_backend.shares_state = MediaPolicy.of(settings), True
+    result = order.run(open_backend, on_progress)
+    shutil.rmtree(order.local_folder, ignore_errors=True)  # The bucket has all of it.
+    return result
+
+
+def _report(progress: Progress, is_order: bool, at_least: int = 0) -> Json:
     completed = max(at_least, progress.answered + progress.kept)
     counts = {"total": progress.total, "completed": completed, "failed": progress.failed}
     tiles = {"total": progress.tiles, "encoded": progress.tiles_encoded}
-    return {"request_counts": counts, "tiles": tiles, "seconds_left": progress.seconds_left}
+    whole = {"progress": asdict(progress)} if is_order else {}
+    return {"request_counts": counts, "tiles": tiles, "seconds_left": progress.seconds_left, **whole}
 
 
 def _main(batch_id: str) -> int:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
 
 from cachetools import LRUCache
@@ -32,6 +32,8 @@ from .zips import read_zip_member, zip_members
 
 T = TypeVar("T")
 Archive = Path | str | Content  # a file, an object's URL, or what was downloaded
+# Of a member in a bucket: its archive's URL, that object's `Version`, and the `Member`. Plain tuples pickle quickest.
+Place = tuple[str, tuple[Any, ...], tuple[Any, ...]]
 
 _ENCODING = re.compile(r"#encoding=([\w-]{1,20})\Z", re.ASCII)
 _ATTEMPTS = 3
@@ -65,16 +67,31 @@ _lock = threading.Lock()
 
 
 def member_names(archive_url: str, encoding: str | None = None) -> Iterator[str]:
+    return (name for name, _ in placed_members(archive_url, encoding))
+
+
+def placed_members(archive_url: str, encoding: str | None = None) -> Iterator[tuple[str, Place | None]]:
     """An archive's files in order, each under a name of its own. The URL may be a path, a file: URL or an object's.
 
     Raises StorageError. Where the archive is cut or damaged, the names that it still shows come first.
     """
     with failing_as("read", archive_url):
         archive = archive_url if is_bucket(archive_url) else Path(local_path(archive_url)).absolute()
-        index = _using(archive, encoding, time.monotonic(), lambda index, _: index)
-        yield from (member.name for member in index.members() if member.is_file)
+        index, version = _using(archive, encoding, time.monotonic(), lambda index, opened: (index, opened.version))
+        for member in (member for member in index.members() if member.is_file):
+            has_place = isinstance(version, buckets.Version) and version.etag and not member.fault
+            yield (
+                member.name,
+                (archive_url, tuple(cast(buckets.Version, version)), tuple(member)) if has_place else None,
+            )
         if index.fault:
             raise Damaged(index.fault)
+
+
+def read_place(place: Place) -> bytes:
+    """A member's bytes, without its archive's index. Raises Changed unless the archive is still at that version."""
+    url, version, member = place
+    return _bytes_of(Member._make(member), _object_snapshot(url, buckets.Version._make(version)))
 
 
 def text_encoding(name: str) -> str:
@@ -102,7 +119,7 @@ def read_member(
     """A member's bytes, and the index that led to them. None if the index that is `held` is still the latest."""
     name, encoding = _split_encoding(name)
 
-    def read(index: ArchiveIndex, snapshot: Snapshot) -> tuple[bytes, ArchiveIndex] | None:
+    def read(index: ArchiveIndex, opened: Opened) -> tuple[bytes, ArchiveIndex] | None:
         if index is held:
             return None
         if not (member := index.find(name)):
@@ -110,10 +127,7 @@ def read_member(
             raise ValueError(index.fault or f"the archive has no such member{advice}")
         if member.fault or not member.is_file:
             raise ValueError(member.fault or "it is a folder, a symbolic link or a device, not a file")
-        if member.method is not None:
-            return read_zip_member(snapshot, member), index
-        check_size(member.size_bytes)
-        return snapshot.read(member.offset, member.size_bytes), index
+        return _bytes_of(member, opened.snapshot), index
 
     return _using(archive, encoding, asked_at_s, read)
 
@@ -122,17 +136,24 @@ def archive_key(archive: Archive) -> Hashable:
     return ("bytes", archive.checksum) if isinstance(archive, Content) else archive
 
 
+def _bytes_of(member: Member, snapshot: Snapshot) -> bytes:
+    if member.method is not None:
+        return read_zip_member(snapshot, member)
+    check_size(member.size_bytes)
+    return snapshot.read(member.offset, member.size_bytes)
+
+
 def _split_encoding(name: str) -> tuple[str, str | None]:
     if not (mark := _ENCODING.search(name)):
         return plain_name(name), None
     return plain_name(name[: mark.start()]), text_encoding(mark[1])
 
 
-def _using(archive: Archive, encoding: str | None, asked_at_s: float, use: Callable[[ArchiveIndex, Snapshot], T]) -> T:
+def _using(archive: Archive, encoding: str | None, asked_at_s: float, use: Callable[[ArchiveIndex, Opened], T]) -> T:
     """Gives `use` an index and bytes of the same version, and starts again if the archive changes meanwhile."""
     for _ in range(_ATTEMPTS):
         with suppress(Changed), open_snapshot(archive, encoding, asked_at_s) as opened:
-            return use(_index(archive, encoding, opened, asked_at_s), opened.snapshot)
+            return use(_index(archive, encoding, opened, asked_at_s), opened)
         asked_at_s = time.monotonic()
     raise Changed
 
@@ -188,8 +209,11 @@ def _open_object(url: str, encoding: str | None, asked_at_s: float) -> Opened:
         checked_s, version = known.checked_s, known.version
     else:
         checked_s, version = time.monotonic(), buckets.stat(url)
-    snapshot = Snapshot(version.size_bytes, partial(buckets.read_range, url, version), _BUCKET_AHEAD_BYTES)
-    return Opened(snapshot, version, checked_s, is_settled=version.etag is not None)
+    return Opened(_object_snapshot(url, version), version, checked_s, is_settled=version.etag is not None)
+
+
+def _object_snapshot(url: str, version: buckets.Version) -> Snapshot:
+    return Snapshot(version.size_bytes, partial(buckets.read_range, url, version), _BUCKET_AHEAD_BYTES)
 
 
 def _open_file(descriptor: int) -> Opened:

@@ -35,11 +35,12 @@ class Version(NamedTuple):
     size_bytes: int
 
 
-def list_objects(prefix_url: str) -> Iterator[str]:
+def list_objects(prefix_url: str, after_url: str | None = None) -> Iterator[str]:
     """The URL of each object under the prefix, which is taken as a folder, in the order of their keys."""
     with failing_as("list", prefix_url):
         bucket, prefix = split_bucket(prefix_url)
-    for found, following in pairwise(chain(_listing(prefix_url, bucket), [None])):
+    after = after_url and after_url[len(bucket) + 1 :]
+    for found, following in pairwise(chain(_listing(prefix_url, bucket, after), [None])):
         assert found
         key, size_bytes = found
         # Consoles make an empty object for each folder. Its key ends in a slash, which obstore drops.
@@ -48,9 +49,9 @@ def list_objects(prefix_url: str) -> Iterator[str]:
             yield f"{bucket}/{key}"
 
 
-def _listing(prefix_url: str, bucket: str) -> Iterator[tuple[str, int]]:
-    """Each key under the prefix, with its size."""
-    keys, last_key = None, None
+def _listing(prefix_url: str, bucket: str, last_key: str | None) -> Iterator[tuple[str, int]]:
+    """Each key under the prefix that comes after `last_key`, with its size."""
+    keys = None
 
     def start(store: "ObjectStore", prefix: str) -> Iterator[tuple[str, int]]:
         if s3 := s3_bucket(bucket):

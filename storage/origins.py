@@ -20,7 +20,7 @@ from ..cache.file_identity import file_identity, is_settled
 from ..configs.errors import RequestError
 from . import buckets
 from .archive_index import ArchiveIndex
-from .archives import Archive, archive_key, read_member
+from .archives import Archive, Place, archive_key, read_member, read_place
 from .content import Content, check_size, content_of
 
 # Given the version that is held, it returns newer bytes and their version, or None if there are none.
@@ -97,7 +97,7 @@ class MemberOrigin:
 Origin = FileOrigin | RemoteOrigin | MemberOrigin
 
 _files: WeakValueDictionary[Path, FileOrigin] = WeakValueDictionary()
-_urls: WeakValueDictionary[tuple[str, tuple[str, ...] | None], RemoteOrigin] = WeakValueDictionary()
+_urls: WeakValueDictionary[Hashable, RemoteOrigin] = WeakValueDictionary()
 _members: WeakValueDictionary[tuple[Hashable, str], MemberOrigin] = WeakValueDictionary()
 _lock = threading.Lock()
 
@@ -118,6 +118,12 @@ def web_origin(url: str, name: str, allowed_hosts: tuple[str, ...] | None) -> Re
 def object_origin(url: str) -> RemoteOrigin:
     with _lock:
         return _urls.setdefault((url, None), RemoteOrigin(partial(buckets.fetch, url)))
+
+
+def placed_origin(place: Place) -> RemoteOrigin:
+    """A place names one version, so its bytes never change."""
+    with _lock:
+        return _urls.setdefault(place, RemoteOrigin(lambda held: None if held else (read_place(place), place)))
 
 
 def member_origin(archive: Archive, name: str) -> MemberOrigin:
@@ -155,8 +161,20 @@ class _Recent:
 class ReadScope:
     """What the requests of one job share. They were all made at one time, and those about one item come together."""
 
-    def __init__(self) -> None:
-        self.asked_at_s = time.monotonic()
+    def __init__(self, name: bytes = b"") -> None:
+        self.asked_at_s, self._name = time.monotonic(), name or os.urandom(8)
         self.items, self.web_archives = _Recent(), _Recent()
         # Remembered for longer than the objects' bytes, so that no status is newer than the bytes it stands for.
         self.object_status = lru_cache(_RECENT_STATUSES)(buckets.stat)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """On a node, a job's requests share a scope that is that node's own."""
+        return _scope_named, (self._name,)
+
+
+_scopes: WeakValueDictionary[bytes, ReadScope] = WeakValueDictionary()
+
+
+def _scope_named(name: bytes) -> ReadScope:
+    with _lock:
+        return _scopes.get(name) or _scopes.setdefault(name, ReadScope(name))

@@ -13,14 +13,25 @@ from urllib.parse import unquote, unquote_to_bytes
 
 from ..cache.file_identity import file_identity, is_settled
 from ..configs.errors import RequestError
+from ..configs.settings import Settings
 from .addresses import Segment, is_bucket, is_under, local_path, member_splits, page_url, parse_part, split_part
-from .archives import Archive, has_member
+from .archives import Archive, Place, has_member
 from .buckets import is_object
 from .content import Content, content_of
-from .origins import FileOrigin, Lease, ReadScope, RemoteOrigin, file_origin, member_origin, object_origin, web_origin
+from .origins import (
+    FileOrigin,
+    Lease,
+    ReadScope,
+    RemoteOrigin,
+    file_origin,
+    member_origin,
+    object_origin,
+    placed_origin,
+    web_origin,
+)
 from .redaction import without_secrets
 from .segments import read_segment, video_duration_s
-from .stores import StorageError
+from .stores import Changed, StorageError
 
 UPLOAD_ID = re.compile(r"file-[0-9a-f]{1,64}")
 
@@ -42,6 +53,11 @@ class MediaPolicy:
     hosts: tuple[str, ...] | None
     uploads: Path | None = None  # where a URL like `file-1a2b#its name` is found
     prefixes: tuple[str, ...] | None = ()  # of buckets
+
+    @classmethod
+    def of(cls, settings: Settings, uploads: Path | None = None) -> Self:
+        """A server's."""
+        return cls(settings.media_folders, settings.media_hosts, uploads, settings.media_prefixes)
 
 
 ALLOW_ALL = MediaPolicy(folders=None, hosts=None, prefixes=None)
@@ -88,6 +104,7 @@ class MediaReader:
     held: Mapping[str, Content] = field(default_factory=dict)  # already in memory, by a name that stands as its URL
     scope: ReadScope | None = None
     on_read: Callable[[str, Lease], object] | None = None  # is told what each URL led to
+    places: Mapping[str, Place] = field(default_factory=dict)  # of members, by their URLs, as a listing found them
 
     def for_job(self) -> Self:
         """For many lines that are asked for now: any read from now on may serve them all."""
@@ -128,10 +145,10 @@ class MediaReader:
                 return None
             scope = self.scope or ReadScope()
             document = self._locate(url, scope)[0] if "#" in url or url != url.strip() else url
-            member = self._find_member(document, scope)
-            file = member[0] if member else (self._allowed_object if is_bucket(url) else self._allowed_path)(document)
+            member = self.places.get(document) or self._find_member(document, scope)
+            file = member[0] if member else (self.allowed_object if is_bucket(url) else self._allowed_path)(document)
             if isinstance(file, str):
-                return (version := scope.object_status(file)).etag and str(tuple(version))
+                return (version := scope.object_status(self.allowed_object(file))).etag and str(tuple(version))
             if isinstance(file, Path):
                 return _file_status(file)
         return None
@@ -142,14 +159,14 @@ class MediaReader:
 
     def _locate(self, url: str, scope: ReadScope) -> tuple[str, int | Segment | None]:
         """Whatever is really so named wins, over stray spaces and over a page."""
-        if url in self.held:
+        if url in self.held or url in self.places:
             return url, None
         bare = url.lstrip() if _scheme(url.lstrip()) == "data" else url.strip()  # the end of inline data is data
         with self._explaining(bare):
             if bare != url and self._exists(url, scope):
                 return url, None
             document, fragment = split_part(bare)
-            if not fragment or self._exists(bare, scope):
+            if not fragment or (document not in self.places and self._exists(bare, scope)):
                 return bare, None
         try:
             return document, parse_part(fragment)
@@ -182,10 +199,11 @@ class MediaReader:
         damage = None
         with self._explaining(url):
             video: Archive
-            if url in self.held or not (is_local(url) or is_bucket(url)) or self._find_member(url, scope):
+            is_whole = url in self.held or url in self.places or not (is_local(url) or is_bucket(url))
+            if is_whole or self._find_member(url, scope):
                 video = self._held_or_read(url, None, scope).content
             else:
-                video = self._allowed_object(url) if is_bucket(url) else self._allowed_path(url)
+                video = self.allowed_object(url) if is_bucket(url) else self._allowed_path(url)
             try:
                 yield video
             except StorageError:
@@ -198,6 +216,9 @@ class MediaReader:
     def _lease_document(self, url: str, scope: ReadScope) -> Lease:
         if _scheme(url) == "data":
             return Lease(content_of(_read_inline(url)))
+        if (place := self.places.get(url)) and scope.object_status(self.allowed_object(place[0])) == place[1]:
+            with suppress(Changed):
+                return Lease((origin := placed_origin(place)).read(scope.asked_at_s), origin)
         if not (found := self._find_member(url, scope)):
             return self._lease_whole(url, scope)
         member = member_origin(*found)
@@ -206,7 +227,7 @@ class MediaReader:
     def _lease_whole(self, url: str, scope: ReadScope) -> Lease:
         origin: FileOrigin | RemoteOrigin
         if is_bucket(url):
-            origin = object_origin(self._allowed_object(url))
+            origin = object_origin(self.allowed_object(url))
         elif is_local(url):
             origin = file_origin(self._allowed_path(url))
         elif _scheme(url) not in ("http", "https"):
@@ -224,7 +245,7 @@ class MediaReader:
         archive_url, name = next((split for split in splits[:0:-1] if self._is_stored(split[0])), splits[0])
         archive: Archive
         if is_bucket(url):
-            archive = self._allowed_object(archive_url)
+            archive = self.allowed_object(archive_url)
         elif is_local(url):
             archive = self._allowed_path(archive_url)
         else:
@@ -246,7 +267,7 @@ class MediaReader:
         """What the policy or the store hides counts as absent."""
         try:
             if is_bucket(url):
-                return is_object(self._allowed_object(url))
+                return is_object(self.allowed_object(url))
             if not is_local(url) or self._upload(url):
                 return False
             # As it is written, too: resolving `x.tar#member=a/../b.jpg` would lead to a b.jpg beside the archive.
@@ -271,7 +292,7 @@ class MediaReader:
                 raise ValueError("the setting media_folders does not allow its folder")
         return path
 
-    def _allowed_object(self, url: str) -> str:
+    def allowed_object(self, url: str) -> str:
         if self.policy.prefixes is not None and not any(is_under(url, prefix) for prefix in self.policy.prefixes):
             raise ValueError("the setting media_prefixes does not allow it")
         return url

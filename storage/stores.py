@@ -3,14 +3,16 @@
 import math
 import os
 import re
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import lru_cache
 from typing import TYPE_CHECKING, TypeVar
 
+from ..cache.schema.keys import digest
 from ..configs.errors import RequestError
 from .addresses import is_bucket, split_bucket
 from .redaction import without_secrets
@@ -32,6 +34,8 @@ _VARIABLES = {"s3": "AWS_", "gs": "GOOGLE_", "az": "AZURE_"}  # how their names 
 _ENDPOINT = re.compile(
     r"https?://([\w.~%!$&*+,;=:-]+@)?([\w.-]+|\[[0-9a-f:.]+\])(:\d{1,5})?(/[\w./~%-]*)?", re.ASCII | re.I
 )
+_NAMES_A_STORE = re.compile("ENDPOINT|ACCOUNT_NAME|BASE_URL|EMULATOR")  # of a variable
+_LOOPBACK = re.compile(r"[/@](([\w.-]+\.)?localhost|127\.|0\.0\.0\.0|\[::1?\])", re.IGNORECASE)
 _s3_lock = threading.Lock()
 
 _Variables = tuple[tuple[str, str], ...]
@@ -116,6 +120,17 @@ def s3_bucket(bucket: str) -> S3Bucket | None:
     """The bucket as AWS's own library reaches it, or None for a bucket in another cloud."""
     with _s3_lock:  # All threads must share one, since it learns the region.
         return _s3_bucket(bucket, _variables(bucket)) if bucket.startswith("s3:") else None
+
+
+def whereabouts(origin: str) -> str:
+    """A hash of what a bucket's or a host's name leads to on this machine, to be compared with another machine's."""
+    endpoints = [origin]
+    if is_bucket(origin):
+        endpoints = sorted(value for name, value in _variables(origin) if _NAMES_A_STORE.search(name))
+        with suppress(ValueError):  # A read will say what is wrong with the profile.
+            endpoints = [s3.endpoint or ""] if (s3 := s3_bucket(origin)) else endpoints
+    machine = socket.gethostname() if any(map(_LOOPBACK.search, endpoints)) else ""
+    return digest(*(endpoint.rstrip("/") for endpoint in endpoints), machine)[:16]
 
 
 def _variables(bucket: str) -> _Variables:

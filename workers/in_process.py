@@ -14,11 +14,11 @@ from ..configs.errors import SetupError
 from ..configs.settings import Settings
 from ..engine.embedder import Embedder
 from ..engine.engine import Engine
-from ..engine.loop import EngineLoop
-from ..engine.tasks import Encode, Event, Finished, OnText, Outcome, Prefilled, Task, TextDelta
+from ..engine.tasks import Encode, Errand, Event, Finished, OnText, Outcome, Prefilled, Task, TextDelta
 from ..models.registry import EmbeddingModel, Model
 from .advice import NoticeLog
 from .cluster.placement import Placement, offers_int8
+from .errands import Errands
 from .in_flight import InFlight, Submitted
 from .local import place_here, this_machine
 from .protocol import PoolConfig
@@ -63,7 +63,10 @@ class InProcessPool:
         self._health, self._notices = CacheHealth(), NoticeLog()
         self._thread = threading.Thread(target=self._run, name="engine", daemon=True)
         self._encoded_before = 0  # by engines that were replaced
-        self.loop = EngineLoop(self._new_engine(), self._take_events)
+        self._errands = Errands(
+            _WORKER, model if isinstance(model, Model) else None, self._new_engine(), self._take_events
+        )
+        self.loop = self._errands.loop
         self._ready_at_s = time.time()
         self._startup_s = self._ready_at_s - began_at_s
 
@@ -123,7 +126,7 @@ class InProcessPool:
             pass
 
     def close(self) -> None:
-        self._in_flight.fail(SetupError("the pool is closed"))
+        self._fail(SetupError("the pool is closed"))
         self.loop.stop()
         if self._thread.is_alive():
             self._thread.join()
@@ -136,7 +139,11 @@ class InProcessPool:
         return Engine(_WORKER, self._model, self._placement.devices, self.config.settings, *tiers)
 
     def _cancel(self, task_id: str) -> None:
-        self.loop.order(lambda: self.loop.engine.cancel(task_id))
+        self.loop.order(partial(self._errands.cancel, task_id))
+
+    def _fail(self, error: SetupError) -> None:
+        self._in_flight.fail(error)
+        self._errands.in_flight.fail(error)
 
     def _check_health(self, redis_is_up: bool) -> list[str]:
         with self._lock:
@@ -153,21 +160,21 @@ class InProcessPool:
         except Exception as error:
             log.debug("the engine failed", exc_info=True)
             remedy = "With --no-in-process, a request that does this fails alone"
-            self._in_flight.fail(SetupError(f"the engine failed: {error!r}. {remedy}"))
+            self._fail(SetupError(f"the engine failed: {error!r}. {remedy}"))
 
     def _add(self, submitted: Submitted[bytes]) -> None:
         self._on_engine[submitted.task.id] = submitted
         self._queue_time.observe(time.monotonic() - submitted.at_s)
-        self.loop.engine.add(submitted.task, submitted.media.__getitem__)
+        self._errands.add(submitted.task, submitted.media.__getitem__)
 
     def _replace_engine(self, engine: Engine | Embedder) -> None:
         """The old engine's tasks begin again on the new one."""
-        self._take_events(self.loop.engine.take_events())
         self.flush()
         self._encoded_before += self.loop.engine.counts()["tiles_encoded"]
-        self.loop.engine = engine
+        self._errands.replace_engine(engine)
         for submitted in list(self._on_engine.values()):
-            self._add(submitted)
+            if not isinstance(submitted.task.goal, Errand):
+                self._add(submitted)
 
     def _take_events(self, events: list[Event]) -> None:
         for event in events:

@@ -102,10 +102,13 @@ class PoolActor:
     async def snapshot(self) -> Snapshot:
         await self._started.wait()
         redis, fleet, ledger = await self._supervisor.check_redis(), self._supervisor.fleet, self._ledger
+        requests = Counter[bool]()  # by whether they are running
+        for task in self._tasks.values():
+            requests[bool(task.worker)] += task.original.requests
         return Snapshot(
             counts=sum(ledger.client_counts.values(), ledger.other_counts + fleet.counts),
-            running=len(self._tasks) - self._router.queued,
-            queued=self._router.queued,
+            running=requests[True],
+            queued=requests[False],
             redis=redis,
             startup_s=ledger.startup_s,
             serving_s=time.time() - ledger.ready_at_s,

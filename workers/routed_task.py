@@ -4,10 +4,11 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..engine.tasks import Encode, Task
+from ..engine.tasks import Encode, Errand, Task
 
 TILE_WORK = 880  # So many tokens cost as much to prefill as a tile does to encode.
 DECODE_WORK = 4  # of one token, packed with others
+_ERRAND_WORK = 2048  # An errand's is unknown. With this much, a worker has one at work and the next at hand.
 _TEXT_PREFIX_TOKENS = 64  # prompts without pictures that agree this far are taken to share a prefix
 
 
@@ -35,6 +36,8 @@ class RoutedTask:
         if isinstance(self.original.goal, Encode):  # It leaves no KV, so a chat must not take its worker for a holder.
             self.parts = {(prompt.cache_salt, it.digest, "tiles"): it.layout.tiles * TILE_WORK for it in prompt.spans}
             self.own_work = length + sum(span.layout.tiles for span in prompt.spans)
+        if isinstance(self.original.goal, Errand):
+            self.parts, self.own_work = dict.fromkeys(self.original.goal.files, 1), _ERRAND_WORK
         if not prompt.spans and length > _TEXT_PREFIX_TOKENS:
             self.parts[prompt.cache_salt, hash(tuple(prompt.token_ids[:_TEXT_PREFIX_TOKENS]))] = _TEXT_PREFIX_TOKENS
         self.group: Hashable = tuple(self.parts) or self.id

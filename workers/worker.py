@@ -16,12 +16,12 @@ from ..cache.redis_tier import RedisTier
 from ..engine.devices import pin_process
 from ..engine.embedder import Embedder
 from ..engine.engine import Engine
-from ..engine.loop import EngineLoop
 from ..engine.tasks import Event, Task
 from ..models.registry import load_same_model
 from .cluster.placement import Placement
 from .cluster.redis_service import RedisAddress, connect
 from .cluster.runtime import Report
+from .errands import Errands
 from .protocol import PoolConfig
 
 log = logging.getLogger(__name__)
@@ -36,18 +36,20 @@ class Worker:
         """Returns what only it knows of itself, once warmed up."""
         pin_process(placement.cpus if placement.pinned else ())
         tier, kv_tier = RedisTier(connect(redis)), RedisTier(connect(redis))
+        model = load_same_model(config.model) if config.model.has_decoder else None
         self._engine: Engine | Embedder = (
-            Engine(name, load_same_model(config.model), placement.devices, config.settings, tier, kv_tier)
-            if config.model.has_decoder
+            Engine(name, model, placement.devices, config.settings, tier, kv_tier)
+            if model
             else Embedder(name, placement.devices, config.settings, tier)
         )
         self._events: queue.SimpleQueue[list[Event]] = queue.SimpleQueue()
-        self._loop = EngineLoop(self._engine, self._events.put)
+        self._errands = Errands(name, model, self._engine, self._events.put)
+        self._loop = self._errands.loop
         threading.Thread(target=self._run_or_die, name="engine", daemon=True).start()
         return self._engine.describe()
 
     def add(self, tasks: list[tuple[Task, Media]]) -> None:
-        self._loop.order(*(partial(self._engine.add, task, partial(_fetch, media)) for task, media in tasks))
+        self._loop.order(*(partial(self._errands.add, task, partial(_fetch, media)) for task, media in tasks))
 
     def help_with(self, task: Task, media: Media, first_token: int) -> None:
         self._loop.order(partial(self._engine.help_with, task, partial(_fetch, media), first_token))
@@ -57,7 +59,7 @@ class Worker:
         return self._engine.counts()
 
     def cancel(self, task_id: str) -> None:
-        self._loop.order(partial(self._engine.cancel, task_id))
+        self._loop.order(partial(self._errands.cancel, task_id))
 
     def report(self, wait_s: float) -> Report:
         events: list[Event] = []

@@ -6,6 +6,7 @@ import os
 import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -21,6 +22,7 @@ from ...media.pages import PageRanges
 from ...storage import buckets
 from ...storage.addresses import is_bucket
 from ...storage.bucket_output import BucketOutput
+from ...storage.mirror import Mirror
 from ..doctags.formats import FORMATS
 from ..doctags.page import Page
 from ..rows import Row, printable
@@ -38,10 +40,10 @@ class DocumentFolder:
     """It replaces only what it wrote itself, since people correct a converted text."""
 
     def __init__(self, place: Path | str) -> None:
-        """Text is a prefix in a bucket, whose state stays on this machine."""
+        """Text is a prefix in a bucket."""
         if isinstance(place, str):
             place = place.rstrip("/")
-            (marker := BucketOutput(f"{place}/{_STATE}")).check_writable()
+            (marker := BucketOutput(self.state_url(place))).check_writable()
             self.state = marker.path
         elif place.exists() and not place.is_dir():
             raise SetupError(f"the output {place} is not a folder")
@@ -49,6 +51,15 @@ class DocumentFolder:
             self.state = place / _STATE
         self._place, self._draft = place, self.state / "draft"
         self._ledger = self.state / "files"  # a line for each file that was written: its digest, and its source
+        self.mirror = Mirror(self.state, self.state_url(place) if isinstance(place, str) else None)
+
+    @staticmethod
+    def state_url(prefix: str) -> str:
+        return f"{prefix.rstrip('/')}/{_STATE}"
+
+    def opened(self, shares: bool) -> AbstractContextManager[None]:
+        """Around a job. With `shares`, a prefix's state is kept in its bucket too."""
+        return self.mirror.running(shares)
 
     @cached_property
     def _written(self) -> dict[str, str]:
@@ -62,6 +73,7 @@ class DocumentFolder:
         if isinstance(self._place, str):
             with BucketOutput(output := f"{self._place}/{name}").downloaded() as present:
                 if self._needs_writing(data, source, present, output):
+                    self.mirror.push()  # Another machine must know the file for ours once it is there.
                     self._draft.write_bytes(data)
                     buckets.upload(self._draft, output)
             return

@@ -90,7 +90,8 @@ class _EarlierPictures:
 def write_gallery(layout: TableLayout, rows: Iterable[AnsweredRow], path: Path, output: Path | str) -> None:
     head, _, tail = _INCLUDE.sub(lambda name: _source(name[1]), _source("gallery.html")).partition("<!-- data -->")
     redactor, earlier = _Redactor(), _EarlierPictures(local_copy(output))
-    remaining, look = iter(rows), partial(_pictures, job_reader(), output.parent if isinstance(output, Path) else None)
+    reader = job_reader(layout.sources.access) if layout.sources else job_reader()
+    remaining, look = iter(rows), partial(_pictures, reader, output.parent if isinstance(output, Path) else None)
     with open_text(path) as target, ThreadPoolExecutor(_THREADS) as threads:
         target.write(head + _block(_about(layout, Path(output).stem, redactor)))
         answers = 0

@@ -11,8 +11,9 @@ from ...configs.errors import SetupError
 from ...configs.files import private_folder, replacing
 from ...storage.bucket_output import BucketOutput
 from ...storage.locks import locked
+from ...storage.mirror import Mirror
 from ..answers import AnsweredRow
-from ..media_note import hidden_folder, local_copy
+from ..media_note import hidden_folder, hidden_url, local_copy
 from .gallery import write_gallery
 from .table_layout import TableLayout
 from .text_tables import write_csv, write_json_lines
@@ -35,19 +36,33 @@ WRITERS: dict[str, Writer] = {
 }
 
 
+def writer_for(output: Path | str) -> Writer:
+    if (ending := local_copy(output).suffix.lower()) not in WRITERS:
+        raise SetupError(f"the output {output} must end in one of {', '.join(WRITERS)}")
+    return WRITERS[ending]
+
+
 class TableFile:
     """It replaces only what it wrote itself, since people add notes to a spreadsheet."""
 
     def __init__(self, output: Path | str) -> None:
         """Text is the URL of an object. This finds out whether the output can be written."""
         self.output, self._path, self.folder = output, local_copy(output), hidden_folder(output)
-        if (ending := self._path.suffix.lower()) not in WRITERS:
-            raise SetupError(f"the output {output} must end in one of {', '.join(WRITERS)}")
-        self._write, self._in_bucket = WRITERS[ending], BucketOutput(output) if isinstance(output, str) else None
+        self._write, self._in_bucket = writer_for(output), BucketOutput(output) if isinstance(output, str) else None
         self._digests = self.folder / "tables"  # of each table that was written, one a line
+        self.mirror = Mirror(self.folder, hidden_url(output) if isinstance(output, str) else None)
         if self._in_bucket:
             self._in_bucket.check_writable()
-        self._check_replaceable()
+        else:
+            self._check_replaceable()
+
+    @contextlib.contextmanager
+    def opened(self, shares: bool) -> Iterator[None]:
+        """Around a job. With `shares`, an object's hidden folder is kept in its bucket too."""
+        with self.mirror.running(shares):
+            if self._in_bucket:  # Only now is it known which tables other machines have written.
+                self._check_replaceable()
+            yield
 
     @property
     def keeps_bytes(self) -> bool:
@@ -73,9 +88,10 @@ class TableFile:
                 self._check_replaceable()
             with self._digests.open("a") as digests:
                 print(_digest(draft), file=digests)
-        layout.media_note.save(self.output)
+        layout.media_note.save(self.output, self.mirror.is_on)
         if self._in_bucket:
             with self._reassuring():
+                self.mirror.push()  # Another machine must know the table for ours once it is there.
                 self._in_bucket.upload()
 
     def _reassuring(self) -> contextlib.AbstractContextManager[None]:

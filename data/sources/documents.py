@@ -1,36 +1,40 @@
 """Turns each document among some rows into its pages."""
 
 import logging
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
-from pathlib import Path
 
 from ...configs.errors import RequestError
 from ...media.pages import DOCUMENT_ENDINGS, PageRanges, page_count
 from ...pipeline.fingerprints import file_status
 from ...pipeline.responses import Json
-from ...storage.reader import ALLOW_ALL, MediaReader, Unreadable
+from ...storage.access import READS_AT_ONCE, Access
+from ...storage.reader import MediaReader, Unreadable
 from ..rows import Row
 from .references import MEDIA_ENDINGS
 
 log = logging.getLogger(__name__)
 
-_READERS = 8  # threads that read, download and count
+_local_readers = threading.Semaphore(8)  # Each holds a whole document.
 _ROWS_AT_ONCE = 256
 
 SavedReply = Callable[[Row], Json | None]  # the newest about a row, to any of the job's questions
 
 
-def with_pages(rows: Iterable[Row], wanted: PageRanges | None, saved_reply: SavedReply) -> Iterator[Row]:
+def with_pages(
+    rows: Iterable[Row], wanted: PageRanges | None, saved_reply: SavedReply, access: Access
+) -> Iterator[Row]:
     """A file of one page keeps its plain name. One that cannot be opened is one failed row."""
     remaining, too_short = iter(rows), 0
     first_page = wanted.ranges[0][0] if wanted else 1
-    with ThreadPoolExecutor(_READERS, "reader") as threads:
+    with ThreadPoolExecutor(READS_AT_ONCE, "reader") as threads:
         while some := [(row, may_have_pages(row)) for row in islice(remaining, _ROWS_AT_ONCE)]:
             documents = [row for row, is_document in some if is_document]
             saved = (saved_reply(row.at_page(first_page)) or saved_reply(row) for row in documents)
-            counts = threads.map(_count, documents, saved)
+            counts = threads.map(partial(_count, access), documents, saved)
             for row, is_document in some:
                 pages = list(_pages(row, next(counts), wanted)) if is_document else [row]
                 too_short += not pages
@@ -57,18 +61,23 @@ def may_have_pages(row: Row) -> bool:
     return is_whole and (name.endswith(DOCUMENT_ENDINGS) or not name.endswith(MEDIA_ENDINGS))
 
 
-def _count(row: Row, saved: Json | None) -> int | Row:
+def _count(access: Access, row: Row, saved: Json | None) -> int | Row:
     """A document that is unchanged, or cannot be read for now, has the pages that it had."""
-    reader = row.reader(MediaReader(ALLOW_ALL, Path.cwd()))
+    reader = row.reader(access.reader)
     if saved and saved.get("file_status") and saved["file_status"] == file_status(reader, [row.url]):
         return int(saved.get("pages", 1))
     try:
-        return page_count(reader.lease(row.url).content, row.name)
+        return access.call(row.url, partial(_page_count, reader, row.url, row.name))
     except RequestError as error:
         failed = Row.failed(row.name, row.url, error)._replace(id=row.id, cells=row.cells)
         if not (saved and isinstance(error, Unreadable)):
             return failed
         return saved.get("pages") or saved["response"]["body"]["prefill_pool"]["items"][-1].get("pages") or failed
+
+
+def _page_count(reader: MediaReader, url: str, name: str) -> int:
+    with _local_readers:
+        return page_count(reader.lease(url).content, name)
 
 
 def _pages(row: Row, count: int | Row, wanted: PageRanges | None) -> Iterator[Row]:

@@ -14,6 +14,7 @@ from typing import Any
 
 from ...configs.errors import SetupError
 from ...media.pages import PageRanges
+from ...storage.access import OPEN_ACCESS, Access
 from ...storage.addresses import ARCHIVE_ENDINGS, is_bucket
 from ...storage.archives import text_encoding
 from ...storage.bucket_output import path_or_url, store_errors
@@ -76,6 +77,7 @@ class Sources:
         kinds: Collection[str] = ("image", "video"),
         whole_names: bool = False,
         is_one_pass: bool = False,
+        access: Access = OPEN_ACCESS,
     ) -> None:
         """Lists each source and reads each manifest, this once. Files of other `kinds` are left out.
 
@@ -87,13 +89,14 @@ class Sources:
         given = list({_identity(it): os.fspath(it) if isinstance(it, os.PathLike) else it for it in given}.values())
         self.rows, self._file_kinds, self.options, self._saved_reply = RowStore(), Counter[str](), options, saved_reply
         self.names = [_short_name(it) if isinstance(it, str) else "a data frame" for it in given]
+        self.access = access
         self.has_pages = self.has_videos = self.has_segments = self._is_settled = False
         self.drawn_from: int | None = None  # how many rows or documents there were before a sample
         with contextlib.ExitStack() as stack, store_errors():
             scratch = stack.enter_context(scratch_folder())
-            listing = Listing(whole_names or len(given) > 1, _checked_encoding(options.encoding), scratch)
+            listing = Listing(whole_names or len(given) > 1, _checked_encoding(options.encoding), scratch, access)
             sources = [_open(it, listing) for it in given]
-            files = with_pages(chain.from_iterable(sources), pages, saved_reply)
+            files = with_pages(chain.from_iterable(sources), pages, saved_reply, access)
             self.rows.extend(self._noting(self._counted(files, kinds)), distinct=True)
             self.file_count, self._file_bases = len(self.rows), [source.base for source in sources]
             tables = {table.name: table for source in sources for table in source.tables}
@@ -103,7 +106,7 @@ class Sources:
                 weakref.finalize(self, stack.pop_all().close)
             else:
                 named: Iterable[Row] = chain.from_iterable(self.manifests)
-                named = with_pages(named, pages, saved_reply) if options.per == "document" else named
+                named = with_pages(named, pages, saved_reply, access) if options.per == "document" else named
                 self.rows.extend(self._noting(named))
         if options.media_columns and not self.manifests:
             raise SetupError(f"--media-column needs a manifest: a file that ends in {', '.join(MANIFEST_ENDINGS)}")
@@ -134,7 +137,7 @@ class Sources:
         if self.has_videos and video_s < math.inf:
             if (options.every_s or 0) > video_s:
                 log.warning("The model sees %g s of video at its usual rate, so a longer segment is thinned.", video_s)
-            self.rows = RowStore(with_segments(self.rows, options.every_s or video_s, self._saved_reply))
+            self.rows = RowStore(with_segments(self.rows, options.every_s or video_s, self._saved_reply, self.access))
             self.has_segments = len(self.rows) > count
         if options.sample:
             self.rows, self.drawn_from = sample_of(self.rows, options.sample, options.per == "document")

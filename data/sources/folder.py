@@ -1,14 +1,18 @@
 """Finds the pictures, videos and documents under a folder and in its archives, by their names."""
 
+import contextlib
 import logging
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 from ...configs.errors import RequestError, SetupError
 from ...storage import archives, buckets
+from ...storage.access import OPEN_ACCESS, READS_AT_ONCE, Access
 from ...storage.addresses import ARCHIVE_ENDINGS, is_bucket, key_fault, member_url
 from ..rows import Row, printable
 from .references import MEDIA_ENDINGS, SOURCE_ENDINGS, Reference, ending_of, kind_by_name, why_unread
@@ -19,14 +23,18 @@ log = logging.getLogger(__name__)
 # Synology's thumbnails, what macOS adds to a zip, and what Linux and Windows keep at the top of a disk.
 _SYSTEM_FOLDERS = ("@eaDir", "__MACOSX", "lost+found", "System Volume Information")
 _MAX_COUNTED_ENDINGS = 1000  # Keys such as `log.1699999999` would each bring their own.
+_NAMES_AHEAD = 1000
+
+Members = list[tuple[str, archives.Place | None]]
 
 
 class Walk:
     """Turns the files of one source into rows, and counts those that are no media by their endings."""
 
-    def __init__(self, encoding: str | None = None) -> None:
+    def __init__(self, encoding: str | None = None, access: Access = OPEN_ACCESS) -> None:
         """`encoding` is that of members' names which are not UTF-8."""
-        self._encoding, self._others = encoding, Counter[str]()
+        self._encoding, self._access, self._others = encoding, access, Counter[str]()
+        self._indexed: dict[str, Future[Members | None]] = {}  # by the archive's URL
         self._parquet_parts: list[str] = []
 
     def folder(self, folder: Path, shown_as: Path = Path()) -> Iterator[Row]:
@@ -51,16 +59,32 @@ class Walk:
         else:
             yield from self._medium(Reference(url), name, url)
 
+    def ahead(self, urls: Iterable[str]) -> Iterator[str]:
+        """The same objects, while the nodes index the next archives among them side by side."""
+        coming, threads = deque[str](), ThreadPoolExecutor(READS_AT_ONCE, "indexer")
+        try:
+            for url in urls:
+                if url.lower().endswith(ARCHIVE_ENDINGS) and not is_hidden(url.rpartition("/")[2]):
+                    self._indexed[url] = threads.submit(self._on_node, url)
+                coming.append(url)
+                while coming and (len(coming) > _NAMES_AHEAD or not 0 < len(self._indexed) < READS_AT_ONCE):
+                    yield (given := coming.popleft())
+                    self._indexed.pop(given, None)
+            yield from coming
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
+
     def archive(self, name: str, url: str) -> Iterator[Row]:
         try:
-            for member in archives.member_names(url, self._encoding):
+            members = self._indexed.pop(url).result() if url in self._indexed else self._on_node(url)
+            for member, place in archives.placed_members(url, self._encoding) if members is None else members:
                 for row in () if is_hidden(member) else self._medium(Reference(url, member), name, url):
                     if printable(member) != member and ending_of(name) == ".zip":
                         raise SetupError(
                             f"the name {row.name} is not in {self._encoding or 'UTF-8'}: give --encoding, such as "
                             "cp437 for a zip from Windows in English, cp850 in Western Europe or cp932 in Japan"
                         )
-                    yield row
+                    yield row._replace(place=place) if place else row
         except RequestError as error:
             if is_bucket(url) and not key_fault(url):
                 buckets.stat(url)  # Credentials that have lapsed are no fault of this archive, and end the run.
@@ -83,6 +107,15 @@ class Walk:
         endings = " ".join(SOURCE_ENDINGS)
         return SetupError(f"{source} holds no pictures, videos or documents: no name ends in {endings}{self._advice()}")
 
+    def _on_node(self, url: str) -> Members | None:
+        """An archive that is damaged is left to this machine, which gives the members before the damage."""
+        with contextlib.suppress(RequestError, ValueError):
+            if is_bucket(url):
+                return self._access.delegate(
+                    self._access.reader.allowed_object(url), partial(_members, url, self._encoding)
+                )
+        return None
+
     def _medium(self, reference: Reference, file_name: str, file_url: str) -> Iterator[Row]:
         if reference.ending in SOURCE_ENDINGS:
             yield self.row(reference, file_name, file_url)
@@ -96,6 +129,10 @@ class Walk:
     def _advice(self) -> str:
         has_any = self._parquet_parts or self._others.keys() & {*MANIFEST_ENDINGS} - {".txt"}
         return ". A manifest is read only if you name it as a source." if has_any else ""
+
+
+def _members(url: str, encoding: str | None) -> Members:
+    return list(archives.placed_members(url, encoding))
 
 
 def is_hidden(path: str) -> bool:

@@ -40,7 +40,7 @@ class Manifest:
     def __init__(self, place: TablePlace, named: Sequence[str], listing: Listing) -> None:
         """`named` are the media columns, unless they are to be found."""
         name = self.name = place.name
-        self._encoding = listing.encoding
+        self._encoding, self._sees_disk = listing.encoding, listing.access.policy.folders is None
         own_base = f"{name.rpartition('/')[0]}/" if is_bucket(name) else Path(name).absolute().parent
         # An output of `ask` names its media as its own sources did, wherever it lies itself.
         self._note = None if place.base else MediaNote.of(path_or_url(name))
@@ -94,7 +94,8 @@ class Manifest:
     def _is_media(self, cell: str) -> bool:
         text = cell.strip()
         is_url = text.lower().startswith(("http://", "https://", "file://", "data:image/", "data:video/"))
-        return is_url or text.lower().endswith(MEDIA_ENDINGS) or os.path.isfile(self._folder / text)  # noqa: PTH113
+        is_named_as_one = is_url or text.lower().endswith(MEDIA_ENDINGS)
+        return is_named_as_one or (self._sees_disk and os.path.isfile(self._folder / text))  # noqa: PTH113
 
     def _names_any_item(self, cell: str) -> bool:
         """An object, a document, a page or a member too."""

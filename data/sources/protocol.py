@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from ...storage.access import Access
 from ..cells import Cells, Columns
 from ..rows import Row
 
@@ -14,6 +15,7 @@ class Listing(NamedTuple):
     whole_names: bool  # whether a row's name begins with its source
     encoding: str | None  # of texts that are not in UTF-8
     scratch: Path  # a folder for copies
+    access: Access
 
 
 class TablePlace(NamedTuple):

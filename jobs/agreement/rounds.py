@@ -16,7 +16,6 @@ from ...configs.errors import RequestError, SetupError
 from ...configs.settings import Detail, Settings, StageName
 from ...data.questions import Question
 from ...data.row_requests import RowRequests
-from ...data.rows import RowStore
 from ...data.sources.find import are_few_pictures
 from ...pipeline.backends.protocol import Backend
 from ...pipeline.journal import Journal
@@ -118,9 +117,7 @@ class Agreement:
         if not (reason or why_no_probe(self._requests, int(pictures.sum()))):
             index = stack.enter_context(open_index(self._settings))
             try:
-                self._embeddings = _RowEmbeddings(
-                    self._requests.rows, self._questions, self._backend, index, self._meter
-                )
+                self._embeddings = _RowEmbeddings(self._requests, self._questions, self._backend, index, self._meter)
             except SetupError as error:
                 log.warning("There is no probe, since the embedding model cannot be had: %s", error)
                 reason = "only a probe is cheaper than that" if len(details) == 1 else None
@@ -191,10 +188,15 @@ class _RowEmbeddings:
     """The `Embeddings` of a job's rows."""
 
     def __init__(
-        self, rows: RowStore, questions: Sequence[Question], backend: Backend, index: VectorIndex, job_meter: Meter
+        self,
+        requests: RowRequests,
+        questions: Sequence[Question],
+        backend: Backend,
+        index: VectorIndex,
+        job_meter: Meter,
     ) -> None:
-        self._rows, self.meter = rows, job_meter.beside(backend.embedder)
-        self.vectors = Vectors(backend.embedder, index, self.meter, keeps_unreadable=True)
+        self._rows, self.meter = requests.rows, job_meter.beside(backend.embedder)
+        self.vectors = Vectors(backend.embedder, index, self.meter, requests.reader, keeps_unreadable=True)
         self.texts = [self._of_texts([question.text, *(question.choices or ())]) for question in questions]
 
     def of(self, places: Integers) -> Iterator[Matrix]:

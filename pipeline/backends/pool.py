@@ -7,16 +7,18 @@ from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 from ...configs.borrowing import borrowable
 from ...configs.errors import SetupError
 from ...configs.settings import Settings, is_int8
 from ...models.registry import EmbeddingModel, Model, load_embedding_model, load_model, load_same_model
 from ...storage.reader import MediaReader
-from ...workers.in_process import start_in_process
+from ...workers.in_process import InProcessPool, start_in_process
 from ...workers.protocol import PoolClient
 from ..answering import Pipeline, load_template
 from ..embeddings import EmbeddingPipeline
+from ..nodes import Nodes
 from ..progress import Progress
 from ..requests import Request
 from ..responses import Json
@@ -28,7 +30,9 @@ from .protocol import Backend, Ready
 
 # A run that joins a pool has these for itself.
 _OWN_SETTINGS = {"address", "pool", "detail", "chat_template", "served_model_name", "embedding_model", "verbose"}
+_OWN_SETTINGS |= {"read_on_nodes"}
 
+T = TypeVar("T")
 IsSmall = Callable[[Collection[str]], bool]  # of a job, given the kinds of media that the model takes
 _REQUESTS_A_WORKER = 256  # in the pool at once
 
@@ -149,18 +153,24 @@ class PipelineBackend(Backend):
 
 
 class PoolBackend(PipelineBackend):
-    def __init__(self, client: PoolClient, pipeline: ModelPipeline) -> None:
+    def __init__(self, client: PoolClient, pipeline: ModelPipeline, job: "_Unfinished | None" = None) -> None:
         super().__init__(pipeline, self._submit)
         self.session = Session(client, pipeline) if isinstance(pipeline, Pipeline) else None
-        self._client, self._int8_hint = client, Int8Hint(client.config)
-        self._start, self._unfinished, self.is_stopped = self._client.snapshot(), set[Future[Json]](), False
+        self._client, self._int8_hint, settings = client, Int8Hint(client.config), pipeline.settings
+        self._start, self._unfinished = self._client.snapshot(), job or _Unfinished()
         self.workers = max(1, len(self._start.workers))
         # With room for the pool to grow during the job.
-        self.window = _REQUESTS_A_WORKER * max(2 * self.workers, self._client.config.settings.max_workers or 1)
+        self.window = _REQUESTS_A_WORKER * max(2 * self.workers, settings.max_workers or 1)
+        if not isinstance(client, InProcessPool) if settings.read_on_nodes is None else settings.read_on_nodes:
+            self.nodes = Nodes(lambda task, shared: self._unfinished.add(client.submit(task, shared)), pipeline)
 
     @cached_property
     def embedder(self) -> Backend:
-        return PoolBackend(self._client, self._chat_pipeline.embeddings)
+        return PoolBackend(self._client, self._chat_pipeline.embeddings, self._unfinished)
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._unfinished.is_stopped
 
     def watch(self, progress: Progress) -> None:
         self._int8_hint.watch(progress)
@@ -175,15 +185,28 @@ class PoolBackend(PipelineBackend):
 
     def stop(self) -> None:
         """Cancels the job's requests, and any that come later, which ends its `run`. It is for any thread."""
-        self.is_stopped = True
-        for response in self._unfinished.copy():
-            response.cancel()
+        self._unfinished.stop()
 
     def _submit(self, request: Request, prepared: Prepared) -> Future[Json]:
         # A job's reader keeps what its next requests need. On Ray, a lease would be a second copy of all in flight.
         response = self._pipeline.submit(replace(prepared, leases=()), None, super().count, request.wants_arrays)
-        self._unfinished.add(response)
-        response.add_done_callback(self._unfinished.discard)
+        return self._unfinished.add(response)
+
+
+class _Unfinished:
+    """What one job has in the pool."""
+
+    def __init__(self) -> None:
+        self._futures, self.is_stopped = set[Future[Any]](), False
+
+    def add(self, future: Future[T]) -> Future[T]:
+        self._futures.add(future)
+        future.add_done_callback(self._futures.discard)
         if self.is_stopped:
-            response.cancel()
-        return response
+            future.cancel()
+        return future
+
+    def stop(self) -> None:
+        self.is_stopped = True
+        for future in self._futures.copy():
+            future.cancel()

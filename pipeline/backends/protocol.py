@@ -15,6 +15,7 @@ from ..requests import Request
 from ..responses import Json
 
 if TYPE_CHECKING:
+    from ..nodes import Nodes
     from ..progress import Progress
     from .pool import Session
 
@@ -59,6 +60,7 @@ class Backend(ABC):
     window: int  # how many requests may be under way
     readers: int  # how many of those may be in `prepare` and `send` at once
     session: "Session | None" = None  # None where the model runs out of this process's reach
+    nodes: "Nodes | None" = None  # if its workers read buckets and the web themselves
 
     def __init__(self, description: Json, detail: Detail | None = None) -> None:
         self.model = ServedModel.of(description)

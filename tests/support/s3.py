@@ -58,11 +58,12 @@ def use_endpoint(monkeypatch, environment):
 class S3Server:
     bucket = "s3://bucket"
 
-    def __init__(self, folder):
-        assert has_only_loopback(), "mark the test @isolated"
+    def __init__(self, folder, host="127.0.0.1"):
+        """Another `host` is an address in a `Cluster`, on a thread that is inside its namespace."""
+        assert has_only_loopback() or host != "127.0.0.1", "mark the test @isolated"
         folder.mkdir(parents=True, exist_ok=True)
         self._folder, self._port, self._filer_port = folder, free_port(), free_port()
-        self.endpoint = f"http://127.0.0.1:{self._port}"
+        self.endpoint, self._filer = f"http://{host}:{self._port}", f"http://{host}:{self._filer_port}"
         self.environment = {
             "AWS_ENDPOINT_URL": self.endpoint,
             "AWS_ACCESS_KEY_ID": KEY,
@@ -78,8 +79,8 @@ class S3Server:
             "filer.port": self._filer_port,
             "s3.port.iceberg": 0,
             "dir": folder,
-            "ip": "127.0.0.1",
-            "ip.bind": "127.0.0.1",
+            "ip": host,
+            "ip.bind": host,
             "s3.config": folder / "users.json",
             "master.telemetry": "false",
             "master.volumeSizeLimitMB": 256,
@@ -105,6 +106,12 @@ class S3Server:
             raise
         return self
 
+    def put(self, key, data):
+        httpx.put(f"{self._filer}/buckets/bucket/{key}", content=data, trust_env=False, timeout=60).raise_for_status()
+
+    def get(self, key):
+        return httpx.get(f"{self._filer}/buckets/bucket/{key}", trust_env=False, timeout=60).raise_for_status().content
+
     def kill(self):
         self.process.kill()
         self.process.wait()
@@ -114,7 +121,7 @@ class S3Server:
 
     def _works(self):
         assert self.process.poll() is None, (self._folder / "log").read_text()[-3000:]
-        filer = f"http://127.0.0.1:{self._filer_port}"
+        filer = self._filer
         try:
             httpx.get(self.endpoint, trust_env=False)
             httpx.post(f"{filer}/buckets/bucket/", trust_env=False)  # a bucket is a folder there
