@@ -50,14 +50,16 @@ def main() -> None:
         until_s = time.monotonic() + IDLE_S
         idle, idle_s = head_cpu(cluster, lambda: time.monotonic() > until_s)
         for size in sizes:
-            job = cluster.ask(str(size), "--on-server")
+            before_bytes, job = cluster.traffic_bytes(HEAD), cluster.ask(str(size), "--on-server")
             spent, seconds = head_cpu(cluster, lambda job=job: job.poll() is not None)
             assert job.returncode == 0 and len(cluster.table(str(size))) == size, cluster.log.read_text()
             extra_s.append(spent.total() - idle.total() * seconds / idle_s)
             cpu = [f"{spent[kind]:.1f}" for kind in ("job", "pool", "rest")]
-            rows.append([size, round(seconds), *cpu, round(size / spent.total()), round(size / extra_s[-1])])
+            traffic = round((cluster.traffic_bytes(HEAD) - before_bytes) / size)
+            rows.append([size, round(seconds), traffic, *cpu, round(size / spent.total()), round(size / extra_s[-1])])
     print(machine(), "\n")
-    print_table(["rows", "s", "CPU s: job", "pool", "rest", "rows a CPU second", "less the idle head's"], rows)
+    cpu = ["CPU s: job", "pool", "rest", "rows a CPU second", "less the idle head's"]
+    print_table(["rows", "s", "bytes a row", *cpu], rows)
     print(f"An idle head takes {idle.total() / idle_s:.1%} of a core.")
     print(f"Each further CPU second gives {(sizes[1] - sizes[0]) / (extra_s[1] - extra_s[0]):.0f} rows.")
 

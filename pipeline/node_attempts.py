@@ -23,6 +23,7 @@ from .saved_answers import Saved
 
 _PIECE_S = 4.0  # A piece is to take about so long: its answers are saved together, and a job's last one runs alone.
 _MAX_PIECE_REQUESTS = 128
+_FIRST_PIECES_A_WORKER = 8  # until one has shown how long a request takes
 _WINDOW_A_PIECE = 8  # A window of so many requests allows one piece under way: 64 a worker, for long answers.
 
 
@@ -48,6 +49,7 @@ class NodeAttempts(Attempts):
         # Checking a saved answer is far quicker than giving one, so each kind has a queue and a size of its own.
         self._waiting, self._sizes = {False: deque[_Entry](), True: deque[_Entry]()}, {False: 1, True: 1}
         self._pieces: dict[Future[tasks.Outcome], list[_Entry]] = {}
+        self._max_pieces = _FIRST_PIECES_A_WORKER * backend.workers
         self._unread: dict[int, tuple[Sequence[str], str]] = {}  # by number: the origins, and why a node failed there
 
     def start(self, request: Request, may_send: bool) -> None:
@@ -77,7 +79,7 @@ class NodeAttempts(Attempts):
     def _send_due(self) -> None:
         """A piece goes once it is full, or at once while the workers lack work."""
         for is_saved, waiting in self._waiting.items():
-            while waiting and len(self._pieces) * _WINDOW_A_PIECE < self._backend.window:
+            while waiting and len(self._pieces) < self._max_pieces:
                 size = self._sizes[is_saved]
                 if len(waiting) <= size and len(self._pieces) >= 2 * self._backend.workers:
                     break
@@ -100,7 +102,7 @@ class NodeAttempts(Attempts):
         sent.add_done_callback(lambda _: self._news.put(partial(self._receive, sent)))
 
     def _receive(self, sent: Future[tasks.Outcome]) -> None:
-        entries = self._pieces.pop(sent)
+        entries, self._max_pieces = self._pieces.pop(sent), self._backend.window // _WINDOW_A_PIECE
         try:
             self._take(self._nodes.result_of(sent), entries)
         except RequestError as error:

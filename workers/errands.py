@@ -23,7 +23,7 @@ OnEvents = Callable[[list[Event]], object]
 
 def packed(value: object) -> bytes:
     """It only ever goes from one process of a pool to another, and is never stored."""
-    return zlib.compress(pickle.dumps(value), 1)
+    return zlib.compress(pickle.dumps(value))
 
 
 def unpacked(data: bytes) -> Any:

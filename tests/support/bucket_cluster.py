@@ -12,12 +12,14 @@ from tests.support.archive_bytes import tar_bytes
 from tests.support.cluster import HEAD, NODE, OTHER_NODE, STORE, Cluster
 from tests.support.processes import COMMAND, wait_for
 from tests.support.s3 import S3Server
+from tests.support.samples import drawing
 
 
-def noise(seed, side):
-    """A JPEG. With a side of 370 pixels it has 110 kB, as ImageNet's have on average."""
-    pixels = np.random.default_rng(seed).integers(0, 256, (side, side, 3), np.uint8)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=88)
+def photo(seed, side):
+    """A JPEG of grainy patches. With a side of 400 pixels it has about 110 kB, as ImageNet's have on average."""
+    grain = np.random.default_rng(seed).integers(-90, 90, (side, side, 3), np.int16)
+    pixels = (np.asarray(drawing(seed, (side, side))) + grain).clip(0, 255).astype(np.uint8)
+    Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", quality=90)
     return file.getvalue()
 
 
@@ -54,7 +56,7 @@ class BucketCluster(Cluster):
         """Returns their size in bytes."""
         size_bytes = 0
         for shard in range(shards):
-            data = tar_bytes({f"{it:06}.jpg": noise([len(name), shard, it], side) for it in range(pictures // shards)})
+            data = tar_bytes({f"{it:06}.jpg": photo([len(name), shard, it], side) for it in range(pictures // shards)})
             self.inside(STORE, self.store.put, f"in/{name}/{shard:03}.tar", data)
             size_bytes += len(data)
         return size_bytes
@@ -63,7 +65,7 @@ class BucketCluster(Cluster):
         """From the store's host, which stands for a laptop."""
         places = f"s3://bucket/in/{name}", "Red?", "-o", f"s3://bucket/out/{output or name}.jsonl"
         laptop = f"XDG_STATE_HOME={self.folder}/laptop"
-        return self.spawn(STORE, "env", laptop, COMMAND, "ask", *places, "--choices", "Yes,No", *flags)
+        return self.spawn(STORE, "env", laptop, COMMAND, "ask", *places, "--max-tokens", 2, *flags)
 
     def table(self, name):
         return [json.loads(line) for line in self.inside(STORE, self.store.get, f"out/{name}.jsonl").splitlines()]

@@ -27,8 +27,12 @@ _FREE_CORE_TIMEOUT_S = 3
 
 
 def on_node(node_id: str) -> dict[str, Any]:
-    """Workers reserve no CPUs from Ray: they overlap while cores are divided anew, and would starve users' tasks."""
-    return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node_id, soft=False)}
+    """Workers reserve no CPUs from Ray: they overlap while cores are divided anew, and would starve users' tasks.
+
+    Reporting each call to Ray's dashboard would cost the head more than the call itself.
+    """
+    affinity = NodeAffinitySchedulingStrategy(node_id, soft=False)
+    return {"num_cpus": 0, "scheduling_strategy": affinity, "enable_task_events": False}
 
 
 def look_at_nodes(address: str | None) -> tuple[list[Node], list[str]]:
