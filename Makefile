@@ -76,10 +76,10 @@ bench-convert: .venv/installed build/docling/installed
 bench-templates: .venv/installed build/reference/installed
 	$(BIN)/python -m benchmarks.templates
 
+# From another folder, since transformers would take our kernels/ for a package of that name that it needs.
 parity-answers: build/reference/installed
-	build/reference/bin/python -m tests.parity.regenerate
-	build/reference/bin/python -m tests.parity.logits_cases
-	build/reference/bin/python -m tests.parity.siglip_cases
+	ln -sfn ../../tests build/reference/tests
+	cd build/reference && for part in regenerate logits_cases siglip_cases; do bin/python -m tests.parity.$$part || exit; done
 
 .venv/installed: pyproject.toml setup.py $(wildcard kernels/*.[ch])
 	$(PYTHON) -m venv .venv

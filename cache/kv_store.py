@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from itertools import accumulate, takewhile
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import NDArray
 
 from .redis_tier import Command, RedisTier
 from .schema.entry import Entry, pack
-from .schema.keys import NAMESPACE, Key
+from .schema.keys import NAMESPACE, Key, piece_key
 
 DEFAULT_BUDGET_BYTES = 10**9
 LIFETIME_S = 24 * 3600
@@ -37,6 +37,14 @@ KV_TRIALS: list[Command] = [  # each command that KV needs, in a form that chang
 
 T = TypeVar("T")
 _MAX_COPIED_BYTES = 128 << 20
+_MAX_WAITING_STATES = 4
+
+
+class StoredState(NamedTuple):
+    key: Key
+    blocks: list[NDArray[Any]]  # of KV, up to the one that it ends in
+    tail: NDArray[Any]  # that one
+    pieces: list[NDArray[Any]]  # of its floats
 
 
 class KvStore:
@@ -47,6 +55,7 @@ class KvStore:
         self._blocks_a_trip = max(1, min(_TRIP_BYTES, budget_bytes // 2) // kv[:, 0].nbytes)
         self._reader, self._writer = ThreadPoolExecutor(1, "kv-read"), ThreadPoolExecutor(1, "kv-write")
         self._unstored = 0  # blocks that had their turn in vain
+        self._room_for_states = threading.Semaphore(_MAX_WAITING_STATES)
         redis.probe_soon()  # so that no request has to find out that it is down
 
     def counts(self) -> Counter[str]:
@@ -65,6 +74,17 @@ class KvStore:
         self._backlog.add(blocks)
         for trip in self._trips([key for key, _ in blocks]):
             self._writer.submit(self._write_trip, trip)
+
+    def fetch_state(self, wanted: dict[Key, int], chain: Sequence[Key], size_bytes: int) -> Future[StoredState | None]:
+        """The first of these recurrent states that is here whole. Each needs so many blocks from the chain's start."""
+        return self._reader.submit(self._read_state, wanted, chain, size_bytes)
+
+    def publish_state(self, key: Key, tail: NDArray[Any], floats: NDArray[Any]) -> None:
+        """Neither array may change any more. A state that would push out most of the budget is left out."""
+        if 2 * floats.nbytes <= self._budget_bytes and self._room_for_states.acquire(blocking=False):
+            self._writer.submit(self._write_state, key, tail, floats)
+        else:
+            self._backlog.dropped += self._redis.exists
 
     def vacate(self, blocks: Iterable[int]) -> None:
         """These blocks are about to be written to."""
@@ -85,6 +105,24 @@ class KvStore:
             if len(found) < len(trip):
                 break
         return blocks
+
+    def _read_state(self, wanted: dict[Key, int], chain: Sequence[Key], size_bytes: int) -> StoredState | None:
+        tails = self._redis.get(list(wanted))
+        blocks = self._read(chain[: max((wanted[key] for key in tails), default=0)])
+        for key in (key for key, count in wanted.items() if key in tails and count <= len(blocks)):
+            keys = [piece_key(key, number) for number in range(-(-size_bytes // _TRIP_BYTES))]
+            pieces = [entry.tensor for piece in keys for entry in self._redis.get([piece]).values()]
+            if len(pieces) == len(keys):
+                return StoredState(key, blocks[: wanted[key]], tails[key].tensor, pieces)
+        return None
+
+    def _write_state(self, key: Key, tail: NDArray[Any], floats: NDArray[Any]) -> None:
+        """The value under its own key comes last, so that a reader who finds it is likely to find the rest."""
+        count = _TRIP_BYTES // floats.itemsize
+        starts = enumerate(range(0, len(floats), count))
+        values = {piece_key(key, number): floats[start : start + count] for number, start in starts} | {key: tail}
+        self._unstored += not (self._redis.up and all(self._write({name: it}) for name, it in values.items()))
+        self._room_for_states.release()
 
     def _write_trip(self, keys: Sequence[Key]) -> None:
         if not self._redis.up:

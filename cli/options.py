@@ -27,7 +27,9 @@ _POOL_FLAGS = {
     "workers": _pool_flag(int, "N", "How many workers in all. Any number uses all cores."),
     "device": _pool_flag(str, "CPU|GPU.0|...", "An OpenVINO device."),
     "encoder_device": _pool_flag(str, "GPU|NPU|...", "Another device for the vision encoder."),
-    "weights": _pool_flag(str, "stored|int8", "int8 halves a worker's memory, and changes answers a little."),
+    "weights": _pool_flag(
+        str, "stored|int8|int4", "Fewer bits save memory, and change some answers. int4 decodes faster."
+    ),
     "precision": _pool_flag(
         str, "auto|f32|bf16|f16|int16|int8", "auto takes 16 bits where it can; int8 encodes faster."
     ),

@@ -28,7 +28,7 @@ from .files import read_toml
 
 Int8Precision = Literal["int8-int16", "int8-bf16", "int8-f32"]  # of an encoder, with the type of all the rest
 Precision = Literal["f32", "bf16", "f16", "int16", Int8Precision]
-WeightFormat = Literal["stored", "int8"]
+WeightFormat = Literal["stored", "int8", "int4"]
 Detail = Literal["low", "medium", "high"]
 StageName = Literal["probe", Detail]  # what gave an answer under `agree`
 DeviceName = Annotated[str, AfterValidator(str.upper)]
@@ -159,6 +159,11 @@ class Settings(BaseSettings):
                 "precision int16 has weights of 16 bits and paged attention: leave weights and attention out"
             )
         return self
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        """Whether a pool that starts with them has no cluster."""
+        return bool(self.in_process) or not (self.address or os.environ.get("RAY_ADDRESS"))
 
     @property
     def leaves_workers_open(self) -> bool:

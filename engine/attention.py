@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from ..cache.schema.keys import canonical
 from ..configs.settings import MIB
-from ..kernels.calls import BLOCK_TOKENS, zeros
-from ..models.attention import PlainAttention, Window, cache_names
+from ..kernels.calls import BLOCK_TOKENS, Segment, zeros
+from ..models.attention import PlainAttention, Window, cache_names, packed_segments
 from ..models.decoder import Decoder, DecoderConfig
+from ..models.delta_rule import Recurrence
 from ..models.kernel_decoder import KernelDecoder, sequence_inputs
 from ..models.layers import shared_tensor
 from ..models.paged_attention import PagedAttention, window_inputs
@@ -21,7 +22,7 @@ from .devices import DTYPES, Device
 
 Floats = NDArray[np.float32]
 
-_DEFAULT_KV_BYTES, _DEFAULT_KV_TOKENS = 768 * MIB, 12288  # whichever is more
+DEFAULT_KV_BYTES, _DEFAULT_KV_TOKENS = 768 * MIB, 12288  # whichever is more
 _MAX_DEFAULT_KV_TOKENS = 65536  # A small model would fill those bytes with prefixes that no request comes back to.
 _STANDARD_BLOCK_SIZE = 32  # as paged attention has it on an x86 CPU, and as users' caches hold it
 
@@ -47,13 +48,14 @@ class KernelBackend:
         self._kernels, config = device.new_kernels(), decoder.config
         assert self._kernels
         packed = KernelDecoder(decoder, self._kernels)
-        token_bytes = config.num_hidden_layers * packed.block_bytes // self.block_size
+        self._segments, token_bytes = packed.segments, decoder.kv_layers * packed.block_bytes // self.block_size
         self.block_count = _block_count(config, token_bytes, self.block_size, kv_bytes)
-        kv = zeros(config.num_hidden_layers, self.block_count, packed.block_bytes)
+        kv = zeros(decoder.kv_layers, self.block_count, packed.block_bytes)
         self.kv: NDArray[Any] | None = kv
         self._request = device.compile(packed.graph(kv)).create_infer_request()
 
     def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
+        self._segments[:] = packed_segments(windows)
         return _infer(self._request, {**inputs, **sequence_inputs(windows), "rows": rows})
 
 
@@ -61,13 +63,14 @@ class PagedBackend:
     """Runs all windows in one call, on OpenVINO's paged attention."""
 
     def __init__(self, decoder: Decoder, device: Device, kv_bytes: int | None) -> None:
-        config = decoder.config
-        compiled = compile_balanced(device, decoder.graph(PagedAttention(config.kv_heads, config.head_size)))
+        config, self._recurrence = decoder.config, _recurrence(decoder, device)
+        graph = decoder.graph(PagedAttention(config.kv_heads, config.head_size), self._recurrence)
+        compiled = compile_balanced(device, graph)
         self._request = compiled.create_infer_request()
-        ports = [compiled.input(name) for name in _all_cache_names(config)]
+        ports = [compiled.input(name) for name in _all_cache_names(decoder)]
         shapes = [[side.get_length() for side in list(port.partial_shape)[1:]] for port in ports]
         self.block_size: int = shapes[1][1]  # a block of values is [kv_heads, block_size, head_size] everywhere
-        self.block_count = _block_count(config, _float_token_bytes(config, device), self.block_size, kv_bytes)
+        self.block_count = _block_count(config, _float_token_bytes(decoder, device), self.block_size, kv_bytes)
         self.kv: NDArray[Any] | None = None
         if device.name == "CPU":
             self.kv = np.zeros((len(ports), self.block_count, *shapes[0]), DTYPES[device.precision])
@@ -85,6 +88,7 @@ class PagedBackend:
             self.layout = canonical([ov.get_version(), platform.machine(), device.name, shapes])
 
     def run(self, inputs: Mapping[str, Floats], windows: Sequence[Window], rows: NDArray[np.int32]) -> Floats:
+        self._recurrence.segments = packed_segments(windows)
         return _infer(self._request, {**inputs, **window_inputs(windows), "rows": rows})
 
     def _writes_a_row_a_token(self, decoder: Decoder) -> bool:
@@ -94,7 +98,11 @@ class PagedBackend:
         rotary = decoder.config.rope_scaling
         inputs = rotary.inputs(rotary.positions(1, []), decoder.config.head_size)
         inputs["embeddings"] = np.ones((1, 1, decoder.input_width), np.float32)
-        self.run(inputs, [Window(0, 1, [0])], np.zeros(1, np.int32))
+        self.run(
+            inputs,
+            [Window(0, 1, [0], [Segment(1, None, np.empty(decoder.state_floats, np.float32))])],
+            np.zeros(1, np.int32),
+        )
         written = self.kv[:, 0] != 0
         self.kv[:, 0] = 0
         return bool(written[:, :, 0].any() and not written[:, :, 1:].any())
@@ -108,9 +116,10 @@ class PlainBackend:
     def __init__(self, decoder: Decoder, device: Device, kv_bytes: int | None) -> None:
         config, dtype = decoder.config, DTYPES[device.precision]
         attention = PlainAttention(config.num_attention_heads, config.kv_heads, config.head_size, dtype)
-        self._request = device.compile(decoder.graph(attention)).create_infer_request()
-        self._names = _all_cache_names(config)
-        self.block_count = _block_count(config, _float_token_bytes(config, device), self.block_size, kv_bytes)
+        self._recurrence = _recurrence(decoder, device)
+        self._request = device.compile(decoder.graph(attention, self._recurrence)).create_infer_request()
+        self._names = _all_cache_names(decoder)
+        self.block_count = _block_count(config, _float_token_bytes(decoder, device), self.block_size, kv_bytes)
         shape = len(self._names), self.block_count, config.kv_heads, self.block_size, config.head_size
         self._kv = np.zeros(shape, dtype)
         self.kv: NDArray[Any] | None = self._kv
@@ -125,7 +134,7 @@ class PlainBackend:
         return np.stack([hidden[row] for row in rows])
 
     def _run_window(self, inputs: Mapping[str, NDArray[Any]], window: Window) -> Floats:
-        tokens = np.arange(window.start, window.end)
+        tokens, self._recurrence.segments = np.arange(window.start, window.end), packed_segments([window])
         past = window.blocks[: max(1, math.ceil(window.start / self.block_size))]  # devices dislike empty tensors
         heads_first = np.ascontiguousarray(self._kv[:, past].swapaxes(1, 2))
         for name, cache in zip(self._names, heads_first, strict=True):
@@ -153,15 +162,22 @@ def _infer(request: ov.InferRequest, inputs: Mapping[str, NDArray[Any]]) -> Floa
     return hidden
 
 
-def _all_cache_names(config: DecoderConfig) -> list[str]:
-    return [name for layer in range(config.num_hidden_layers) for name in cache_names(layer)]
+def _recurrence(decoder: Decoder, device: Device) -> Recurrence:
+    """It computes in f32 at any precision, so it takes our kernels wherever they are."""
+    return Recurrence(device.any_kernels() if decoder.state_floats else None)
 
 
-def _float_token_bytes(config: DecoderConfig, device: Device) -> int:
-    return 2 * config.num_hidden_layers * config.kv_heads * config.head_size * DTYPES[device.precision].itemsize
+def _all_cache_names(decoder: Decoder) -> list[str]:
+    return [name for layer in range(decoder.kv_layers) for name in cache_names(layer)]
+
+
+def _float_token_bytes(decoder: Decoder, device: Device) -> int:
+    return (
+        2 * decoder.kv_layers * decoder.config.kv_heads * decoder.config.head_size * DTYPES[device.precision].itemsize
+    )
 
 
 def _block_count(config: DecoderConfig, token_bytes: int, block_size: int, kv_bytes: int | None) -> int:
-    default = max(_DEFAULT_KV_BYTES, min(config.max_position_embeddings, _DEFAULT_KV_TOKENS) * token_bytes)
+    default = max(DEFAULT_KV_BYTES, min(config.max_position_embeddings, _DEFAULT_KV_TOKENS) * token_bytes)
     default = min(default, _MAX_DEFAULT_KV_TOKENS * token_bytes)
     return max(2, (default if kv_bytes is None else kv_bytes) // (token_bytes * block_size))  # the warm-up needs two

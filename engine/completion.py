@@ -21,6 +21,7 @@ class GrowingCompletion:
 
     def __init__(self, goal: Generate, index: int, model: Model, prompt: set[int], matcher: Matcher | None) -> None:
         self._goal, self._tokenizer, self._prompt, self._matcher = goal, model.tokenizer, prompt, matcher
+        self._is_thinking, self._answer_start = goal.thinking_end is not None, 0  # in tokens
         self._end_tokens = {*goal.stop_token_ids, *(() if goal.ignore_eos else model.end_tokens)}
         self._unwritten_ends = self._end_tokens & model.end_tokens if goal.include_stop else self._end_tokens
         seed = None if goal.seed is None else goal.seed % 2**64
@@ -56,9 +57,12 @@ class GrowingCompletion:
         assert self._finish_reason
         repeats_from = None
         if self._finish_reason == "repetition":
-            kept = self._tokenizer.decode(self._tokens[: self._first_repeated_token], self._goal.skip_special_tokens)
-            repeats_from = len(kept.removeprefix(self._lead).rstrip("\ufffd"))
-        return Completion(self._text()[0], len(self._tokens), tuple(self._scored), self._finish_reason, repeats_from)
+            repeats_from = len(self._answer_up_to(self._first_repeated_token).rstrip("\ufffd"))
+        result = Completion(self._text()[0], len(self._tokens), tuple(self._scored), self._finish_reason, repeats_from)
+        if self._goal.thinking_end is None:
+            return result
+        thoughts = self._tokens if self._is_thinking else self._tokens[: self._answer_start - 1]
+        return replace(result, reasoning=self._tokenizer.decode(thoughts).strip(), reasoning_tokens=len(thoughts))
 
     def settled_text(self) -> str:
         """The text so far, without an end that may yet become a stop string, or another character."""
@@ -75,22 +79,24 @@ class GrowingCompletion:
             self._take_forced()
 
     def _take_forced(self) -> bool:
-        if forced := self._matcher.forced() if self._matcher and not self._finish_reason else []:
+        if forced := self._matcher.forced() if self._matcher and not (self._finish_reason or self._is_thinking) else []:
             self._take(forced[: self._goal.max_tokens - len(self._tokens)])
         return bool(forced)
 
     def _pick(self, logits: Floats) -> int:
         scores = penalised(logits, self._goal.sampling, self._prompt, self._tokens)
-        if len(self._tokens) < self._goal.min_tokens:
+        if len(self._tokens) < self._goal.min_tokens or self._is_thinking:
             scores[list(self._end_tokens)] = -np.inf
-        if self._matcher:
+        if self._matcher and not self._is_thinking:
             scores = np.where(self._matcher.allowed(), scores, np.float32(-np.inf))
         return pick(scores, self._goal.sampling, self._random)
 
     def _take(self, token_ids: list[int]) -> None:
         self._tokens += token_ids
         has_ended = token_ids[-1] in self._end_tokens
-        if self._matcher and not has_ended:
+        if self._is_thinking:
+            self._is_thinking, self._answer_start = token_ids[-1] != self._goal.thinking_end, len(self._tokens)
+        elif self._matcher and not has_ended:
             self._matcher.advance(token_ids)
             has_ended = self._matcher.is_complete
         if self._goal.stop and len(self._tokens) <= self._goal.min_tokens:
@@ -119,8 +125,11 @@ class GrowingCompletion:
 
     def _whole_text(self) -> str:
         has_end_token = bool(self._tokens) and self._tokens[-1] in self._unwritten_ends
-        text = self._tokenizer.decode(self._tokens[: -1 if has_end_token else None], self._goal.skip_special_tokens)
-        return text.removeprefix(self._lead)
+        return self._answer_up_to(-1 if has_end_token else None)
+
+    def _answer_up_to(self, end: int | None) -> str:
+        text = self._tokenizer.decode(self._tokens[self._answer_start : end], self._goal.skip_special_tokens)
+        return text.removeprefix(self._lead) if self._goal.thinking_end is None else text.lstrip("\n")
 
     def _text(self) -> tuple[str, bool]:
         """The text up to the first stop string, and whether there is one."""

@@ -43,9 +43,12 @@ class Device:
 
     def new_kernels(self) -> Kernels | None:
         """Kernels for one graph, if the precision runs on our own."""
-        if not needs_kernels(self.precision):
-            return None
-        return Kernels(next(iter(usable_builds().values())), self.threads or len(usable_cpus()))
+        return self.any_kernels() if needs_kernels(self.precision) else None
+
+    def any_kernels(self) -> Kernels | None:
+        """None where none were compiled for this CPU."""
+        build = next(iter(usable_builds().values()), None)
+        return Kernels(build, self.threads or len(usable_cpus())) if build else None
 
     def compile(self, graph: ov.Model, **extra: object) -> ov.CompiledModel:
         """Left alone, the plugins quantise activations and the KV cache, which no key would know of."""

@@ -12,7 +12,6 @@ from ..cache.redis_tier import RedisTier
 from ..cache.schema.keys import price_key
 from ..configs.errors import RequestError, as_request_error
 from ..configs.settings import Settings
-from ..models.attention import Window
 from ..models.registry import Model
 from .attention import Floats
 from .devices import Devices
@@ -26,6 +25,7 @@ from .prices import Price
 from .samplers import TokenSampler, sampler_for
 from .scheduler import Demand, plan_step
 from .sequence import Sequence
+from .states import StateCache
 from .task_state import Prefill, TaskState
 from .tasks import Encode, Event, Finished, Outcome, Prefilled, Task, TextDelta, TilesMissing
 from .tiles import CLAIM_POLL_S, TileSupply
@@ -59,7 +59,8 @@ class Engine:
             self.language_model = LanguageModel(model, devices.decoder, settings)
         if warm_up:
             warm_up.result()
-        self.kv = KvCache(self.language_model.backend, self.tiles.producer, settings, kv_redis, self.wake.set)
+        parts = self.language_model.backend, self.tiles.producer, settings, kv_redis, self.wake.set
+        self.kv = StateCache(*parts, floats) if (floats := model.family.decoder.state_floats) else KvCache(*parts)
         key = price_key(self.tiles.producer.language_model, devices.decoder.name)
         self._prefill_price = Price("prefill", key, self.tiles.record_tiers)
         self._grammars = Grammars(model)
@@ -194,7 +195,9 @@ class Engine:
         encoded = False
         for state in self._by_urgency():
             try:
-                self.kv.restore(state)
+                if not self.kv.restore(state):
+                    self._preempt(state)
+                    return True
                 if state.restoring or not (slots := state.missing_slots(self._settings.chunk_tokens)):
                     continue
                 has_turn = may_encode and not encoded and (state.task.urgent or not self._has_urgent_work())
@@ -241,7 +244,7 @@ class Engine:
     def _run(self, plan: list[Work]) -> list[Floats]:
         """One packed forward pass. Returns the rows that each piece of work reads."""
         self._model.weights.check_unchanged()  # Reading past the end of a file that was cut would end the process.
-        windows = [Window(work.start, work.end, work.sequence.blocks[: self.kv.blocks_for(work.end)]) for work in plan]
+        windows = [self.kv.window(*work) for work in plan]
         ends = np.cumsum([work.end - work.start for work in plan])
         rows = [row for work, end in zip(plan, ends, strict=True) for row in range(end - work.output_rows, end)]
         embeddings = np.concatenate([self._embed(work) for work in plan])

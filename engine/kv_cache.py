@@ -5,11 +5,15 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
+
+from numpy.typing import NDArray
 
 from ..cache.kv_store import DEFAULT_BUDGET_BYTES, KvStore
 from ..cache.redis_tier import RedisTier
 from ..cache.schema.keys import Key, Producer
 from ..configs.settings import Settings
+from ..models.attention import Window
 from .attention import AttentionBackend
 from .leads import Leads
 from .sequence import Sequence
@@ -45,35 +49,27 @@ class KvCache:
 
     def admit(self, state: TaskState, spare_blocks: int) -> bool:
         """Gives a task blocks for its tokens so far, if `spare_blocks` are then left for others to grow."""
-        if self._reuse and not state.block_keys:
-            prompt = state.task.prompt
-            items = [(span.digest, span.tile_starts[0], span.end) for span in prompt.spans]
-            state.block_keys = self._producer.block_keys(prompt.cache_salt, prompt.token_ids, items, self.block_size)
-        # The last token is always computed, since its output is not kept.
-        reusable = state.block_keys[: (state.prompt_length - 1) // self.block_size]
-        shared = self.blocks.find(reusable)
-        blocks = self._take(shared, self.blocks_for(state.trunk.length), state.block_keys, spare_blocks)
-        if blocks is None:
+        shared = self.blocks.find(reusable := self._reusable_keys(state))
+        if not self._give_blocks(state, shared, spare_blocks):
             return False
-        state.trunk.blocks, state.borrowed = blocks, frozenset(shared)
-        state.tokens = Counter()
         state.trunk.computed = state.tokens["local_hits"] = len(shared) * self.block_size
         if self._store and len(shared) < len(reusable):
             state.restoring = self._store.fetch(reusable[len(shared) :])
             state.restoring.add_done_callback(lambda _: self._wake())
         return True
 
-    def restore(self, state: TaskState) -> None:
-        """Moves in the blocks from Redis, if they have come."""
+    def restore(self, state: TaskState) -> bool:
+        """Moves in the blocks from Redis, if they have come. Returns False if the task must be admitted anew."""
         if state.restoring and state.restoring.done():
-            assert self._tensor is not None
-            for tensor in state.restoring.result():
-                block = state.trunk.blocks[state.trunk.computed // self.block_size]
-                self._tensor[:, block] = tensor
-                self.blocks.unfilled.discard(block)
-                state.trunk.computed += self.block_size
-                state.tokens["redis_hits"] += self.block_size
-            state.restoring = None
+            tensors, state.restoring = state.restoring.result(), None
+            self._move_in(state.trunk.blocks[state.trunk.computed // self.block_size :], tensors)
+            state.trunk.computed += len(tensors) * self.block_size
+            state.tokens["redis_hits"] += len(tensors) * self.block_size
+        return True
+
+    def window(self, state: TaskState, sequence: Sequence, start: int, end: int) -> Window:
+        """For the step that is about to run these tokens."""
+        return Window(start, end, sequence.blocks[: self.blocks_for(end)])
 
     def awaited(self, state: TaskState) -> frozenset[int]:
         """The blocks that another task has yet to fill for this one."""
@@ -103,14 +99,17 @@ class KvCache:
     def seat(self, state: TaskState) -> None:
         """Lets parked sequences go on from the prompt's KV: in place of one that has ended, or else beside it."""
         while state.parked:
-            computed = state.prompt_length
+            computed, origin = state.prompt_length, state.trunk
             if ended := next((sequence for sequence in state.sequences if sequence.caught_up), None):
-                state.sequences.remove(ended)
+                state.sequences.remove(origin := ended)
                 blocks, ended.blocks, computed = ended.blocks, [], ended.shared_length(state.parked[0])
             elif len(state.sequences) >= _MAX_SEATED or not (blocks := self._fork(state)):
                 break
             state.sequences.append(sequence := state.parked.popleft())
             sequence.blocks, sequence.computed = blocks, min(computed, sequence.first_output)
+            sequence.states = origin.states_up_to(sequence.computed)
+            if ended:
+                ended.states = {}
         for sequence in state.sequences.copy():
             if sequence.caught_up and len(state.sequences) > 1:
                 self.unseat(state, sequence)
@@ -119,7 +118,7 @@ class KvCache:
         """Takes the blocks of one of a task's several sequences. If it has more to do, it is parked."""
         state.sequences.remove(sequence)
         self.blocks.release(sequence.blocks)
-        sequence.blocks = []
+        sequence.blocks, sequence.states = [], {}
         if not sequence.caught_up:
             state.parked.appendleft(sequence)
 
@@ -128,13 +127,33 @@ class KvCache:
         abandoned = frozenset(self.blocks.unfilled.intersection(state.trunk.blocks) - state.borrowed)
         for sequence in state.sequences:
             self.blocks.release(sequence.blocks)
-            sequence.blocks = []
+            sequence.blocks, sequence.states = [], {}
         state.restoring = None
         return abandoned
 
     def flush(self) -> None:
         if self._store:
             self._store.flush()
+
+    def _reusable_keys(self, state: TaskState) -> list[Key]:
+        if self._reuse and not state.block_keys:
+            prompt = state.task.prompt
+            keys = self._producer.block_keys(prompt.cache_salt, prompt.token_ids, prompt.items, self.block_size)
+            state.block_keys = keys
+        # The last token is always computed, since its output is not kept.
+        return state.block_keys[: (state.prompt_length - 1) // self.block_size]
+
+    def _give_blocks(self, state: TaskState, shared: list[int], spare_blocks: int) -> bool:
+        blocks = self._take(shared, self.blocks_for(state.trunk.length), state.block_keys, spare_blocks)
+        if blocks is not None:
+            state.trunk.blocks, state.borrowed, state.tokens = blocks, frozenset(shared), Counter()
+        return blocks is not None
+
+    def _move_in(self, blocks: list[int], tensors: list[NDArray[Any]]) -> None:
+        for block, tensor in zip(blocks, tensors, strict=False):
+            assert self._tensor is not None
+            self._tensor[:, block] = tensor
+            self.blocks.unfilled.discard(block)
 
     def _fork(self, state: TaskState) -> list[int]:
         """The prompt's full blocks, and a copy of the one that it ends in. Empty where that cannot be had."""

@@ -9,6 +9,7 @@ import openvino as ov
 
 from ..configs.errors import SetupError
 from ..configs.settings import Settings, needs_kernels
+from ..kernels.calls import Segment
 from ..models.attention import Window
 from ..models.registry import Model
 from ..models.rotary import Positions
@@ -25,7 +26,12 @@ class LanguageModel:
         self._decoder, self._weights, self._config = model.family.decoder, model.weights, model.family.decoder.config
         if device.needs_static_shapes:
             raise SetupError(f"{device.name} cannot run the language model: name it as --encoder-device instead")
-        self._head_kernels = device.new_kernels()
+        if self._decoder.state_floats and device.name != "CPU":
+            raise SetupError(
+                f"only a CPU can run this model's recurrent layers: name {device.name} as --encoder-device"
+            )
+        self._decoder.convert()
+        self._head_kernels, self._trial_state = device.new_kernels(), np.zeros(self._decoder.state_floats, np.float32)
         with ThreadPoolExecutor(1) as beside:  # compiling a graph uses one core
             head = beside.submit(self._compile_head, device)
             self._start_backend(device, settings)
@@ -37,7 +43,13 @@ class LanguageModel:
         return embeddings
 
     def forward(self, embeddings: Floats, positions: Positions, windows: Sequence[Window], rows: list[int]) -> Floats:
-        """Runs the windows' packed tokens, and returns the final hidden states of `rows`."""
+        """Runs the windows' packed tokens, and returns the final hidden states of `rows`.
+
+        Where a decoder has recurrent layers, a window without segments is a trial. All of those share one state.
+        """
+        if len(state := self._trial_state):
+            trials = ([Segment(window.end, state if window.start else None, state)] for window in windows)
+            windows = [it._replace(segments=it.segments or trial) for it, trial in zip(windows, trials, strict=True)]
         # A window's last token attends to all its KV, so a fault anywhere shows there.
         last_rows = np.cumsum([window.end - window.start for window in windows]) - 1
         rotation = self._config.rope_scaling.inputs(positions, self._config.head_size)

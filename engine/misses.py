@@ -53,7 +53,7 @@ class MissExplainer:
     ) -> None:
         self._family, self._record, self._redis = model.family, record, redis
         name = (model.id.source if model.id.commit else Path(model.id.source).name)[-_MAX_NAME_LENGTH:]
-        self._own = Variant(producer.encoder[:8], "", name, model.id.weight_format, precision, "")
+        self._own = Variant(producer.encoder[:8], "", name, model.weights.format, precision, "")
         self._lenders = {lender[:8] for lender in producer.lenders}
         self._room: RoomSetting = "memory_cache_bytes"
         if settings.cache_dir:

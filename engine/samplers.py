@@ -107,7 +107,7 @@ class DraftingSampler(TokenSampler):
                 break
         drafter.record(completion.to_feed[known:], accepted, len(draft) - accepted)
         # The KV of the rejected tokens stays in the blocks, until the next step writes over it.
-        sequence.continuation = completion.to_feed.copy()
+        sequence.continuation, sequence.drafted = completion.to_feed.copy(), 0
         sequence.computed = sequence.first_output = len(sequence.prompt) + known + accepted
         if not completion.done:
             self._draft(sequence)
@@ -121,7 +121,8 @@ class DraftingSampler(TokenSampler):
     def _draft(self, sequence: Sequence) -> None:
         """It stays within what the answer could reach without drafts, whose last token is never fed."""
         room = min(self._goal.max_tokens - 1 - len(sequence.continuation), self._kv_tokens - sequence.length)
-        sequence.continuation += self._drafters[sequence].draft()[: max(0, room)]
+        sequence.continuation += (draft := self._drafters[sequence].draft()[: max(0, room)])
+        sequence.drafted = len(draft)
 
 
 class ChoiceScorer:

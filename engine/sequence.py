@@ -2,6 +2,10 @@
 
 from dataclasses import dataclass, field
 from itertools import takewhile
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .states import State
 
 
 @dataclass(eq=False)
@@ -13,6 +17,10 @@ class Sequence:
     first_output: int  # the first position whose output is needed and has not been read yet
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # the one counter of progress: tokens whose KV exists
+    drafted: int = 0  # how many of its last tokens are only guesses
+    states: dict[int, "State"] = field(
+        default_factory=dict
+    )  # of recurrent layers: those it can go on from, by position
 
     @property
     def length(self) -> int:
@@ -29,6 +37,9 @@ class Sequence:
     def shared_length(self, other: "Sequence") -> int:
         pairs = zip(self.continuation, other.continuation, strict=False)
         return len(self.prompt) + sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+    def states_up_to(self, position: int) -> dict[int, "State"]:
+        return {place: state for place, state in self.states.items() if place <= position}
 
     def token_ids(self, start: int, end: int) -> list[int]:
         offset = len(self.prompt)

@@ -6,7 +6,6 @@ from dataclasses import InitVar, dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ..cache.schema.keys import Key
 from ..models.rotary import Positions, Rotary
@@ -36,7 +35,7 @@ class TaskState:
     first_prefill: Prefill | None = None
     block_keys: list[Key] = field(default_factory=list)
     borrowed: frozenset[int] = frozenset()  # blocks of its prefix that other tasks filled, or are to
-    restoring: Future[list[NDArray[Any]]] | None = None  # more of its prefix, on the way from Redis
+    restoring: Future[Any] | None = None  # more of its prefix, on the way from Redis
     called_for_help: bool = False
     parked: deque[Sequence] = field(default_factory=deque)  # sequences that wait for blocks of their own
 

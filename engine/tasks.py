@@ -51,6 +51,11 @@ class Prompt:
     prediction: str | None = None  # Drafts are taken from this text, which changes no answer and enters no key.
 
     @property
+    def items(self) -> list[tuple[str, int, int]]:
+        """Each span's digest, start and end, as keys take them."""
+        return [(span.digest, span.tile_starts[0], span.end) for span in self.spans]
+
+    @property
     def tile_tokens(self) -> int:
         return sum(span.layout.tiles * span.layout.tile_tokens for span in self.spans)
 
@@ -102,6 +107,7 @@ class Generate:
     logprobs: bool = False
     top_logprobs: int = 0
     open_ended: bool = False  # The request set no limit, so `max_tokens` is the rest of the context.
+    thinking_end: int | None = None  # The model thinks up to this token. Only then does the answer begin.
 
 
 @dataclass(frozen=True)
@@ -200,6 +206,8 @@ class Completion:
     repeats_from: int | None = None  # in a loop: the character of `text` where its pattern's second copy begins
     accepted_drafts: int = 0  # in tokens
     rejected_drafts: int = 0
+    reasoning: str | None = None
+    reasoning_tokens: int = 0
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """How a job gets its backend. A command starts one only once the job has ruled out its user's mistakes."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
@@ -87,7 +86,7 @@ class _StartPool(OpenBackend):
     @property
     def _has_nodes(self) -> bool:
         """A pool on this machine alone does not start before the job's size and its user's mistakes are known."""
-        is_on_cluster = bool(self.settings.address or self.settings.pool or os.environ.get("RAY_ADDRESS"))
+        is_on_cluster = bool(self.settings.pool) or not self.settings.is_on_this_machine
         return is_on_cluster if self.settings.read_on_nodes is None else self.settings.read_on_nodes
 
 

@@ -131,8 +131,7 @@ class WorkCounter:
     def _unshared_tokens(self, prompt: Prompt) -> int:
         if not self._reuses_kv or not prompt.token_ids:
             return len(prompt.token_ids)
-        items = [(span.digest, span.tile_starts[0], span.end) for span in prompt.spans]
-        blocks = self._producer.block_keys(prompt.cache_salt, prompt.token_ids, items, _BLOCK_TOKENS)
+        blocks = self._producer.block_keys(prompt.cache_salt, prompt.token_ids, prompt.items, _BLOCK_TOKENS)
         return max(1, len(prompt.token_ids) - _BLOCK_TOKENS * sum(not self._is_new(key) for key in blocks))
 
     def _is_new(self, key: Key) -> bool:

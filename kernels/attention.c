@@ -55,7 +55,8 @@ INLINE char *block_of(const Job *job, int block, int kv_head) {
 
 INLINE const float *head_of(const Job *job, int token, int head) {
     const Attention *shape = job->attention;
-    return job->qkv + ((size_t)token * (shape->heads + 2 * shape->kv_heads) + head) * shape->head_size;
+    int heads = shape->heads * (1 + shape->is_gated) + 2 * shape->kv_heads;
+    return job->qkv + ((size_t)token * heads + head) * shape->head_size;
 }
 
 INLINE float *output_of(const Job *job, int token, int head) {
@@ -243,6 +244,11 @@ static void attend_tile(const Job *job, int kv_head, int first_row, int rows, ch
             const Word *sums = (const Word *)mixed[row];
             for (int i = 0; i < smaller(PANEL, size - panel * PANEL); i++) y[i] = sums[i] * units[row];
         }
+    }
+    for (int row = 0; row < rows && shape->is_gated; row++) {
+        float *y = output_of(job, tokens[row], heads[row]);
+        const float *gate = head_of(job, tokens[row], shape->heads + 2 * shape->kv_heads + heads[row]);
+        for (int i = 0; i < size; i += LANES) AT(y + i) = damped(AT(y + i), AT(gate + i) * -1.442695f);
     }
 }
 

@@ -3,9 +3,10 @@
 
 #include "kernels.h"
 
-size_t scratch_bytes(int widest, int longest) {
+size_t scratch_bytes(int widest, int longest, int tokens) {
     size_t linear = linear_scratch_bytes(widest), attention = attention_scratch_bytes(widest, longest);
-    return linear > attention ? linear : attention;
+    size_t delta = delta_scratch_bytes(tokens), most = linear > attention ? linear : attention;
+    return delta > most ? (delta + 63) / 64 * 64 : most;
 }
 
 static void keep_rows(float *x, size_t width, const int32_t *kept, int count) {
@@ -17,8 +18,14 @@ void run_layers(const Step *whole, const Layer *layers, int count, float *x, flo
     Step step = *whole;
     for (const Layer *layer = layers; layer < layers + count; layer++) {
         linear(&step, &layer->qkv, x, wide, 0);
-        attend(&step, &layer->attention, wide, narrow);
-        if (kept && layer == layers + count - 1) {  // All keys and values are written by now.
+        if (layer->delta.value_heads) {
+            float *gates = wide + (size_t)step.tokens * layer->qkv.outputs;
+            linear(&step, &layer->gates, x, gates, 0);
+            recur(&step, &layer->delta, wide, gates, narrow);
+        } else {
+            attend(&step, &layer->attention, wide, narrow);
+        }
+        if (kept && layer == layers + count - 1) {  // All keys, values and states are written by now.
             keep_rows(x, layer->qkv.inputs, kept, kept_count);
             keep_rows(narrow, layer->out.inputs, kept, kept_count);
             step.tokens = kept_count;

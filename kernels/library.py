@@ -25,7 +25,7 @@ _HIDDEN_FLAGS = {
 
 class Linear(Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("inputs", "outputs", "bits", "norm", "activation")),
+        *((name, c_int32) for name in ("inputs", "outputs", "bits", "code_bits", "norm", "activation")),
         ("epsilon", c_float),
         *((name, c_void_p) for name in ("gain", "bias", "panels")),
     )
@@ -37,14 +37,33 @@ class Sequences(Structure):
 
 class Attention(Structure):
     _fields_ = (
-        *((name, c_int32) for name in ("heads", "kv_heads", "head_size", "bits")),
+        *((name, c_int32) for name in ("heads", "kv_heads", "head_size", "bits", "is_gated")),
         ("epsilon", c_float),
         *((name, c_void_p) for name in ("query_gain", "key_gain", "cache")),
     )
 
 
+class Delta(Structure):
+    _fields_ = (
+        *((name, c_int32) for name in ("key_heads", "value_heads")),
+        ("epsilon", c_float),
+        ("state_offset", c_size_t),
+        *((name, c_void_p) for name in ("taps", "decay_rates", "time_biases", "gain")),
+    )
+
+
+class Segment(Structure):
+    _fields_ = (("end", c_int32), ("source", c_void_p), ("target", c_void_p))
+
+
 class Layer(Structure):
-    _fields_ = (("qkv", Linear), ("attention", Attention), ("out", Linear), ("up", Linear), ("down", Linear))
+    _fields_ = (
+        ("qkv", Linear),
+        ("attention", Attention),
+        *((name, Linear) for name in ("out", "up", "down")),
+        ("delta", Delta),
+        ("gates", Linear),
+    )
 
 
 class Step(Structure):
@@ -54,6 +73,8 @@ class Step(Structure):
         ("sequences", Sequences),
         *((name, c_void_p) for name in ("cos", "sin", "scratch")),
         ("scratch_bytes", c_size_t),
+        ("segments", POINTER(Segment)),
+        ("segment_count", c_int32),
     )
 
 
@@ -75,9 +96,11 @@ def usable_builds(folder: Path = Path(__file__).parent) -> dict[str, Path]:
 def load(path: Path) -> ctypes.CDLL:
     """Its functions let go of the interpreter's lock while they run."""
     library, step, address = ctypes.CDLL(str(path)), POINTER(Step), c_void_p
-    for name in ("panel_bytes", "kv_block_bytes", "scratch_bytes", "multiply_idly"):
+    for name in ("panel_bytes", "coded_panel_bytes", "kv_block_bytes", "scratch_bytes", "multiply_idly"):
         getattr(library, name).restype = c_size_t
     library.pack_weights.argtypes = step, address, c_int32, c_int32, c_int32, address
+    library.pack_codes.argtypes = step, address, address, address, c_int32, c_int32, c_int32, address
+    library.recur.argtypes = step, POINTER(Delta), address, address, address
     library.linear.argtypes = step, POINTER(Linear), address, address, c_int32
     library.attend.argtypes = step, POINTER(Attention), address, address
     library.run_layers.argtypes = step, POINTER(Layer), c_int32, address, address, address, address, c_int32

@@ -1,11 +1,12 @@
 // A linear layer, with its norm, bias, activation and residual fused.
 #include <string.h>
 
+#include "codes.h"
 #include "quantise.h"
 #include "threads.h"
 
 // A task quantises a band of rows, which stays in the L2 cache while the weights stream past.
-enum { BAND_BYTES = 400 << 10, MAX_BAND_ROWS = 264, PANEL_LINES_A_CHUNK = CHUNK * PANEL * sizeof(Word) / LINE_BYTES };
+enum { BAND_BYTES = 400 << 10, MAX_BAND_ROWS = 264 };
 
 typedef struct {
     const Linear *layer;
@@ -38,14 +39,6 @@ void pack_weights(const Step *step, const float *matrix, int columns, int inputs
     run_tasks(step, pack_panel, &(Packing){matrix, columns, inputs, bits, panels}, divided_up(columns, PANEL));
 }
 
-// x / (1 + 2^power). Both activations have this form, and the bounds keep every step within normal floats.
-INLINE Floats damped(Floats x, Floats power) {
-    return x / (1 + power_of_two(at_most(splat(60), at_least(splat(-60), power))));
-}
-
-INLINE Floats silu(Floats x) { return damped(x, x * -1.442695f); }
-INLINE Floats gelu(Floats x) { return damped(x, x * (-2.3022082f - 0.1029432f * x * x)); }  // the kind with tanh
-
 INLINE int outputs_a_panel(const Linear *layer) { return layer->activation == GATED_SILU ? PANEL / 2 : PANEL; }
 
 INLINE void store(float *y, Floats x, int width, int adds) {
@@ -72,9 +65,8 @@ INLINE void finish(const Product *product, const enum Activation activation, Sum
     }
 }
 
-static __attribute__((noinline)) void multiply_tile(int rows, int bits, const Word *tile, const Panel *panel,
-                                                    int chunks, const char *upcoming, int lines, Sums sums) {
-    Columns columns = {panel->words, panel->offsets, .upcoming = upcoming, .upcoming_lines = lines};
+static __attribute__((noinline)) void multiply_tile(int rows, int bits, const Word *tile, Columns columns, int chunks,
+                                                    Sums sums) {
     if (bits == 8) multiply(rows, 8, tile, columns, chunks, sums);
     else multiply(rows, 16, tile, columns, chunks, sums);
 }
@@ -98,13 +90,17 @@ static void multiply_band(const void *job, int index, char *scratch) {
         row_steps[row] = quantise_row(floats, layer->inputs, layer->bits, tile_row);
     }
 
-    size_t stride = panel_bytes(layer->inputs, layer->bits);
+    int code_bits = layer->code_bits;
+    size_t stride = code_bits ? coded_panel_bytes(layer->inputs, code_bits) : panel_bytes(layer->inputs, layer->bits);
+    Word *decoded = words + divided_up(rows, TILE_ROWS) * tile_words;
     int width = outputs_a_panel(layer), panels = divided_up(layer->outputs, width);
     // The tiles of a band share the fetching of the next panel among them.
-    int lines = rows > TILE_ROWS ? divided_up(PANEL_LINES_A_CHUNK, divided_up(rows, TILE_ROWS)) : 0;
+    int lines_a_chunk = (stride - sizeof(Panel)) / chunks / LINE_BYTES;
+    int lines = rows > TILE_ROWS || code_bits ? divided_up(lines_a_chunk, divided_up(rows, TILE_ROWS)) : 0;
     for (int p = panels * strip / product->strips; p < panels * (strip + 1) / product->strips; p++) {
         const Panel *panel = (const Panel *)(layer->panels + p * stride);
         const char *upcoming = (const char *)panel + stride;
+        if (code_bits && rows > FEW_ROWS) decode(panel, code_bits, chunks, decoded);
         for (int row = 0; row < rows; row += TILE_ROWS, upcoming += lines * chunks * LINE_BYTES) {
             int count = smaller(TILE_ROWS, rows - row), left = layer->outputs - p * width;
             float *y = product->y + (size_t)(first + row) * layer->outputs + p * width;
@@ -113,7 +109,9 @@ static void multiply_band(const void *job, int index, char *scratch) {
             const Word *tile = words + row / TILE_ROWS * tile_words;
             const float *steps = row_steps + row, *bias = layer->bias + p * PANEL;
             Sums sums;
-            multiply_tile(count, layer->bits, tile, panel, chunks, upcoming, lines, sums);
+            Columns columns = {code_bits ? decoded : panel->words, panel->offsets, NULL, 0, upcoming, lines};
+            if (code_bits && rows <= FEW_ROWS) multiply_few(count, code_bits, tile, panel, chunks, sums);
+            else multiply_tile(count, layer->bits, tile, columns, chunks, sums);
             switch (layer->activation) {  // so that each gets a loop of its own
                 case GELU: finish(product, GELU, sums, count, steps, panel, bias, y, left); break;
                 case GATED_SILU: finish(product, GATED_SILU, sums, count, steps, panel, bias, y, left); break;
@@ -123,7 +121,9 @@ static void multiply_band(const void *job, int index, char *scratch) {
     }
 }
 
-size_t linear_scratch_bytes(int inputs) { return padded(inputs) * (sizeof(float) + TILE_ROWS * 2) + BAND_BYTES; }
+size_t linear_scratch_bytes(int inputs) {
+    return padded(inputs) * (sizeof(float) + (TILE_ROWS + PANEL) * sizeof(int16_t)) + BAND_BYTES;
+}
 
 void linear(const Step *step, const Linear *layer, const float *x, float *y, int adds) {
     int tile_bytes = chunks_of(layer->inputs, layer->bits) * TILE_ROWS * LINE_BYTES;

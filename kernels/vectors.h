@@ -95,3 +95,11 @@ INLINE Floats power_of_two(Floats x) {
     Floats power = 1 + rest * (0.6931242f + rest * (0.2402185f + rest * (0.0559064f + rest * 0.0096821f)));
     return power * (Floats)(((Bits)shifted + 127) << 23);
 }
+
+// x / (1 + 2^power). Each activation has this form, and the bounds keep every step within normal floats.
+INLINE Floats damped(Floats x, Floats power) {
+    return x / (1 + power_of_two(at_most(splat(60), at_least(splat(-60), power))));
+}
+
+INLINE Floats silu(Floats x) { return damped(x, x * -1.442695f); }
+INLINE Floats gelu(Floats x) { return damped(x, x * (-2.3022082f - 0.1029432f * x * x)); }  // the kind with tanh

@@ -1,11 +1,13 @@
 """What a decoder asks of attention, and the plain kind that needs no special operation."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import openvino.opset13 as op
 
+from ..kernels.calls import Segment
 from .layers import ELEMENT_TYPES, Node, integers, parameter
 
 
@@ -15,6 +17,17 @@ class Window(NamedTuple):
     start: int
     end: int
     blocks: Sequence[int]
+    segments: Sequence[Segment] = ()  # for recurrent layers, with their ends as places in the sequence
+
+
+def packed_segments(windows: Sequence[Window]) -> list[Segment]:
+    """Those of all windows, with their ends as places among the step's tokens."""
+    firsts = accumulate((window.end - window.start for window in windows), initial=0)
+    return [
+        segment._replace(end=first + segment.end - window.start)
+        for window, first in zip(windows, firsts, strict=False)
+        for segment in window.segments
+    ]
 
 
 class Attention(Protocol):

@@ -12,6 +12,7 @@ from ..configs.errors import SetupError
 from .memo import recall, remember
 
 CONFIG_FILES = ["config.json"]
+SMALL_FILES = ["*config.json"]  # All that a family reads before its weights.
 
 _NEWEST_FOR_S = 3600  # how long the hub is believed about which commit is the newest
 

@@ -1,17 +1,16 @@
-"""The decoder of Llama, Qwen2 and Qwen3. It takes embeddings, and never learns which of them came from pictures."""
+"""What the engine needs of a decoder. It takes embeddings, and never learns which of them came from pictures."""
 
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
-import numpy as np
 import openvino as ov
-import openvino.opset13 as op
 from numpy.typing import NDArray
 from pydantic import BaseModel, model_validator
 
+from ..kernels import library
 from ..kernels.calls import Kernels
 from .attention import Attention
-from .layers import Layers, Node, integers, parameter, rotate, split_heads
+from .delta_rule import Recurrence
+from .layers import Node
 from .rotary import Rotary
 from .weights import Weights
 
@@ -49,60 +48,43 @@ class DecoderConfig(BaseModel, frozen=True):
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
 
-@dataclass(frozen=True)
-class Decoder:
-    """Biases, and norms of queries and keys, are used wherever the weights have them."""
+class Decoder(Protocol):
+    """A family's layers, and what they remember of a sequence: KV for each token, a recurrent state, or both."""
 
     weights: Weights
-    prefix: str
-    config: DecoderConfig
     # An embedding holds this many more hidden states, added after the first layers. They are zero for text.
-    deep_features: int = 0
+    deep_features: int
 
     @property
-    def input_width(self) -> int:
-        return self.config.hidden_size * (1 + self.deep_features)
+    def config(self) -> DecoderConfig: ...
 
     @property
-    def token_embeddings(self) -> NDArray[Any]:
-        return self.weights[f"{self.prefix}embed_tokens.weight"]
+    def input_width(self) -> int: ...
+
+    @property
+    def token_embeddings(self) -> NDArray[Any]: ...
+
+    @property
+    def kv_layers(self) -> int:
+        """How many of its layers have attention."""
+
+    @property
+    def state_floats(self) -> int:
+        """The size of one sequence's state in all recurrent layers, which is 0 if it has none."""
 
     def digest(self) -> str:
-        return self.weights.digest((self.prefix, "lm_head."), [self.config.model_dump(), self.deep_features])
+        """A digest of all that decides KV, states and logits."""
 
-    def graph(self, attention: Attention) -> ov.Model:
+    def convert(self) -> None:
+        """Brings its matrices into the format that was asked for. It comes before the rest of these."""
+
+    def graph(self, attention: Attention, recurrence: Recurrence) -> ov.Model:
         """Packed [tokens, 1, input_width] embeddings to the final hidden states of `rows`, and what attention adds."""
-        config, layers = self.config, Layers(self.weights, self.prefix)
-        embeddings = parameter("embeddings", [-1, 1, self.input_width])
-        cos, sin = (parameter(name, [-1, 1, 1, config.head_size]) for name in ("cos", "sin"))
-        rows = parameter("rows", [-1], np.int32)
-        x, *features = op.split(embeddings, 2, 1 + self.deep_features).outputs()
 
-        def heads(layer: Layers, name: str, normal: Node, count: int) -> Node:
-            split = split_heads(layer.linear(f"{name}_proj", normal), count, config.head_size)
-            if layer.has(f"{name}_norm.weight"):
-                split = layer.rms_norm(f"{name}_norm", split, config.rms_norm_eps)
-            return rotate(split, cos, sin, config.head_size)
+    def packed_layers(self, kernels: Kernels) -> list[library.Layer]:
+        """The same layers, for our own kernels."""
 
-        for index in range(config.num_hidden_layers):
-            layer, projections = layers.under(f"layers.{index}"), layers.under(f"layers.{index}.self_attn")
-            normal = layer.rms_norm("input_layernorm", x, config.rms_norm_eps)
-            query = heads(projections, "q", normal, config.num_attention_heads)
-            key = heads(projections, "k", normal, config.kv_heads)
-            mixed = attention.attend(index, query, key, projections.linear("v_proj", normal))
-            mixed = op.reshape(mixed, integers([-1, 1, config.num_attention_heads * config.head_size]), False)
-            if index == config.num_hidden_layers - 1:  # all KV is written by now, so rows that nobody reads can go
-                x, mixed, *features = (op.gather(tensor, rows, integers(0)) for tensor in (x, mixed, *features))
-            x = op.add(x, projections.linear("o_proj", mixed))
-            x = op.add(x, layer.gated_mlp("mlp", layer.rms_norm("post_attention_layernorm", x, config.rms_norm_eps)))
-            if features:
-                x = op.add(x, features.pop(0))
-        hidden = layers.rms_norm("norm", x, config.rms_norm_eps)
-        return ov.Model([hidden, *attention.results], [embeddings, cos, sin, rows, *attention.parameters])
+    def final_norm(self, x: Node) -> Node: ...
 
     def head_graph(self, kernels: Kernels | None = None) -> ov.Model:
         """[rows, hidden] to [rows, vocabulary] logits."""
-        is_tied = self.config.tie_word_embeddings and "lm_head.weight" not in self.weights
-        hidden = parameter("hidden", [-1, self.config.hidden_size])
-        matrix = self.token_embeddings if is_tied else self.weights["lm_head.weight"]
-        return ov.Model([Layers(self.weights, "", kernels).matmul(hidden, matrix)], [hidden])

@@ -8,21 +8,11 @@ import numpy as np
 import openvino as ov
 from numpy.typing import NDArray
 
-from ..kernels.calls import Kernels, Sequences
+from ..kernels.calls import Kernels, Segment, Sequences
 from ..kernels.operation import Output, kernel_node
 from .attention import Window
 from .decoder import Decoder
-from .kernel_layers import LayerNames, NormConfig, packed_layer, packed_norm
-from .layers import Layers, parameter
-
-_NAMES = LayerNames(
-    "input_layernorm",
-    ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
-    "self_attn.o_proj",
-    "post_attention_layernorm",
-    ("mlp.gate_proj", "mlp.up_proj"),
-    "mlp.down_proj",
-)
+from .layers import parameter
 
 
 def sequence_inputs(windows: Sequence[Window]) -> dict[str, NDArray[np.int32]]:
@@ -35,19 +25,13 @@ def sequence_inputs(windows: Sequence[Window]) -> dict[str, NDArray[np.int32]]:
 
 class KernelDecoder:
     def __init__(self, decoder: Decoder, kernels: Kernels) -> None:
-        self._decoder, self._kernels, config = decoder, kernels, decoder.config
-        self._tensors, norm = Layers(decoder.weights, decoder.prefix, kernels), NormConfig("rms", config.rms_norm_eps)
-        self._layers = []
-        for layer in (self._tensors.under(f"layers.{index}") for index in range(config.num_hidden_layers)):
-            names = (name for name in ("self_attn.q_norm", "self_attn.k_norm") if layer.has(f"{name}.weight"))
-            head_norms = [packed_norm(layer, name, norm) for name in names]
-            attention = kernels.attention(config.num_attention_heads, config.kv_heads, config.head_size, 16, head_norms)
-            self._layers.append(packed_layer(layer, _NAMES, norm, attention))
-        self.block_bytes = kernels.block_bytes(self._layers[0].attention)  # of one layer
+        self._decoder, self._kernels, self._layers = decoder, kernels, decoder.packed_layers(kernels)
+        self.block_bytes = kernels.block_bytes(next(it.attention for it in self._layers if it.attention.heads))
+        self.segments: list[Segment] = []  # The caller changes this very list before each run of the graph.
 
     def graph(self, kv: NDArray[np.uint8]) -> ov.Model:
-        """As `Decoder.graph`, with `sequence_inputs`. It reads and writes `kv`, which is [layers, blocks, bytes]."""
-        config, layers = self._decoder.config, self._layers
+        """As `Decoder.graph`, with `sequence_inputs`. It reads and writes `kv`: [kv_layers, blocks, bytes]."""
+        config, layers, segments = self._decoder.config, self._layers, self.segments
         width, deep_features = config.hidden_size, self._decoder.deep_features
 
         def run(kernels: Kernels, output: Output, inputs: list[NDArray[Any]]) -> None:
@@ -58,11 +42,11 @@ class KernelDecoder:
                 kernels.run_layers(layers[index : index + 1], x, sequences, (cos, sin), kv[index : index + 1])
                 x += added
             if rest := layers[len(features) :]:
-                kernels.run_layers(rest, x, sequences, (cos, sin), kv[len(features) :], kept)
+                kernels.run_layers(rest, x, sequences, (cos, sin), kv[len(features) :], kept, segments)
             output([len(rows), 1, width])[:, 0] = x[places if rest else rows]
 
         parameters = [parameter("embeddings", [-1, 1, self._decoder.input_width])]
         parameters += [parameter(name, [-1, 1, 1, config.head_size]) for name in ("cos", "sin")]
         parameters += [parameter(name, [-1], np.int32) for name in ("rows", *Sequences._fields)]
         x = kernel_node(self._kernels, run, parameters, [-1, 1, width])
-        return ov.Model([self._tensors.rms_norm("norm", x, config.rms_norm_eps)], parameters)
+        return ov.Model([self._decoder.final_norm(x)], parameters)

@@ -7,7 +7,7 @@ import openvino as ov
 import openvino.opset13 as op
 from numpy.typing import ArrayLike, NDArray
 
-from ..kernels.calls import Kernels
+from ..kernels.calls import GROUP, Codes, Kernels
 from ..kernels.operation import Output, kernel_node
 from .weights import Weights
 
@@ -48,11 +48,14 @@ def shared_tensor(array: NDArray[Any]) -> ov.Tensor:
 class Layers:
     """Builds layers from the tensors under one prefix of a checkpoint. With `kernels`, products run on those."""
 
-    def __init__(self, weights: Weights, prefix: str = "", kernels: Kernels | None = None) -> None:
-        self._weights, self._prefix, self.kernels = weights, prefix, kernels
+    def __init__(
+        self, weights: Weights, prefix: str = "", kernels: Kernels | None = None, gain_offset: float = 0
+    ) -> None:
+        """`gain_offset` is what a family adds to the stored gain of an RMS norm."""
+        self._weights, self._prefix, self.kernels, self._gain_offset = weights, prefix, kernels, gain_offset
 
     def under(self, name: str) -> "Layers":
-        return Layers(self._weights, f"{self._prefix}{name}.", self.kernels)
+        return Layers(self._weights, f"{self._prefix}{name}.", self.kernels, self._gain_offset)
 
     def has(self, name: str) -> bool:
         return self._prefix + name in self._weights
@@ -60,16 +63,26 @@ class Layers:
     def tensor(self, name: str) -> NDArray[Any]:
         return self._weights[self._prefix + name]
 
+    def matrix(self, name: str) -> NDArray[Any] | Codes:
+        """A linear layer's [outputs, inputs]. A convolution over patches that do not overlap is such a layer too."""
+        weight = self.tensor(f"{name}.weight")
+        return self._weights.codes.get(f"{self._prefix}{name}.weight") or weight.reshape(len(weight), -1)
+
+    def gain(self, name: str) -> NDArray[np.float32]:
+        return self.tensor(f"{name}.weight").astype(np.float32) + np.float32(self._gain_offset)
+
     def bias(self, name: str) -> NDArray[np.float32]:
         """Zeros for a layer that has none."""
         if self.has(f"{name}.bias"):
             return self.tensor(f"{name}.bias").astype(np.float32)
         return np.zeros(len(self.tensor(f"{name}.weight")), np.float32)
 
-    def matmul(self, x: Node, matrix: NDArray[Any], int8: bool = False) -> Node:
+    def matmul(self, x: Node, matrix: NDArray[Any] | Codes, int8: bool = False) -> Node:
         """`matrix` is [outputs, inputs], and stays in its stored type: widening it would double a worker's memory."""
         if self.kernels:
             return _kernel_matmul(self.kernels, x, matrix)
+        if isinstance(matrix, Codes):
+            return op.matmul(x, _decoded(matrix), False, True)
         matrix, scales = self._weights.lend(matrix, int8)
         widened = op.convert(ov.op.Constant(shared_tensor(matrix), shared_memory=True), "f32")
         if scales is not None:
@@ -78,9 +91,7 @@ class Layers:
         return op.matmul(x, widened, False, True)
 
     def linear(self, name: str, x: Node) -> Node:
-        """A convolution over patches that do not overlap is one too."""
-        weight = self.tensor(f"{name}.weight")
-        product = self.matmul(x, weight.reshape(len(weight), -1))
+        product = self.matmul(x, self.matrix(name))
         return op.add(product, floats(self.tensor(f"{name}.bias"))) if self.has(f"{name}.bias") else product
 
     def gated_mlp(self, name: str, x: Node) -> Node:
@@ -92,10 +103,21 @@ class Layers:
         return op.add(op.multiply(normal, floats(self.tensor(f"{name}.weight"))), floats(self.tensor(f"{name}.bias")))
 
     def rms_norm(self, name: str, x: Node, epsilon: float) -> Node:
-        return op.multiply(floats(self.tensor(f"{name}.weight")[None, None]), rms_normal(x, epsilon))
+        return op.multiply(floats(self.gain(name)[None, None]), rms_normal(x, epsilon))
 
 
-def _kernel_matmul(kernels: Kernels, x: Node, matrix: NDArray[Any]) -> Node:
+def _decoded(matrix: Codes) -> Node:
+    """Plugins know this pattern, and decode as they multiply."""
+    shape, element_type = (
+        [len(matrix.codes), matrix.scales.shape[1], GROUP],
+        ov.Type.u4 if matrix.bits == 4 else ov.Type.u8,
+    )
+    codes = ov.op.Constant(ov.Tensor(matrix.codes.reshape(-1), ov.Shape(shape), element_type), shared_memory=True)
+    zeros, scales = (floats(part[..., None]) for part in (matrix.zeros, matrix.scales))
+    return op.reshape(op.multiply(op.subtract(op.convert(codes, "f32"), zeros), scales), integers(matrix.shape), False)
+
+
+def _kernel_matmul(kernels: Kernels, x: Node, matrix: NDArray[Any] | Codes) -> Node:
     packed = kernels.pack(matrix, None, 16)
 
     def run(kernels: Kernels, output: Output, inputs: list[NDArray[Any]]) -> None:

@@ -26,10 +26,11 @@ class Vision(VisionConfig, frozen=True):
 
 class Qwen3VL(QwenVL):
     _vision: Vision
+    _vision_config, _mrope_section = Vision, (24, 20, 20)
 
     def __init__(self, checkpoint: Checkpoint, weights: Weights) -> None:
-        vision = Vision.model_validate(checkpoint.json("config.json").get("vision_config"))
-        rope = {"mrope_section": (24, 20, 20), "mrope_interleaved": True}
+        vision = self._vision_config.model_validate(checkpoint.json("config.json").get("vision_config"))
+        rope = {"mrope_section": self._mrope_section, "mrope_interleaved": True}
         super().__init__(checkpoint, weights, vision, rope, deep_features=len(vision.deepstack_visual_indexes))
 
     def encoder_inputs(self, tile: Pixels) -> dict[str, NDArray[Any]]:

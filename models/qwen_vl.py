@@ -17,11 +17,12 @@ from ..configs.errors import RequestError
 from ..configs.settings import Detail, Precision, is_int8
 from ..kernels.calls import Kernels
 from .checkpoint import Checkpoint
-from .decoder import Decoder, DecoderConfig
+from .decoder import DecoderConfig
 from .family import Placeholder
 from .layers import Layers, Node, floats, graph_to, integers, normalise, parameter
 from .layout import Item, Kind, Layout, Pixels, Sampling, Tiling
 from .rotary import frequencies, rotary_inputs
+from .transformer import Transformer
 from .weights import Weights
 
 PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -91,7 +92,7 @@ class QwenVL(ABC):
         text["tie_word_embeddings"] = bool(text.get("tie_word_embeddings") or config.get("tie_word_embeddings"))
         is_nested = "model.language_model.norm.weight" in weights  # transformers has saved both ways
         self._prefix, prefix = ("model.visual.", "model.language_model.") if is_nested else ("visual.", "model.")
-        self.decoder = Decoder(weights, prefix, DecoderConfig.model_validate(text), deep_features)
+        self.decoder = self._new_decoder(weights, prefix, text, deep_features)
 
     def vision_digest(self) -> str:
         scaling = self._preprocessing["image"].model_dump(exclude={"min_pixels", "max_pixels"})
@@ -163,6 +164,9 @@ class QwenVL(ABC):
     @abstractmethod
     def _tower(self, layers: Layers, precision: Precision, x: Node, rotation: tuple[Node, Node]) -> Node:
         """[1, patches, hidden] to the embedding."""
+
+    def _new_decoder(self, weights: Weights, prefix: str, text: dict[str, Any], deep_features: int) -> Transformer:
+        return Transformer(weights, prefix, DecoderConfig.model_validate(text), deep_features)
 
     def _merge_patches(self, x: Node) -> Node:
         return op.reshape(x, integers([1, -1, 4 * self._vision.hidden_size]), False)

@@ -13,9 +13,11 @@ from pydantic import ValidationError
 from ..cache.schema.model_folder import ALL_FILES
 from ..configs.errors import SetupError, describe
 from ..configs.settings import WeightFormat
-from .checkpoint import CONFIG_FILES, Checkpoint
+from .checkpoint import CONFIG_FILES, SMALL_FILES, Checkpoint
 from .family import Family
+from .footprint import check_fits, memory_here
 from .qwen2_5_vl import Qwen25VL
+from .qwen3_5 import Qwen35
 from .qwen3_vl import Qwen3VL
 from .siglip import Siglip
 from .smolvlm import SmolVLM
@@ -27,11 +29,16 @@ _FAMILIES: dict[str, Callable[[Checkpoint, Weights], Family]] = {  # by the conf
     "smolvlm": SmolVLM,
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
+    "qwen3_5": Qwen35,
 }
 _SUPPORTED = (
     "HuggingFaceTB/SmolVLM-256M-Instruct, HuggingFaceTB/SmolVLM-500M-Instruct, "
     "HuggingFaceTB/SmolVLM2-256M-Video-Instruct, ibm-granite/granite-docling-258M, "
     "and other unquantised checkpoints of the types " + ", ".join(_FAMILIES)
+)
+_ORIGINAL = (
+    "Only safetensors in floats are read, and not GGUF, ONNX, MLX, GPTQ or AWQ: name the original model, "
+    "with --weights int4 or int8 to save memory."
 )
 _EMBEDDING_FAMILIES = {"siglip": Siglip}  # SigLIP 2 has this type too, unless it is NaFlex.
 _SUPPORTED_FOR_EMBEDDING = "google/siglip2-base-patch16-224, and any other SigLIP or SigLIP 2 of a fixed resolution"
@@ -100,8 +107,8 @@ class EmbeddingModel:
         return Tokenizer(self.checkpoint)
 
 
-def load_same_model(wanted: ModelId) -> Model:
-    model = load_model(wanted.source, wanted.weight_format, wanted.commit)
+def load_same_model(wanted: ModelId, must_fit: bool = False) -> Model:
+    model = load_model(wanted.source, wanted.weight_format, wanted.commit, must_fit)
     _check_same(model.id, wanted)
     return model
 
@@ -112,11 +119,15 @@ def load_same_embedding_model(wanted: ModelId) -> EmbeddingModel:
     return model
 
 
-def load_model(name: str, weight_format: WeightFormat = "stored", revision: str | None = None) -> Model:
-    checkpoint, weights, family, is_news = _open(name, weight_format, revision, _FAMILIES, _SUPPORTED)
+def load_model(
+    name: str, weight_format: WeightFormat = "stored", revision: str | None = None, must_fit: bool = False
+) -> Model:
+    """With `must_fit`, it is to run in this machine's memory."""
+    checkpoint, weights, family, is_news = _open(name, weight_format, revision, _FAMILIES, _SUPPORTED, must_fit)
     model_id = _identify(name, checkpoint, weights, family.vision_digest(), family.decoder.digest())
-    generation = _end_tokens(checkpoint), _sampling_defaults(checkpoint)
-    model = Model(model_id, checkpoint, weights, family, *generation, _start_reading_tokenizer(checkpoint))
+    tokenizer = _start_reading_tokenizer(checkpoint)
+    generation = _end_tokens(checkpoint, tokenizer), _sampling_defaults(checkpoint)
+    model = Model(model_id, checkpoint, weights, family, *generation, tokenizer)
     if is_news:
         _ = model.tokenizer  # offline, the hub's client may hand over half a download, which must not be remembered
         checkpoint.remember_as_newest(name)
@@ -139,6 +150,7 @@ def _open(
     revision: str | None,
     families: Mapping[str, Callable[[Checkpoint, Weights], AnyFamily]],
     supported: str,
+    must_fit: bool = False,
 ) -> tuple[Checkpoint, Weights, AnyFamily, bool]:
     """Reads the config first, so that an unsupported model is refused before its weights are downloaded.
 
@@ -151,17 +163,24 @@ def _open(
         raise SetupError(f"{error}\n{hint}") from None
     if revision and not preview.commit:
         raise SetupError(f"model {name!r} is a folder, which has no revision {revision!r}: leave revision out")
+    if not preview.has("config.json"):
+        raise SetupError(f"model {name!r} has no config.json. {_ORIGINAL} {hint}")
     config = preview.json("config.json")
     if (model_type := config.get("model_type")) not in families:
         raise SetupError(f"model {name!r} has the unsupported type {model_type!r}. {hint}")
-    if config.get("quantization_config"):
-        raise SetupError(f"model {name!r} is quantised: use its original with --weights int8. {hint}")
-    checkpoint = recent or Checkpoint.fetch(name, ALL_FILES, preview.commit)
-    weights = Weights(checkpoint.weight_files(), weight_format)
+    if config.get("quantization_config") or config.get("quantization"):  # The second is MLX's.
+        raise SetupError(f"model {name!r} is quantised. {_ORIGINAL} {hint}")
     try:
-        family = families[model_type](checkpoint, weights)
+        families[model_type](recent or Checkpoint.fetch(name, SMALL_FILES, preview.commit), Weights([], weight_format))
     except ValidationError as error:
         raise SetupError(f"model {name!r} has an unsupported config ({describe(error)}). {hint}") from None
+    if must_fit:
+        check_fits(name, config, weight_format, memory_here())
+    checkpoint = recent or Checkpoint.fetch(name, ALL_FILES, preview.commit)
+    if not any(checkpoint.folder.glob("model*.safetensors")):
+        raise SetupError(f"model {name!r} has no model.safetensors, nor shards of one. {_ORIGINAL} {hint}")
+    weights = Weights(checkpoint.weight_files(), weight_format)
+    family = families[model_type](checkpoint, weights)
     return checkpoint, weights, family, bool(checkpoint.commit and not (recent or revision))
 
 
@@ -169,7 +188,7 @@ def _identify(
     name: str, files: Checkpoint, weights: Weights, vision: str, text: str, has_decoder: bool = True
 ) -> ModelId:
     source = name if files.commit else str(files.folder)
-    return ModelId(source, files.commit, weights.format, weights.loaded_bytes, vision, text, has_decoder)
+    return ModelId(source, files.commit, weights.asked_format, weights.loaded_bytes, vision, text, has_decoder)
 
 
 def _check_same(found: ModelId, wanted: ModelId) -> None:
@@ -185,13 +204,19 @@ def _start_reading_tokenizer(checkpoint: Checkpoint) -> Future[Tokenizer]:
 
 
 def _sampling_defaults(checkpoint: Checkpoint) -> dict[str, float]:
-    config = checkpoint.json("generation_config.json")
+    config = checkpoint.json("generation_config.json") if checkpoint.has("generation_config.json") else {}
     neutral = {"repetition_penalty": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
     return {name: type(value)(config[name]) for name, value in neutral.items() if config.get(name) not in (None, value)}
 
 
-def _end_tokens(checkpoint: Checkpoint) -> frozenset[int]:
-    end = checkpoint.json("generation_config.json").get("eos_token_id")
-    if end is None:
+def _end_tokens(checkpoint: Checkpoint, tokenizer: Future[Tokenizer]) -> frozenset[int]:
+    """Without a generation config, the model's own names the end of a document, and the tokenizer's that of a turn."""
+    if checkpoint.has("generation_config.json"):
+        ends = [checkpoint.json("generation_config.json").get("eos_token_id")]
+    else:
+        config, named = checkpoint.json("config.json"), tokenizer.result().named_tokens.get("eos_token", "")
+        ends = [config.get("text_config", config).get("eos_token_id"), tokenizer.result().special_ids.get(named)]
+    found = frozenset(token for end in ends if end is not None for token in (end if isinstance(end, list) else [end]))
+    if not found:
         raise SetupError(f"generation_config.json in {checkpoint.folder} lacks eos_token_id")
-    return frozenset(end if isinstance(end, list) else [end])
+    return found

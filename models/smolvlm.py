@@ -15,11 +15,12 @@ from ..configs.errors import RequestError
 from ..configs.settings import Detail, Precision
 from ..kernels.calls import Kernels
 from .checkpoint import Checkpoint
-from .decoder import Decoder, DecoderConfig
+from .decoder import DecoderConfig
 from .family import Placeholder
 from .layers import Layers, normalise, parameter
 from .layout import Item, Kind, Layout, Pixels, Sampling, Tiling
 from .siglip import SiglipConfig, group_squares, siglip
+from .transformer import Transformer
 from .weights import Weights
 
 # SmolVLM has tokens for rows and columns up to here. granite-docling's end at 4, and later ones are spelled out.
@@ -76,7 +77,7 @@ class SmolVLM:
         self._config = config = Config.model_validate(checkpoint.json("config.json"))
         self._preprocessing = Preprocessing.model_validate(checkpoint.preprocessing("image"))
         text = config.text_config.model_copy(update={"tie_word_embeddings": config.tie_word_embeddings})
-        self.decoder = Decoder(weights, "model.text_model.", text)
+        self.decoder = Transformer(weights, "model.text_model.", text)
         self.placeholders: dict[Kind, Placeholder] = {"image": Placeholder({"type": "image"}, "<image>")}
         if config.model_type == "smolvlm":  # its published template has no branch for video, so it goes in as text
             self.placeholders["video"] = Placeholder({"type": "text", "text": "<video>"}, "<video>")

@@ -32,6 +32,10 @@ class Tokenizer:
             name: value for name, value in config.items() if name.endswith("_token") and isinstance(value, str)
         }
 
+    def added_id(self, text: str) -> int | None:
+        """Of a token that was added to the vocabulary, as special or not."""
+        return next((token_id for token_id, token in self._added.items() if token.content == text), None)
+
     def encode_text(self, text: str) -> list[int]:
         """Text that spells a special token stays text. The padding and truncation in its file do not apply."""
         plain = {"add_special_tokens": False, "encode_special_tokens": True}

@@ -24,6 +24,7 @@ from ..cache.schema.keys import weights_digest
 from ..configs.errors import RequestError, SetupError
 from ..configs.polling import polling
 from ..configs.settings import WeightFormat
+from ..kernels.calls import Codes
 from .memo import recall, remember
 
 _DTYPES = {"F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16}
@@ -34,7 +35,10 @@ _PIECE_VALUES = 1 << 20  # quantised at a time
 
 class Weights:
     def __init__(self, paths: Iterable[Path], format: WeightFormat) -> None:
-        self.format = format
+        # int4 is for the decoder alone, so that the encoder has the tensors and the keys that it has as stored.
+        self.asked_format, self.has_int4_decoder = format, format == "int4"
+        self.format: WeightFormat = "stored" if self.has_int4_decoder else format
+        self.codes: dict[str, Codes] = {}  # that stand in for tensors, once a decoder has converted those
         self._tensors: dict[str, NDArray[Any]] = {}
         self._maps: list[mmap.mmap] = []
         self._lent: list[NDArray[Any]] = []
@@ -56,8 +60,15 @@ class Weights:
         return self._tensors[name]
 
     @property
+    def names(self) -> list[str]:
+        return sorted(self._tensors)
+
+    @property
     def loaded_bytes(self) -> int:
-        return sum(tensor.size if self.format == "int8" else tensor.nbytes for tensor in self._tensors.values())
+        """With int4, a byte a weight is about the mean over the decoder, its head and the encoder."""
+        if self.asked_format == "stored":
+            return sum(tensor.nbytes for tensor in self._tensors.values())
+        return sum(tensor.size for tensor in self._tensors.values())
 
     def digest(self, prefixes: tuple[str, ...], config: object) -> str:
         """The digest of a config and the tensors under `prefixes`, however they are sharded."""
@@ -85,6 +96,12 @@ class Weights:
             scales[rows] = np.maximum(np.abs(piece).max(1, keepdims=True), 1e-12) / _LARGEST_INT8
             values[rows] = np.rint(piece / scales[rows])
         return values, scales
+
+    def map_bytes(self, path: Path) -> NDArray[np.uint8]:
+        """Of a further file, whose pages are let go as the checkpoint's are."""
+        with path.open("rb") as file:
+            self._maps.append(mapping := mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))  # for OpenVINO, writable
+        return np.frombuffer(mapping, np.uint8)
 
     def shedding(self) -> contextlib.AbstractContextManager[None]:
         """Keeps letting go of mapped pages while the block reads them."""

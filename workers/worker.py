@@ -36,7 +36,8 @@ class Worker:
         """Returns what only it knows of itself, once warmed up."""
         pin_process(placement.cpus if placement.pinned else ())
         tier, kv_tier = RedisTier(connect(redis)), RedisTier(connect(redis))
-        model = load_same_model(config.model) if config.model.has_decoder else None
+        must_fit = placement.devices.decoder.name == "CPU"
+        model = load_same_model(config.model, must_fit) if config.model.has_decoder else None
         self._engine: Engine | Embedder = (
             Engine(name, model, placement.devices, config.settings, tier, kv_tier)
             if model

@@ -16,6 +16,8 @@ from numpy.typing import NDArray
 
 Key = str  # "kind:producer:hash"; the first two are only there for people who look into a cache
 
+Items = Sequence[tuple[str, int, int]]  # the digest, start and end of each item of a prompt
+
 NAMESPACE = "prefill-pool:"  # before every key in Redis
 
 FORMAT_VERSION = "1"
@@ -85,21 +87,31 @@ class Producer:
     def tile_key(self, salt: str, pixels: NDArray[np.uint8]) -> Key:
         return _key("tile", self.encoder, salt, canonical(pixels.shape), pixels.tobytes())
 
-    def block_keys(
-        self, salt: str, token_ids: Sequence[int], items: Sequence[tuple[str, int, int]], block_size: int
-    ) -> list[Key]:
-        """A key for each full block of one prompt. `items` are the digest, start and end of each of its items."""
-        tokens = np.array(token_ids, "<u4")
+    def block_keys(self, salt: str, token_ids: Sequence[int], items: Items, block_size: int) -> list[Key]:
+        """A key for each full block of one prompt."""
+        ends = range(block_size, len(token_ids) + 1, block_size)
+        return list(self._prefix_keys(salt, token_ids, items, block_size, ends).values())
+
+    def state_keys(
+        self, salt: str, token_ids: Sequence[int], items: Items, block_size: int, places: Iterable[int]
+    ) -> dict[int, Key]:
+        """A key for the recurrent state after each of these numbers of tokens. It covers what a block's does."""
+        keys = self._prefix_keys(salt, token_ids, items, block_size, places)
+        return {place: _key("kv", self.language_model, "state", key) for place, key in keys.items()}
+
+    def _prefix_keys(
+        self, salt: str, token_ids: Sequence[int], items: Items, block_size: int, ends: Iterable[int]
+    ) -> dict[int, Key]:
+        """The key of the block that ends at each place, as a link in the chain of the full blocks before it."""
+        tokens, wanted = np.array(token_ids, "<u4"), sorted(ends)
         spans = [(self.item_key(salt, item_digest), start, end) for item_digest, start, end in items]
         # KV that may stem from a lender's tiles must never reach a pool at a named precision.
-        keys = [self.kv_layout + " with lenders" * bool(self.lenders)]
-        for first in range(0, len(tokens) - block_size + 1, block_size):
-            overlapped = [
-                (key, start - first) for key, start, end in spans if start < first + block_size and end > first
-            ]
-            block = tokens[first : first + block_size].tobytes()
-            keys.append(_key("kv", self.language_model, keys[-1], salt, block, canonical(overlapped)))
-        return keys[1:]
+        keys = {0: self.kv_layout + " with lenders" * bool(self.lenders)}
+        for last in sorted({*range(block_size, max(wanted, default=0), block_size), *wanted}):
+            first = (last - 1) // block_size * block_size
+            overlapped = canonical([(key, start - first) for key, start, end in spans if start < last and end > first])
+            keys[last] = _key("kv", self.language_model, keys[first], salt, tokens[first:last].tobytes(), overlapped)
+        return {end: keys[end] for end in wanted}
 
     def lead_marks(
         self, salt: str, token_ids: Sequence[int], items: Sequence[tuple[str, int]]
@@ -115,6 +127,11 @@ class Producer:
             marks.append((pictures[:16], lead[:16]))
             position = start
         return marks
+
+
+def piece_key(state_key: Key, number: int) -> Key:
+    """A recurrent state is too large for one value."""
+    return f"{state_key.rpartition(':')[0]}:{digest('piece', state_key, str(number))}"
 
 
 def file_id(salt: str, file_checksum: str) -> str:

@@ -1,7 +1,6 @@
 """Tells a user about precisions: when int8 would pay, when it would not, and when our own kernels are missing."""
 
 import logging
-import os
 from functools import cache
 
 from ...configs.errors import SetupError
@@ -49,8 +48,7 @@ def _is_long_and_cold(progress: Progress) -> bool:
 
 def check_kernels(settings: Settings) -> None:
     """For a pool that is about to start. A cluster's nodes have installations of their own, which it leaves alone."""
-    is_local = settings.in_process or not (settings.address or os.environ.get("RAY_ADDRESS"))
-    if not is_local or "CPU" not in (settings.device, settings.encoder_device) or usable_builds():
+    if not settings.is_on_this_machine or "CPU" not in (settings.device, settings.encoder_device) or usable_builds():
         return
     if settings.precision == "int16":
         raise SetupError(f"precision is int16, but {_CAUSE}: reinstall it {_REMEDY}, or leave precision out")

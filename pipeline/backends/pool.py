@@ -50,7 +50,8 @@ class Session:
     def launch(cls, settings: Settings, stack: contextlib.ExitStack, is_small: IsSmall | None = None) -> "Session":
         began_at_s = time.time()
         check_kernels(settings)
-        model = load_model(settings.model, settings.weights, settings.revision)
+        must_fit = settings.is_on_this_machine and settings.device == "CPU"
+        model = load_model(settings.model, settings.weights, settings.revision, must_fit)
         template = load_template(model, settings)
         is_small_job = bool(settings.leaves_workers_open and is_small and is_small(model.family.placeholders))
         client = _launch(settings, model, template.text, stack, is_small_job, began_at_s)

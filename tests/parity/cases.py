@@ -7,6 +7,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tests.support.clips import LOSSLESS, clip_bytes, footage, video
 from tests.support.random_qwen import write_qwen2_5_vl, write_qwen3_vl
+from tests.support.random_qwen3_5 import write_qwen3_5
 from tests.support.samples import REAL_MODEL, REAL_VIDEO_MODEL, chat, choose, drawing, image, messages
 from tests.support.tiny_model import write_tiny_model
 
@@ -120,6 +121,7 @@ SUITES = {
     "tiny-video": (partial(write_tiny_model, takes_video=True), video_cases),
     "tiny-qwen2.5-vl": (write_qwen2_5_vl, qwen_cases),
     "tiny-qwen3-vl": (write_qwen3_vl, qwen_cases),
+    "tiny-qwen3.5": (write_qwen3_5, qwen_cases),
     "smolvlm-256m": (REAL_MODEL, partial(smolvlm_cases, 512)),
     "smolvlm2-256m": (REAL_VIDEO_MODEL, video_cases),
     "granite-docling-258m": (DOCUMENT_MODEL, granite_cases),

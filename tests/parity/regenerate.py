@@ -47,7 +47,7 @@ def inputs_for(processor, body, reply=None, ask=True):
     ]
     if reply:
         talk.append({"role": "assistant", "content": [{"type": "text", "text": reply}]})
-    text = processor.apply_chat_template(talk, add_generation_prompt=ask and not reply)
+    text = processor.apply_chat_template(talk, add_generation_prompt=ask and not reply, enable_thinking=False)
     text = re.sub(r"(<end_of_utterance>|<\|im_end\|>|<\|end_of_text\|>)\n$", "", text) if reply else text
     parts = [part for message in body["messages"] for part in message["content"]]
     pictures = [Image.open(opened(part["image_url"])) for part in parts if "image_url" in part]

@@ -71,6 +71,13 @@ def test_whole_or_in_chunks(compare, name, chunk_tokens, attention):
 
 
 @pytest.mark.kernels
+@pytest.mark.parametrize("chunk_tokens", [1, 7, 64])
+def test_recurrent_layers_in_any_chunks(compare, chunk_tokens):
+    comparison = compare("tiny-qwen3.5")
+    comparison.check(comparison.new_rig(precision="int16", chunk_tokens=chunk_tokens))
+
+
+@pytest.mark.kernels
 @pytest.mark.parametrize("name", thorough_except(SEEDED))
 def test_on_our_own_kernels(compare, name):
     compare(name).check(compare(name).new_rig(precision="int16"))

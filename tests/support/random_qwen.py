@@ -62,23 +62,34 @@ def write_qwen2_5_vl(folder, sizes=SMALL):
 
     vision = _vision_config(sizes, width) | dict(hidden_act="silu", patch_size=14, window_size=112)
     vision |= dict(fullatt_block_indexes=[1, 3], tokens_per_second=2)
-    config = _text_config(sizes) | dict(model_type="qwen2_5_vl", vision_config=vision, tie_word_embeddings=False)
+    config = text_config(sizes) | dict(model_type="qwen2_5_vl", vision_config=vision, tie_word_embeddings=False)
     config |= dict(max_position_embeddings=128000, rope_theta=1e6, use_sliding_window=False, sliding_window=32768)
     config |= dict(rope_scaling=dict(type="mrope", mrope_section=[16, 24, 24]))
     pictures = dict(min_pixels=3136, max_pixels=12845056, patch_size=14, temporal_patch_size=2, merge_size=2)
     pictures |= dict(image_mean=[0.48145466, 0.4578275, 0.40821073], image_std=[0.26862954, 0.26130258, 0.27577711])
     pictures |= dict(image_processor_type="Qwen2VLImageProcessor", processor_class="Qwen2_5_VLProcessor")
-    return _write(folder, tensors, config, {"preprocessor_config.json": pictures})
+    return write_checkpoint(folder, tensors, config, {"preprocessor_config.json": pictures})
 
 
 def write_qwen3_vl(folder, sizes=SMALL):
-    tensors, width = RandomTensors(3, ml_dtypes.bfloat16), 64 * sizes.vision_heads
+    tensors = RandomTensors(3, ml_dtypes.bfloat16)
+    _add_decoder(tensors, "model.language_model", sizes, has_bias=False)
+    vision, files = add_qwen3_encoder(tensors, sizes)
+    text = text_config(sizes) | dict(model_type="qwen3_vl_text", head_dim=HEAD_SIZE, tie_word_embeddings=True)
+    text |= dict(max_position_embeddings=262144, rope_theta=5e6, attention_bias=False)
+    text |= dict(rope_scaling=dict(rope_type="default", mrope_section=[24, 20, 20], mrope_interleaved=True))
+    config = dict(model_type="qwen3_vl", text_config=text, vision_config=vision, tie_word_embeddings=True)
+    return write_checkpoint(folder, tensors, config, files)
+
+
+def add_qwen3_encoder(tensors, sizes):
+    """Returns its config, and the processor's files."""
+    width = 64 * sizes.vision_heads
 
     def add_mlp(name, inputs, inner, outputs):
         tensors.add_with_bias(f"{name}.linear_fc1", inner, inputs)
         tensors.add_with_bias(f"{name}.linear_fc2", outputs, inner)
 
-    _add_decoder(tensors, "model.language_model", sizes, has_bias=False)
     tensors.add_with_bias("model.visual.patch_embed.proj", width, 3, 2, 16, 16)
     tensors.add("model.visual.pos_embed.weight", 2304, width, spread=0.5)
     for block in (f"model.visual.blocks.{index}" for index in range(sizes.vision_layers)):
@@ -93,19 +104,14 @@ def write_qwen3_vl(folder, sizes=SMALL):
 
     vision = _vision_config(sizes, width) | dict(hidden_act="gelu_pytorch_tanh", patch_size=16)
     vision |= dict(num_position_embeddings=2304, deepstack_visual_indexes=sizes.deep_layers)
-    text = _text_config(sizes) | dict(model_type="qwen3_vl_text", head_dim=HEAD_SIZE, tie_word_embeddings=True)
-    text |= dict(max_position_embeddings=262144, rope_theta=5e6, attention_bias=False)
-    text |= dict(rope_scaling=dict(rope_type="default", mrope_section=[24, 20, 20], mrope_interleaved=True))
-    config = dict(model_type="qwen3_vl", text_config=text, vision_config=vision, tie_word_embeddings=True)
     both = dict(patch_size=16, temporal_patch_size=2, merge_size=2, image_mean=[0.5] * 3, image_std=[0.5] * 3)
     both |= dict(processor_class="Qwen3VLProcessor")
     pictures = dict(size=dict(shortest_edge=65536, longest_edge=16777216), image_processor_type="Qwen2VLImageProcessor")
     videos = dict(size=dict(shortest_edge=4096, longest_edge=25165824), video_processor_type="Qwen3VLVideoProcessor")
-    files = {"preprocessor_config.json": both | pictures, "video_preprocessor_config.json": both | videos}
-    return _write(folder, tensors, config, files)
+    return vision, {"preprocessor_config.json": both | pictures, "video_preprocessor_config.json": both | videos}
 
 
-def _text_config(sizes):
+def text_config(sizes):
     config = dict(vocab_size=sizes.vocabulary, hidden_size=sizes.width, intermediate_size=sizes.inner_width)
     config |= dict(num_hidden_layers=sizes.layers, num_attention_heads=sizes.heads, num_key_value_heads=sizes.kv_heads)
     return config | dict(rms_norm_eps=1e-6, hidden_act="silu")
@@ -142,7 +148,7 @@ def _add_decoder(tensors, prefix, sizes, has_bias):
         tensors.add(f"{layer}.mlp.down_proj.weight", sizes.width, sizes.inner_width)
 
 
-def _write(folder, tensors, config, own_files):
+def write_checkpoint(folder, tensors, config, own_files):
     folder.mkdir(parents=True, exist_ok=True)
     shards = {name: f"model-{i % SHARDS + 1:05}-of-{SHARDS:05}.safetensors" for i, name in enumerate(tensors)}
     for shard in set(shards.values()):
