@@ -78,9 +78,7 @@ class ChatBody(CommonBody):
         "best_of": (1,),
         "length_penalty": (1,),
         "verbosity": ("medium",),
-        "reasoning_effort": ("none",),
         "function_call": ("none",),
-        "include_reasoning": (True, False),  # No answer has reasoning apart from its text.
         **dict.fromkeys(["bad_words", "functions", "documents"], ([],)),
         **dict.fromkeys(["echo", "use_beam_search", "add_special_tokens"], (False,)),
     }
@@ -89,6 +87,8 @@ class ChatBody(CommonBody):
     add_generation_prompt: Flag | None = None
     continue_final_message: Flag = False
     chat_template_kwargs: dict[str, JsonValue] = Field({}, max_length=MAX_LISTED)
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh"] = "none"  # Any other turns it on.
+    include_reasoning: Flag = True
     tools: list[dict[str, JsonValue]] = Field([], max_length=MAX_LISTED)  # as a template gets them
     tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
     parallel_tool_calls: Flag = True

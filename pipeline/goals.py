@@ -19,7 +19,7 @@ def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) ->
         return Embed()
     if isinstance(body, EncodeBody):
         return Encode(body.return_embeddings)
-    limit = body.token_limit
+    limit, thinking_end = body.token_limit, prompts.thinking_end(body)
     if (asked := body.classification) and limit != 0:
         spellings = spellings_of(tuple(asked.choices), model.tokenizer)
         return Classify(len(asked.choices), spellings, other_among(asked.choices, asked.other), prompts.follow_up(body))
@@ -46,6 +46,7 @@ def goal_of(body: Body, prompt: Prompt, model: Model, prompts: PromptBuilder) ->
         logprobs=body.logprobs,
         top_logprobs=body.top_logprobs,
         open_ended=body.token_limit is None,
+        thinking_end=thinking_end,
     )
 
 
@@ -64,6 +65,8 @@ def asked_for(body: Body, goal: Goal) -> list[object]:
         return [*asked, "classify", body.choices, goal.other, *filter(None, [body.chat_template_kwargs])]
     if not isinstance(goal, Generate):
         return [*asked, "score", body.choices, *filter(None, [body.chat_template_kwargs])]
+    if goal.thinking_end is not None and not body.include_reasoning:
+        asked.append("without reasoning")
     given, defaults = _options(goal), _options(Generate(0))
     names = ("max_tokens", "temperature", "top_p", "seed", "stop", "logprobs", "top_logprobs")
     asked += ["generate", *map(given.pop, names)]

@@ -118,6 +118,7 @@ class Message(Record):
         alias="content", min_length=1, max_length=MAX_PARTS, fail_fast=True
     )
     name: Label | None = None
+    reasoning_content: str | None = None  # of an earlier reply
     tool_calls: list[ToolCall] = Field([], max_length=MAX_LISTED, fail_fast=True)
 
     @model_validator(mode="before")

@@ -21,7 +21,9 @@ from .requests import Request, media_urls
 from .responses import new_id
 from .saved_answers import Saved
 
-_PIECE_S = 4.0  # A piece is to take about so long: its answers are saved together, and a job's last one runs alone.
+# A piece is to be on its worker about so long, beside a few others. Shorter ones cost the head more, but the answers
+# of a piece are saved only together, and a job's last one runs alone.
+_PIECE_S = 10.0
 _MAX_PIECE_REQUESTS = 128
 _FIRST_PIECES_A_WORKER = 8  # until one has shown how long a request takes
 _WINDOW_A_PIECE = 8  # A window of so many requests allows one piece under way: 64 a worker, for long answers.

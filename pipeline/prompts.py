@@ -24,13 +24,14 @@ from .bodies import ChatBody, CommonBody, EncodeBody
 from .messages import MediaPart, Message, TextPart, VideoPart
 from .responses import checked_response_bytes
 from .templates import ChatTemplate, History, keep_system_messages
-from .tools import OPENING
+from .tools import FUNCTION_TAG, OPENING
 
 # Set after each character of users' text that could begin a special token, until the template's own special tokens
 # have been found. A lone surrogate, so no valid text holds one.
 _GUARD = "\ud800"
 _END = "\ud801"  # Another, which shows where a message's text ends in what the template writes.
 _FOLLOW_UP = "Is it{}?"  # The question that confirms a choice, whose spelling brings its own space.
+_THINKING_SWITCH, _THINKING_END = "enable_thinking", "</think>"
 _OWN_VARIABLES = ("messages", "add_generation_prompt", "tools")
 _MAX_CHARACTERS_A_TOKEN = 128  # text past this cannot fit the context, and is refused without being tokenised
 _MAX_PREDICTED_CHARACTERS = 1 << 18  # Each step searches them.
@@ -83,7 +84,9 @@ class PromptBuilder:
     def __init__(self, model: Model, template: ChatTemplate, detail: Detail) -> None:
         self.family, self._tokenizer, self._template, self._detail = model.family, model.tokenizer, template, detail
         self._guards = {ord(token[0]): token[0] + _GUARD for token in self._tokenizer.special_ids}
-        self._context_tokens, self._reads_pages = model.context_tokens, model.writes_doctags
+        self._context_tokens, self.reads_pages = model.context_tokens, model.writes_doctags
+        self._thinking_end = self._tokenizer.added_id(_THINKING_END)
+        self._can_think = self._thinking_end is not None and _THINKING_SWITCH in template.text
         placeholders = (re.escape(placeholder.text) for placeholder in self.family.placeholders.values())
         self._placeholder_pattern = re.compile(f"({'|'.join(placeholders)})")
         # By digest, since a video's layout takes a pass over its file.
@@ -167,6 +170,16 @@ class PromptBuilder:
         shared = next(place for place, pair in enumerate(zip(yes, no, strict=False)) if pair[0] != pair[1])
         return FollowUp(tuple(before), (*after, *yes[:shared]), yes[shared], no[shared])
 
+    def thinking_end(self, body: ChatBody) -> int | None:
+        """The token that ends the model's thinking, if the request asks for any."""
+        if not (self._variables(body).get(_THINKING_SWITCH) and self._can_think and body.asks_for_reply):
+            return None
+        if body.choices or body.logprobs:
+            raise RequestError(
+                "thinking does not go with choices or logprobs, which are about the reply's first tokens"
+            )
+        return self._thinking_end
+
     def reply_lead(self, body: ChatBody) -> str:
         """The white space that the template puts between its prompt and a reply's text."""
         if not body.asks_for_reply:
@@ -174,6 +187,7 @@ class PromptBuilder:
         history, variables = self._history(body.messages, body), self._variables(body)
         before_text = self._render([*history, _reply(_END)], False, variables).rpartition(_END)[0]
         lead = before_text.removeprefix(self._render(history, True, variables))
+        lead = lead.rpartition(_THINKING_END)[2]
         return lead if lead.isspace() else ""
 
     def check_fits(self, prompt_tokens: int, extra_tokens: int = 0, at_least: bool = False) -> None:
@@ -210,7 +224,7 @@ class PromptBuilder:
             return None
         if body.prediction:
             return "".join(part.text for part in body.prediction.content)[:_MAX_PREDICTED_CHARACTERS] or None
-        layers = [text for shown in media if self._reads_pages and (text := text_layer(shown.lease)) is not None]
+        layers = [text for shown in media if self.reads_pages and (text := text_layer(shown.lease)) is not None]
         return " ".join(layers)[:_MAX_PREDICTED_CHARACTERS] if layers else None
 
     def _pieces(self, messages: Sequence[Message], body: CommonBody) -> list[str]:
@@ -244,6 +258,15 @@ class PromptBuilder:
         if own := body.chat_template_kwargs.keys() & {*_OWN_VARIABLES, *self._tokenizer.named_tokens}:
             raise RequestError(f"chat_template_kwargs: {min(own)} cannot be set here")
         variables = body.chat_template_kwargs | ({"tools": body.tools} if body.tools else {})
+        if self._can_think:  # Some templates would think by default.
+            is_asked = variables.get(_THINKING_SWITCH, body.reasoning_effort != "none")
+            if not isinstance(is_asked, bool) or (body.reasoning_effort != "none" and not is_asked):
+                raise RequestError(
+                    f"chat_template_kwargs: {_THINKING_SWITCH} must be true or false, and fit reasoning_effort"
+                )
+            variables[_THINKING_SWITCH] = is_asked
+        elif body.reasoning_effort != "none":
+            raise RequestError('reasoning_effort: this model does not think, so only "none" is supported')
         return {name: self._guarded(value) for name, value in variables.items()}
 
     def _guarded(self, value: Any) -> Any:
@@ -291,8 +314,11 @@ class PromptBuilder:
             """To a template without tools, a call is the assistant's text, and its result the user's."""
             role, content = "system" if message.role == "developer" else message.role, [*map(part, message.content)]
             fields: dict[str, Any] = {"name": message.name.translate(self._guards)} if message.name else {}
+            if message.reasoning_content:
+                fields["reasoning_content"] = self._guarded(message.reasoning_content)
             if message.tool_calls and self._has_tools:
-                fields["tool_calls"] = self._guarded([call.model_dump() for call in message.tool_calls])
+                as_tags = FUNCTION_TAG in self._template.text
+                fields["tool_calls"] = self._guarded([call.for_template(as_tags) for call in message.tool_calls])
             elif message.tool_calls:
                 content = [it for it in content if it.get("text") != ""]
                 content += ({"type": "text", "text": self._guarded(call.text)} for call in message.tool_calls)

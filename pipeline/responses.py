@@ -40,6 +40,8 @@ def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Token
                 text, reason = text if task.streams or body.logprobs else text[: completion.repeats_from], "length"
             loop = {} if completion.repeats_from is None else {"repeats_from": completion.repeats_from}
             add_choice(text, finish_reason=reason, logprobs=logprobs, **loop)
+            if completion.reasoning is not None and body.include_reasoning:
+                choices[-1]["message"]["reasoning_content"] = completion.reasoning
     else:
         assert body.choices
         if isinstance(answer, Classified):
@@ -56,12 +58,15 @@ def chat_response(body: ChatBody, task: Task, outcome: Outcome, tokenizer: Token
     if body.calling:
         choices = [body.calling.choice(choice, f"{task.id[:20]}{choice['index']:x}x") for choice in choices]
     accounting = _accounting([task], [outcome], length, body.return_token_ids)
+    completions, details = answer.completions if isinstance(answer, Generated) else (), dict[str, int]()
+    if any(completion.reasoning is not None for completion in completions):
+        details["reasoning_tokens"] = sum(completion.reasoning_tokens for completion in completions)
     if body.prediction:
-        completions = answer.completions if isinstance(answer, Generated) else ()
-        accounting["usage"]["completion_tokens_details"] = {
+        details |= {
             "accepted_prediction_tokens": sum(completion.accepted_drafts for completion in completions),
             "rejected_prediction_tokens": sum(completion.rejected_drafts for completion in completions),
         }
+    accounting["usage"] |= {"completion_tokens_details": details} if details else {}
     return {
         "id": f"chatcmpl-{task.id}",
         "object": "chat.completion",

@@ -1,5 +1,6 @@
 """OpenAI's Responses API as another spelling of a chat completion. Nothing is stored, so a request stands alone."""
 
+from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, JsonValue, model_validator
@@ -21,6 +22,12 @@ class _TextOptions(Record):
     format: Json = {"type": "text"}  # noqa: RUF012 (pydantic copies it)
 
 
+class _Reasoning(Record):
+    harmless = frozenset({"summary"})  # All of the reasoning comes back, in place of one.
+
+    effort: str = "none"
+
+
 class ResponsesRequest(Record):
     """What it has in common with a chat is passed on as it is, and checked there."""
 
@@ -28,13 +35,13 @@ class ResponsesRequest(Record):
     neutral: ClassVar = {
         "background": (False,),
         "truncation": ("disabled",),
-        "reasoning": ({}, {"effort": "none"}),
-        "include": ([], ["reasoning.encrypted_content"]),  # No answer has reasoning apart from its text.
+        "include": ([], ["reasoning.encrypted_content"]),  # Reasoning comes in plain text.
     }
 
     input: Annotated[str, Field(min_length=1)] | Annotated[list[Json], Field(min_length=1, max_length=4096)]
     instructions: str | None = None
     text: _TextOptions = _TextOptions()
+    reasoning: _Reasoning = _Reasoning()
     tools: list[Json] = []  # noqa: RUF012
     tool_choice: Literal["none", "auto", "required"] | dict[str, JsonValue] = "auto"
 
@@ -54,7 +61,8 @@ class ResponsesRequest(Record):
         body = {_RENAMED.get(name, name): value for name, value in (self.model_extra or {}).items()}
         form, choice = self.text.format, self.tool_choice
         return body | {
-            "messages": [*system, *map(_message, items)],
+            "messages": [*system, *_messages(items)],
+            "reasoning_effort": self.reasoning.effort,
             "response_format": _nested(form) if form.get("type") == "json_schema" else form,
             "tools": list(map(_nested, self.tools)),
             "tool_choice": choice if isinstance(choice, str) else _nested(choice),
@@ -88,15 +96,21 @@ def response_of(chat: Json, task_id: str, echo: Json) -> Json:
         {"type": "function_call", "id": f"fc_{call['id']}", "call_id": call["id"], "status": status, **call["function"]}
         for call in choice["message"].get("tool_calls", ())
     ]
+    thoughts = [
+        {"type": "reasoning_text", "text": it} for it in filter(None, [choice["message"].get("reasoning_content")])
+    ]
+    reasoning = [{"type": "reasoning", "id": f"rs_{task_id}", "summary": [], "content": thoughts}] * len(thoughts)
     return unfinished_response(task_id, chat["created"], echo) | {
         "status": status,
         "incomplete_details": None if is_whole else {"reason": "max_output_tokens"},
-        "output": calls if text is None else [message_item(task_id, status, text), *calls],
+        "output": reasoning + ([] if text is None else [message_item(task_id, status, text)]) + calls,
         "usage": {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": usage["prompt_tokens_details"],
             "output_tokens": usage["completion_tokens"],
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {
+                "reasoning_tokens": usage.get("completion_tokens_details", {}).get("reasoning_tokens", 0)
+            },
             "total_tokens": usage["total_tokens"],
         },
         "prefill_pool": chat["prefill_pool"],
@@ -106,6 +120,18 @@ def response_of(chat: Json, task_id: str, echo: Json) -> Json:
 def _nested(flat: Json) -> Json:
     """A chat has the fields beside `type` in an object of that type's name."""
     return {"type": flat.get("type"), str(flat.get("type")): _without(flat, "type")}
+
+
+def _messages(items: list[Json]) -> Iterator[Json]:
+    """An item of reasoning belongs to the reply that follows it."""
+    thoughts: Json = {}
+    for item in items:
+        if item.get("type") == "reasoning":
+            parts = content if isinstance(content := item.get("content"), list) else []
+            thoughts = {"reasoning_content": "".join(str(it.get("text", "")) for it in parts if isinstance(it, dict))}
+        else:
+            yield _message(item) | thoughts
+            thoughts = {}
 
 
 def _message(item: Json) -> Json:

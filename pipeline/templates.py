@@ -110,5 +110,10 @@ def _first_dropped(history: History, render: Render) -> int | None:
         else message
         for index, message in enumerate(history)
     ]
-    written = {after[:9] for after in render(probe).split(_MARK)[1:]} if owners else set()
+    try:
+        written = {after[:9] for after in render(probe).split(_MARK)[1:]} if owners else set()
+    except RequestError:  # Qwen3.5's refuses a later one outright.
+        if not any(owners):
+            raise
+        return next(filter(None, owners))
     return next((index for number, index in enumerate(owners) if f"{number:09}" not in written), None)

@@ -63,7 +63,8 @@ class Inference:
             stack.enter_context(self._room_for_response(self._pipeline.checked_response_bytes(prepared)))
             chat = prepared.body if isinstance(prepared.body, ChatBody) else None
             echo = chat.echo if chat else None
-            streams_text = is_stream and not (chat and chat.calling)  # A call comes whole.
+            thinks = isinstance(goal := prepared.tasks[0].goal, Generate) and goal.thinking_end is not None
+            streams_text = is_stream and not (thinks or (chat and chat.calling))  # Those come whole, in their order.
             task_id, response = await to_thread.run_sync(
                 self._start, prepared, tell if streams_text else None, counts.update, limiter=self._threads
             )

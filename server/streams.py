@@ -65,7 +65,10 @@ class ChatForm:
 
     def end(self, whole: Json, rests: Sequence[str]) -> Iterator[str]:
         for details, rest in zip(map(dict, whole["choices"]), rests, strict=True):
-            calls = [call | {"index": at} for at, call in enumerate(details.pop("message").get("tool_calls", ()))]
+            message = details.pop("message")
+            if reasoning := message.get("reasoning_content"):
+                yield from self._delta({"reasoning_content": reasoning}, index=details["index"], finish_reason=None)
+            calls = [call | {"index": at} for at, call in enumerate(message.get("tool_calls", ()))]
             yield from self._delta({"content": rest} | ({"tool_calls": calls} if calls else {}), **details)
         if self._with_usage:
             yield self._event(choices=[], usage=whole["usage"], prefill_pool=whole["prefill_pool"])
@@ -89,22 +92,27 @@ class ResponsesForm:
     def __init__(self, task_id: str, unfinished: Json) -> None:
         self._unfinished, self._message = unfinished, message_item(task_id, "in_progress")
         self._place = {"item_id": self._message["id"], "output_index": 0, "content_index": 0}
-        self._numbers, self._has_begun = itertools.count(), False
+        self._numbers, self._has_begun, self._has_message = itertools.count(), False, False
 
     def more(self, index: int, text: str) -> Iterator[str]:
-        if not self._has_begun:
+        if not self._has_message:
+            self._has_message = True
             yield from self._begin()
-            yield self._event("output_item.added", output_index=0, item=self._message)
+            yield self._event("output_item.added", output_index=self._place["output_index"], item=self._message)
             yield self._event("content_part.added", **self._place, part=text_part(""))
         if text:
             yield self._event("output_text.delta", **self._place, delta=text, logprobs=[])
 
     def texts_of(self, whole: Json) -> Sequence[str]:
-        return ["".join(part["text"] for item in whole["output"] for part in item.get("content", ()))]
+        return ["".join(item["content"][0]["text"] for item in whole["output"] if item["type"] == "message")]
 
     def end(self, whole: Json, rests: Sequence[str]) -> Iterator[str]:
         for at, item in enumerate(whole["output"]):
-            if item["type"] == "message":
+            if item["type"] == "reasoning":
+                yield from self._begin()
+                yield self._event("output_item.added", output_index=at, item=item)
+            elif item["type"] == "message":
+                self._place["output_index"] = at
                 yield from self.more(0, rests[0])
                 yield self._event("output_text.done", **self._place, text=item["content"][0]["text"], logprobs=[])
                 yield self._event("content_part.done", **self._place, part=item["content"][0])
