@@ -282,6 +282,23 @@ def devices(**settings: Any) -> None:
         out.print(part)
 
 
+@app.command()
+@with_pool_flags("config", "revision", "device", "encoder_device", "weights", "precision")
+def verify(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A hub id or a folder.")], **settings: Any
+) -> None:
+    """Check that a model computes rightly with these weights, on this machine."""
+    from ..configs.settings import load_settings
+    from ..data.sinks.text_tables import for_terminal
+    from ..jobs.verify import verify
+
+    has_failed = False
+    for name, has_passed, finding in verify(load_settings(model=model, **settings)):
+        print(f"{'ok' if has_passed else 'FAILED':6} {name}: {for_terminal(finding)}", flush=True)
+        has_failed |= not has_passed
+    raise typer.Exit(int(has_failed))
+
+
 def _conclude(
     result: "Result",
     output: Path | str | None,

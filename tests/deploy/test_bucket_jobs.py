@@ -1,8 +1,10 @@
 """Jobs from bucket to bucket on a real cluster, whose nodes read their own media."""
 
+from functools import partial
+
 import pytest
 
-from tests.support.bucket_cluster import BucketCluster
+from tests.support.bucket_cluster import BucketCluster, photo
 from tests.support.cluster import HEAD, NODE, OTHER_NODE
 from tests.support.processes import wait_for
 from tests.support.s3 import SECRET
@@ -18,7 +20,7 @@ def test_only_names_and_answers_pass_the_head_and_a_job_outlives_a_node_and_the_
         return cluster.get("/v1/batches")["data"][0]["request_counts"]["completed"]
 
     with BucketCluster(tiny_model) as cluster:
-        media_bytes = cluster.put_shards("photos", 6, PICTURES, side=400)
+        media_bytes = cluster.put_shards("photos", 6, PICTURES, partial(photo, side=400))
         before_bytes = cluster.traffic_bytes(HEAD)
         assert cluster.ask("photos", "--on-server").wait() == 0, cluster.log.read_text()
         print("The head's share:", share := (cluster.traffic_bytes(HEAD) - before_bytes) / media_bytes)

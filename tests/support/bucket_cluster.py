@@ -52,20 +52,20 @@ class BucketCluster(Cluster):
         self.serve("--model", self._model, "--precision", "f32", "--detail", "low", "--state-dir", f"{disk}/server")
         wait_for(lambda: [worker["state"] for worker in self.get("/stats")["workers"]] == ["ready"] * 2)
 
-    def put_shards(self, name, shards, pictures, side):
-        """Returns their size in bytes."""
+    def put_shards(self, name, shards, pictures, picture_of):
+        """Returns their size in bytes. `picture_of` is given a seed."""
         size_bytes = 0
         for shard in range(shards):
-            data = tar_bytes({f"{it:06}.jpg": photo([len(name), shard, it], side) for it in range(pictures // shards)})
+            data = tar_bytes({f"{it:06}.jpg": picture_of([shard, it]) for it in range(pictures // shards)})
             self.inside(STORE, self.store.put, f"in/{name}/{shard:03}.tar", data)
             size_bytes += len(data)
         return size_bytes
 
-    def ask(self, name, *flags, output=None):
+    def ask(self, name, *flags, output=None, tokens=2):
         """From the store's host, which stands for a laptop."""
         places = f"s3://bucket/in/{name}", "Red?", "-o", f"s3://bucket/out/{output or name}.jsonl"
         laptop = f"XDG_STATE_HOME={self.folder}/laptop"
-        return self.spawn(STORE, "env", laptop, COMMAND, "ask", *places, "--max-tokens", 2, *flags)
+        return self.spawn(STORE, "env", laptop, COMMAND, "ask", *places, "--max-tokens", tokens, *flags)
 
     def table(self, name):
         return [json.loads(line) for line in self.inside(STORE, self.store.get, f"out/{name}.jsonl").splitlines()]

@@ -26,7 +26,7 @@ class Cluster:
     def __init__(self, hosts=(HEAD, NODE)):
         """The hosts take turns at the first two cores. The last one has the switch that joins them."""
         self._names = {host: f"pp{os.getpid()}-{host[-1]}" for host in hosts}
-        self._cores = dict(zip(hosts, cycle(sorted(os.sched_getaffinity(0))[:2]), strict=False))
+        self.cores = dict(zip(hosts, cycle(sorted(os.sched_getaffinity(0))[:2]), strict=False))
         self.folder = Path(tempfile.mkdtemp(prefix="pp"))  # short, since Ray's sockets lie in it
         self.password, self.key = secrets.token_hex(8), secrets.token_hex(8)
         self.environment = os.environ | quiet_head_environment(self.folder)
@@ -59,7 +59,7 @@ class Cluster:
         shutil.rmtree(self.folder)
 
     def spawn(self, host, *command):
-        prefix = ["ip", "netns", "exec", self._names[host], "taskset", "-c", self._cores[host]]
+        prefix = ["ip", "netns", "exec", self._names[host], "taskset", "-c", self.cores[host]]
         with self.log.open("a") as log:
             process = subprocess.Popen([*map(str, [*prefix, *command])], env=self.environment, stdout=log, stderr=log)
         self._processes.append(process)
