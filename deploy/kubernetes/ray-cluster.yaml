@@ -7,7 +7,7 @@ spec:
   authOptions: {mode: token}  # KubeRay makes the secret prefill-pool, and gives its token to every node.
   enableInTreeAutoscaling: true
   headGroupSpec:
-    rayStartParams: {num-cpus: "0"}  # The head reads, hashes and routes. It runs no worker.
+    rayStartParams: {num-cpus: "0"}  # The head lists, routes and writes. It runs no worker.
     template:
       metadata:
         labels: {app: prefill-pool-server}
@@ -67,6 +67,8 @@ spec:
           containers:
             - name: worker
               image: prefill-pool
+              envFrom:
+                - secretRef: {name: prefill-pool-buckets, optional: true}
               # Workers pin themselves to the pod's first cores, so use the kubelet's static CPU manager policy,
               # or one pod a machine. The memory holds one worker a core.
               resources:
