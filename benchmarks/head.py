@@ -13,10 +13,12 @@ import psutil
 
 from benchmarks.harness import machine, print_table
 from tests.support.bucket_cluster import BucketCluster, photo
-from tests.support.cluster import HEAD, NODE
+from tests.support.cluster import HEAD, NODE, STORE
+from tests.support.processes import wait_for
 from tests.support.tiny_model import write_tiny_model
 
-IDLE_S, SHARD_PICTURES = 15, 1000
+PAUSE_S, SHARD_PICTURES = 20, 1000
+KINDS = "job", "pool", "rest"  # The rest are Ray's daemons and the server.
 
 
 def head_cpu(cluster: BucketCluster, is_over: Callable[[], bool]) -> tuple[Counter[str], float]:
@@ -41,6 +43,20 @@ def head_cpu(cluster: BucketCluster, is_over: Callable[[], bool]) -> tuple[Count
     return spent, time.monotonic() - began_s
 
 
+def waiting_shares(cluster: BucketCluster, source: str) -> dict[str, float]:
+    """The shares of a core that heartbeats and polling take, in a job that gets no rows since its store is paused."""
+    job = cluster.ask(source, "--on-server", output="paused", tokens=1)
+    wait_for(lambda: any(batch["request_counts"]["completed"] for batch in cluster.get("/v1/batches")["data"]))
+    [store] = [it for it in map(psutil.Process, cluster.pids(STORE)) if it.name() == "weed"]
+    store.suspend()
+    time.sleep(2)
+    until_s = time.monotonic() + PAUSE_S
+    spent, seconds = head_cpu(cluster, lambda: time.monotonic() > until_s)
+    store.resume()
+    assert job.wait() == 0, cluster.log.read_text()
+    return {kind: spent[kind] / seconds for kind in KINDS}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=2000, help="of the smaller job; the other has ten times as many")
@@ -54,20 +70,19 @@ def main() -> None:
         stack.enter_context(cluster)
         for size in sizes:
             cluster.put_shards(str(size), size // SHARD_PICTURES, size, lambda _: picture)
-        until_s = time.monotonic() + IDLE_S
-        idle, idle_s = head_cpu(cluster, lambda: time.monotonic() > until_s)
+        waiting = waiting_shares(cluster, str(sizes[0]))
         for size in sizes:
             before_bytes, job = cluster.traffic_bytes(HEAD), cluster.ask(str(size), "--on-server", tokens=1)
             spent, seconds = head_cpu(cluster, lambda job=job: job.poll() is not None)
             assert job.returncode == 0 and len(cluster.table(str(size))) == size, cluster.log.read_text()
-            extra_s.append(spent.total() - idle.total() * seconds / idle_s)
-            cpu = [f"{spent[kind]:.1f}" for kind in ("job", "pool", "rest")]
+            extra_s.append(sum(spent[kind] - waiting[kind] * seconds for kind in KINDS[:2]))
             traffic = round((cluster.traffic_bytes(HEAD) - before_bytes) / size)
-            rows.append([size, round(seconds), traffic, *cpu, round(size / spent.total()), round(size / extra_s[-1])])
+            shares = [f"{spent[kind] / seconds:.1%}" for kind in KINDS]
+            rows.append([size, round(seconds), traffic, *shares, f"{extra_s[-1]:.1f}"])
     print(machine(), "\n")
-    cpu = ["CPU s: job", "pool", "rest", "rows a CPU second", "less the idle head's"]
-    print_table(["rows", "s", "bytes a row", *cpu], rows)
-    print(f"An idle head takes {idle.total() / idle_s:.1%} of a core.")
+    rows.append(["none", "", "", *(f"{waiting[kind]:.1%}" for kind in KINDS), ""])
+    header = ["rows", "s", "bytes a row", "of a core: job", *KINDS[1:], "CPU s of job and pool beyond waiting"]
+    print_table(header, rows)
     print(f"Each further CPU second gives {(sizes[1] - sizes[0]) / (extra_s[1] - extra_s[0]):.0f} rows.")
 
 

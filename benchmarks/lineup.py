@@ -47,15 +47,24 @@ class Contestant:
         return Rival(environment, *arguments, variables={"HF_HUB_OFFLINE": "1", **self.variables})
 
 
-def lineup(calibration: Sequence[Path], isa: str | None) -> dict[str, Contestant]:
+def lineup(calibration: Sequence[Path], isa: str | None, is_qwen: bool) -> dict[str, Contestant]:
     """`calibration` holds the photos that optimum-intel's int8 model is calibrated on, when it is first made."""
     # While it is held to an instruction set without bf16, OpenVINO still lists that type, and takes it by default.
     float_type = "bf16" if "bf16" in native_precisions()["CPU"] and not isa else "f32"
+    if is_qwen:
+        return _for_qwen(_ours(float_type), _vllm(float_type, isa)[f"vllm-{float_type}"])
     contestants = _ours(float_type) | _vllm(float_type, isa) | _optimum(float_type, calibration) | _llama(isa)
     if isa == "avx2":
         for name in ("ours-f32", "ours-f32-in-process", "optimum-f32"):
             contestants[name] = replace(contestants[name], caveat=_MLAS_NOT_HELD)
     return contestants
+
+
+def _for_qwen(ours: dict[str, Contestant], vllm: Contestant) -> dict[str, Contestant]:
+    settings = {name: value for name, value in vllm.settings.items() if name != "block_size"}
+    settings |= {"kv_cache_memory_bytes": 2**31, "limit_mm_per_prompt": {"image": 1, "video": 0}}
+    quick = {name: contestant for name, contestant in ours.items() if contestant.precision == "auto"}
+    return quick | {f"vllm-{vllm.precision}": replace(vllm, settings=settings)}
 
 
 def _ours(float_type: str) -> dict[str, Contestant]:

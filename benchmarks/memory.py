@@ -1,34 +1,43 @@
-"""A worker's memory on a random checkpoint with the shape of Qwen3-VL-2B, as stored and in int8. Needs Linux."""
+"""An engine's memory on a random checkpoint with the shape of Qwen3.5-4B, with default settings. Needs Linux."""
 
+import os
 import re
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from tests.support.random_qwen import QWEN3_VL_2B, write_qwen3_vl
-from tests.support.rig import Rig
+from prefill_pool.api import Pool
+from tests.support.random_qwen3_5 import QWEN3_5_4B, write_qwen3_5
 from tests.support.samples import chat, drawing, image
 
-
-def resident_gb(field):
-    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
+PICTURES, QUESTIONS = 3, 4
 
 
-def measure(folder, weights):
-    rig = Rig(folder, weights=weights, precision="f32", kv_cache_bytes="128MB")
-    loading_gb = resident_gb("VmHWM")
-    rig.answer(chat(image(drawing(1, (448, 336))), "What is this?"))
-    print(f"| {weights} | {loading_gb:.2f} | {resident_gb('VmHWM'):.2f} | {resident_gb('VmRSS'):.2f} |")
+def peak_gb() -> float:
+    """It counts the pages of mapped files too."""
+    return int(re.search(r"VmHWM:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e9
 
 
-def main():
+def measure(folder: str, weights: str) -> None:
+    began_s = time.monotonic()
+    with Pool(model=folder, weights=weights, in_process=True) as pool:
+        loading_gb, loading_s = peak_gb(), time.monotonic() - began_s
+        for seed in range(PICTURES):
+            for number in range(QUESTIONS):
+                pool.answer(chat(image(drawing(seed, (640, 480))), f"Question {number}?"))
+        print(f"| {weights} | {loading_s:.0f} | {loading_gb:.2f} | {peak_gb():.2f} |")
+
+
+def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        write_qwen3_vl(Path(folder), QWEN3_VL_2B)
-        print(f"{sum(path.stat().st_size for path in Path(folder).glob('*.safetensors')) / 1e9:.2f} GB of weights")
-        print("| weights | peak while loading, GB | peak with a request | after it |", flush=True)
-        for weights in ("stored", "int8"):
-            subprocess.run([sys.executable, "-m", __spec__.name, folder, weights], check=True)
+        model = write_qwen3_5(Path(folder, "model"), QWEN3_5_4B)
+        print(f"{sum(path.stat().st_size for path in model.glob('*.safetensors')) / 1e9:.2f} GB of weights")
+        print("| weights | s to load | peak while loading, GB | peak with requests |", flush=True)
+        for weights in ("int4", "int4", "int8", "stored"):  # The first converts them.
+            command = [sys.executable, "-m", __spec__.name, model, weights]
+            subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": folder}, check=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from benchmarks.harness import ROOT, Rival, machine, write_photo
 from benchmarks.lineup import COLD, EIGHT, ISA_LIMITS, ONE_ANSWER, SIXTEEN_ANSWERS, WORKLOADS, Contestant, lineup
 from benchmarks.report import report
 from prefill_pool.kernels.library import cpu_flags
+from tests.support.random_qwen3_5 import QWEN3_5_08B, write_qwen3_5
 from tests.support.samples import REAL_MODEL
 
 # One token of such an answer says something about the photo, so that contestants' answers can be compared.
@@ -102,12 +103,11 @@ def instruction_set(isa: str | None) -> str:
     return ", ".join(flag for flag in TELLING_FLAGS if flag in cpu_flags())
 
 
-def race(args: argparse.Namespace, photos: Iterator[Path], stack: contextlib.ExitStack) -> dict[str, Any]:
+def race(args: argparse.Namespace, model: Path, photos: Iterator[Path], stack: contextlib.ExitStack) -> dict[str, Any]:
     known = next(photos)
-    contestants = lineup(list(islice(photos, CALIBRATION_PHOTOS)), args.isa)
+    contestants = lineup(list(islice(photos, CALIBRATION_PHOTOS)), args.isa, args.qwen)
     entered = entries(contestants, args)
     plans = {workload: plan(workload, photos, known, args) for workload in args.workloads}
-    model = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
     results = {"machine": machine(), "isa": instruction_set(args.isa), "photos": "real" if args.photos else "drawn"}
     results |= {"contestants": {}, "turns": []}
 
@@ -131,6 +131,7 @@ def race(args: argparse.Namespace, photos: Iterator[Path], stack: contextlib.Exi
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--photos", type=Path, metavar="FOLDER", help="real photos; without it, they are drawn")
+    parser.add_argument("--qwen", action="store_true", help="random weights in the shape of Qwen3.5-0.8B")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     parser.add_argument("--contestants", nargs="+", metavar="NAME", help="these enter every chosen workload")
     parser.add_argument("--isa", choices=ISA_LIMITS, help="stand in for a CPU without bf16; the peers' floats are f32")
@@ -145,7 +146,11 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         photos = photos_in(args.photos) if args.photos else (write_photo(folder, seed) for seed in count())
-        results = race(args, photos, stack)
+        if args.qwen:
+            model = write_qwen3_5(folder / "model", QWEN3_5_08B)
+        else:
+            model = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+        results = race(args, model, photos, stack)
     report(results, args.chart)
 
 

@@ -32,7 +32,7 @@ from .convert import Conversion, convert
 from .embed import VectorJob
 
 JOBS_URL = "/v1/jobs"
-_POLL_S = 0.5
+_POLL_S = 1.0
 
 
 class _Order(BaseModel, extra="forbid", frozen=True):

@@ -44,7 +44,7 @@ class Attempts:
     def next_outcome(self) -> tuple[Outcome, bool]:
         """Waits for one, and says whether its request had a saved answer. Raises what ends the whole run."""
         while not self._outcomes:
-            self._news.get()()
+            self._wait_for_news()
         outcome, was_saved = self._outcomes.popleft()
         if isinstance(outcome, BaseException):
             raise outcome
@@ -56,6 +56,9 @@ class Attempts:
         self._readers.shutdown(wait=False, cancel_futures=True)
         for response in self._responses.copy():
             response.cancel()
+
+    def _wait_for_news(self) -> None:
+        self._news.get()()
 
     def _tell(self, outcome: Outcome | BaseException, was_saved: bool) -> None:
         self._news.put(partial(self._outcomes.append, (outcome, was_saved)))

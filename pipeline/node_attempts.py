@@ -24,7 +24,7 @@ from .saved_answers import Saved
 # A piece is to be on its worker about so long, beside a few others. Shorter ones cost the head more, but the answers
 # of a piece are saved only together, and a job's last one runs alone.
 _PIECE_S = 10.0
-_MAX_PIECE_REQUESTS = 128
+_MAX_PIECE_REQUESTS = 256
 _FIRST_PIECES_A_WORKER = 8  # until one has shown how long a request takes
 _WINDOW_A_PIECE = 8  # A window of so many requests allows one piece under way: 64 a worker, for long answers.
 
@@ -78,12 +78,16 @@ class NodeAttempts(Attempts):
         for sent in list(self._pieces):
             sent.cancel()
 
-    def _send_due(self) -> None:
-        """A piece goes once it is full, or at once while the workers lack work."""
+    def _wait_for_news(self) -> None:
+        self._send_due(is_idle=True)
+        super()._wait_for_news()
+
+    def _send_due(self, is_idle: bool = False) -> None:
+        """A piece goes once it is full. A shorter one costs as much, so it goes only if both sides lack work."""
         for is_saved, waiting in self._waiting.items():
             while waiting and len(self._pieces) < self._max_pieces:
                 size = self._sizes[is_saved]
-                if len(waiting) <= size and len(self._pieces) >= 2 * self._backend.workers:
+                if len(waiting) <= size and not (is_idle and len(self._pieces) < 2 * self._backend.workers):
                     break
                 entries = [waiting.popleft() for _ in range(min(size, len(waiting)))]
                 # The questions about one picture stay together. A document's pages need not.

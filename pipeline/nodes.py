@@ -6,7 +6,7 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import CancelledError, Future
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 from ..configs.errors import RequestError, SetupError
@@ -32,6 +32,7 @@ class Nodes:
     def __init__(self, submit: Submit, pipeline: ModelPipeline) -> None:
         self._submit, self.pipeline, self._lock = submit, pipeline, threading.Lock()
         self._credit, self._given_up = Counter[str](), set[str]()
+        self._whereabouts = lru_cache(whereabouts)
 
     def origin_of(self, url: str) -> str | None:
         """Its bucket or host, such as s3://photos. None for what is to be read on this machine."""
@@ -48,7 +49,7 @@ class Nodes:
         requests: int = 1,
     ) -> Future[Outcome]:
         """`shared` goes to a node only when `work` asks its site for it. `result_of` opens what comes back."""
-        work = partial(_where_alike, {origin: whereabouts(origin) for origin in origins}, work)
+        work = partial(_where_alike, {origin: self._whereabouts(origin) for origin in origins}, work)
         return self._submit(Task(new_id(), Prompt([]), Errand(packed(work), tuple(files), requests)), shared)
 
     def result_of(self, sent: Future[Outcome]) -> Any:

@@ -56,8 +56,8 @@ class ReplyIndex:
             self._database.close()
 
     def add(self, location: Location, reply: Json) -> int:
-        [(place,)] = self._query(f"{_INSERT} RETURNING place", *_entry((location, reply)))
-        return int(place)
+        with self._lock:
+            return self._database.execute(_INSERT, _entry((location, reply))).lastrowid or 0
 
     def plan(self, requests: IndexedRequests) -> tuple[int, int]:
         """Begins a round. Returns how many requests it has, and how many of them have an answer under their id."""

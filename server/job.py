@@ -1,6 +1,7 @@
 """The job that runs one batch: on a thread, or as the Ray job `python -m prefill_pool.server.job BATCH_ID`."""
 
 import contextlib
+import gc
 import shutil
 import signal
 import sys
@@ -142,6 +143,7 @@ def _main(batch_id: str) -> int:
     with contextlib.ExitStack() as stack:
         try:
             session = Session.join(Settings.model_construct(pool=load_settings().pool), stack)
+            gc.freeze()  # A full collection of all that Ray has imported takes as long as a thousand rows do.
             run_batch(session.backend(), session.client.config.settings, batch_id)
         except SetupError as error:
             print(f"{ERROR_PREFIX}{error}", file=sys.stderr)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contestants.protocol import Answer, Answerer, Request, conversation, serve
+from benchmarks.contestants.protocol import TEMPLATE_OPTIONS, Answer, Answerer, Request, conversation, serve
 
 
 def export(model: str, folder: Path, int8_weights: bool) -> None:
@@ -74,7 +74,7 @@ def load(
     ahead = ThreadPoolExecutor(1)  # so that it, too, resizes the next photo while it infers
 
     def prepare(request: Request) -> Any:
-        text = processor.apply_chat_template(conversation(request.question), add_generation_prompt=True)
+        text = processor.apply_chat_template(conversation(request.question), **TEMPLATE_OPTIONS)
         return processor(text=text, images=[Image.open(request.photo).convert("RGB")], return_tensors="pt")
 
     def answer_one(inputs: Any, tokens: int) -> Answer:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+TEMPLATE_OPTIONS = {"add_generation_prompt": True, "enable_thinking": False}
+
 
 class Request(NamedTuple):
     photo: str

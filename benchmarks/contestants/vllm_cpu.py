@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.contestants.protocol import Answer, Answerer, Request, conversation, serve
+from benchmarks.contestants.protocol import TEMPLATE_OPTIONS, Answer, Answerer, Request, conversation, serve
 
 _FLOAT_LAYERS = ["lm_head", "re:.*modality_projection.*"]
 
@@ -75,7 +75,7 @@ def load(model: Path, settings: dict[str, Any]) -> Answerer:
         photos = {photo: Image.open(photo).convert("RGB") for photo in {request.photo for request in requests}}
         prompts = [
             {
-                "prompt": processor.apply_chat_template(conversation(question), add_generation_prompt=True),
+                "prompt": processor.apply_chat_template(conversation(question), **TEMPLATE_OPTIONS),
                 "multi_modal_data": {"image": photos[photo]},
                 "multi_modal_uuids": {"image": [photo]},
             }

@@ -41,7 +41,6 @@ class Sizes:
 
 
 SMALL = Sizes()
-QWEN3_VL_2B = Sizes(151936, 2048, 6144, 28, 16, 8, 16, 4096, 24, (5, 11, 17))
 
 
 def write_qwen2_5_vl(folder, sizes=SMALL):

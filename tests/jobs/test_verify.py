@@ -1,0 +1,44 @@
+"""`verify` passes a sound model, and fails one whose checkpoint or arithmetic is not."""
+
+import shutil
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401 (NumPy needs it for bf16)
+import pytest
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file, save_file
+
+from prefill_pool.configs.settings import Settings
+from prefill_pool.engine.states import StateCache
+from prefill_pool.jobs.verify import verify
+from tests.support.processes import cli
+from tests.support.random_qwen3_5 import write_qwen3_5
+from tests.support.samples import REAL_MODEL
+
+
+def failed(model):
+    return [check.name for check in verify(Settings(model=str(model), kv_cache_bytes="64MB")) if not check.has_passed]
+
+
+def test_random_weights_compute_rightly_and_know_nothing_and_a_spoilt_state_shows(tmp_path, monkeypatch):
+    assert failed(write_qwen3_5(tmp_path)) == ["drawn pictures"]
+
+    def restore(self, state, rightly=StateCache.restore):
+        if (source := self._runs[state].source) and source.tail is not None:
+            source.floats[:] = 0
+        return rightly(self, state)
+
+    monkeypatch.setattr(StateCache, "restore", restore)
+    assert "cached equals cold" in failed(tmp_path)
+
+
+@pytest.mark.real_model
+def test_two_swapped_tensors_fail(tmp_path):
+    assert cli("verify", REAL_MODEL).returncode == 0
+    folder = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    for path in folder.glob("*.json"):
+        shutil.copy(path, tmp_path)
+    tensors = load_file(folder / "model.safetensors")
+    gate, up = (f"model.text_model.layers.11.mlp.{name}_proj.weight" for name in ("gate", "up"))
+    save_file(tensors | {gate: tensors[up], up: tensors[gate]}, tmp_path / "model.safetensors")
+    assert (result := cli("verify", tmp_path)).returncode == 1 and "FAILED drawn pictures" in result.stdout
