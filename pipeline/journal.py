@@ -76,7 +76,7 @@ class Journal(SavedAnswers):
         with self._naming_files():
             self._requests, (self.total, self.saved_count) = requests, self._index.plan(requests)
         self._unsent = self._index.numbers()
-        self._next = next(self._unsent, None)
+        self._next, self._is_next_due = next(self._unsent, None), False
 
     def planned(self, is_saved: bool) -> Iterator[int]:
         return self._index.planned(is_saved)
@@ -123,18 +123,19 @@ class Journal(SavedAnswers):
                 offset = self._own.append([line := serialised(outcome.reply)])
                 place = self._index.add((len(self._files) - 1, offset, len(line)), outcome.reply)
             self._index.settle(outcome.reply["line"], place, outcome.fate)
+        self._is_next_due |= outcome.reply["line"] == self._next
         return outcome
 
     def next_replies(self, is_over: bool = False) -> Iterator[Json]:
         """The round's replies that follow those given so far without a gap, or once it is over all that are left."""
-        while self._next is not None:
+        while self._next is not None and (self._is_next_due or is_over):
             if reply := self._reply_in_round(self._next):
                 self._next = next(self._unsent, None)
                 yield reply
             elif is_over:
                 self._next = next(self._unsent, None)
             else:
-                return
+                self._is_next_due = False
 
     def replies(self) -> Generator[Json, None, None]:
         """Each request's last reply over all rounds, by ascending number."""

@@ -143,7 +143,8 @@ def _main(batch_id: str) -> int:
     with contextlib.ExitStack() as stack:
         try:
             session = Session.join(Settings.model_construct(pool=load_settings().pool), stack)
-            gc.freeze()  # A full collection of all that Ray has imported takes as long as a thousand rows do.
+            gc.freeze()  # A collection would walk all that Ray has imported, and the rows under way again and again.
+            gc.set_threshold(20_000)
             run_batch(session.backend(), session.client.config.settings, batch_id)
         except SetupError as error:
             print(f"{ERROR_PREFIX}{error}", file=sys.stderr)

@@ -39,8 +39,11 @@ def digest(*fields: str | bytes | memoryview) -> str:
     return hasher.hexdigest()
 
 
+_CANONICAL = json.JSONEncoder(sort_keys=True, separators=(",", ":"))
+
+
 def canonical(value: object) -> str:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return _CANONICAL.encode(value)
 
 
 def item_digest(file_bytes: bytes, options: Mapping[str, object], correction: str = "") -> str:

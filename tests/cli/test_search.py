@@ -48,7 +48,7 @@ def among_photos(tmp_path, monkeypatch, tiny_siglip):
     """The main model is missing, since these commands must never load it."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("prefill_pool.storage.reader.is_settled", lambda *_: True)
-    monkeypatch.setattr("prefill_pool.jobs.vectors._ROWS_AT_ONCE", 3)
+    monkeypatch.setattr("prefill_pool.jobs.vectors._MAX_ROWS_AT_ONCE", 3)
     monkeypatch.setattr(logging.getLogger("prefill_pool"), "handlers", [])
     settings = {
         "MODEL": "/missing",

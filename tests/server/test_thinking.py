@@ -12,7 +12,7 @@ from tests.support.samples import chat, choose, messages
 from tests.support.server import ThreadServer
 
 # The model ends its thinking within some tokens, and never its answer.
-DRAWN = {"temperature": 1, "seed": 3, "logit_bias": {str(THINKING_END): 3.5, "256": -100, "258": -100}}
+DRAWN = {"temperature": 1, "seed": 3, "logit_bias": {str(THINKING_END): 5, "256": -100, "258": -100}}
 ASKED = {"messages": messages("Why?"), "max_tokens": 40, **DRAWN}
 ARGUMENTS = {"name": {"type": "string"}, "count": {"type": "integer"}, "is_red": {"type": "boolean"}}
 TOOL = {"type": "function", "function": {"name": "note", "parameters": {"type": "object", "properties": ARGUMENTS}}}
