@@ -73,7 +73,7 @@ class Link:
                 servers = [client.get_redis_connection(node) for node in client.get_primaries()]
             else:
                 servers = [client]
-            reports = [server.info() for server in servers]
+            reports = [it.info() if self.is_kvrocks else it.info("memory", "stats") for it in servers]
         fields = _KVROCKS_FIELDS if self.is_kvrocks else {}
         return {name: sum(report.get(fields.get(name, name), 0) for report in reports) for name in _MEMORY_FIELDS}
 

@@ -71,7 +71,7 @@ class Mirror:
             for name in _FILES if self.is_on else ():
                 while lines := self._unsent(name):
                     part = f"{name}/{time.time_ns()}-{os.urandom(4).hex()}.gz"
-                    self._draft.write_bytes(gzip.compress(lines, 1))
+                    self._draft.write_bytes(gzip.compress(lines, 6))
                     buckets.upload(self._draft, f"{self.url}/{part}")
                     self._remember(part, name, self._sent_bytes[name] + len(lines))
 

@@ -19,6 +19,7 @@ from .runtime import Runtime, now_s
 
 _SURVEY_PATIENCE_S = 10  # for a node that has just joined, before a request to scale is judged without it
 _SETTLE_POLL_S = 0.1
+_REDIS_CHECK_S = 2.5  # A server's stats look more often than this, and their look counts.
 _CALL_TIMEOUT_S = 10  # Supervision waits for nothing without a limit.
 
 
@@ -33,6 +34,7 @@ class Supervisor:
         self._unfit: list[str] = []  # why each of the other nodes is left out
         self._has_unseen_nodes = False  # as of the same moment as those two
         self._redis_notice: str | None = None
+        self._redis_due_s = 0.0
         self._placements = lru_cache(1)(self._place)  # Placing a thousand workers anew each second would be dear.
 
     @property
@@ -86,7 +88,8 @@ class Supervisor:
         self._scaler.observe(queued, running, self.fleet.expects_workers_soon, now_s())
         await self._nodes.refresh()
         self._arrange()
-        await self.check_redis()
+        if now_s() >= self._redis_due_s:
+            await self.check_redis()
         await self._request_cores()
 
     async def scale(self, workers: int) -> None:
@@ -111,7 +114,7 @@ class Supervisor:
 
     async def check_redis(self) -> dict[str, Any] | None:
         """Redis's memory figures, or None while it is down."""
-        memory = None
+        memory, self._redis_due_s = None, now_s() + _REDIS_CHECK_S
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_CALL_TIMEOUT_S):
                 memory = await self._runtime.check_redis()
