@@ -103,11 +103,13 @@ $(@D)/bin/python -c "import torchvision" 2>/dev/null || \
 	for file in $(@D)/lib/*/site-packages/torchvision/_meta_registrations.py; do rm $$file && touch $$file; done
 endef
 
-# optimum-intel pins an older OpenVINO, and exports SmolVLM only with an older transformers than it installs.
+# optimum-intel pins an older OpenVINO, and exports SmolVLM only with an older transformers than it installs,
+# and Qwen3.5 only with a newer one.
 build/peer/installed: | .venv/installed
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) $(CPU_TORCH) "optimum-intel[openvino]==2.2.0" nncf==3.4.0 torch==2.13.0 pillow
 	$(BIN)/uv pip install --quiet --python $(@D) transformers==4.57.6
+	$(BIN)/uv pip install --quiet --python $(@D) --target $(@D)/for-qwen --no-deps transformers==5.2.0 huggingface_hub==1.5.0
 	$(mend_torchvision)
 	touch $@
 

@@ -52,7 +52,7 @@ def lineup(calibration: Sequence[Path], isa: str | None, is_qwen: bool) -> dict[
     # While it is held to an instruction set without bf16, OpenVINO still lists that type, and takes it by default.
     float_type = "bf16" if "bf16" in native_precisions()["CPU"] and not isa else "f32"
     if is_qwen:
-        return _for_qwen(_ours(float_type), _vllm(float_type, isa)[f"vllm-{float_type}"])
+        return _for_qwen(float_type, isa)
     contestants = _ours(float_type) | _vllm(float_type, isa) | _optimum(float_type, calibration) | _llama(isa)
     if isa == "avx2":
         for name in ("ours-f32", "ours-f32-in-process", "optimum-f32"):
@@ -60,11 +60,16 @@ def lineup(calibration: Sequence[Path], isa: str | None, is_qwen: bool) -> dict[
     return contestants
 
 
-def _for_qwen(ours: dict[str, Contestant], vllm: Contestant) -> dict[str, Contestant]:
+def _for_qwen(float_type: str, isa: str | None) -> dict[str, Contestant]:
+    """Only the 16-bit ones race. A smaller state gives vLLM smaller blocks, and so more of a picture to reuse."""
+    vllm, peer = _vllm(float_type, isa)[f"vllm-{float_type}"], ROOT / "build" / "peer"
     settings = {name: value for name, value in vllm.settings.items() if name != "block_size"}
     settings |= {"kv_cache_memory_bytes": 2**31, "limit_mm_per_prompt": {"image": 1, "video": 0}}
-    quick = {name: contestant for name, contestant in ours.items() if contestant.precision == "auto"}
-    return quick | {f"vllm-{vllm.precision}": replace(vllm, settings=settings)}
+    settings |= {"mamba_ssm_cache_dtype": "bfloat16", "max_num_batched_tokens": 2048}
+    exported = {"exported": str(peer / "models" / "qwen"), "ov_config": {"INFERENCE_PRECISION_HINT": float_type}}
+    optimum = Contestant(OPTIMUM, float_type, exported, [COLD, EIGHT], {"PYTHONPATH": str(peer / "for-qwen")})
+    ours = {name: contestant for name, contestant in _ours(float_type).items() if contestant.precision == "auto"}
+    return ours | {f"vllm-{float_type}": replace(vllm, settings=settings), f"optimum-{float_type}": optimum}
 
 
 def _ours(float_type: str) -> dict[str, Contestant]:

@@ -42,6 +42,14 @@ def photos_in(folder: Path) -> Iterator[Path]:
     raise SystemExit(f"{folder} has only {len(photos)} JPEG and PNG files: name a fuller folder, or lower --rounds")
 
 
+def write_qwen(folder: Path) -> Path:
+    """The peers are to shrink a large photo as we do."""
+    config = json.loads((path := write_qwen3_5(folder, QWEN3_5_08B) / "preprocessor_config.json").read_text())
+    config["size"]["longest_edge"] = 1280 * 32 * 32
+    path.write_text(json.dumps(config))
+    return folder
+
+
 def plan(workload: str, photos: Iterator[Path], known: Path, args: argparse.Namespace) -> list[list[Request]]:
     """The requests of each round. Only `known` has been seen before."""
     if at_once := ANSWERS_AT_ONCE.get(workload):
@@ -147,7 +155,7 @@ def main() -> None:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         photos = photos_in(args.photos) if args.photos else (write_photo(folder, seed) for seed in count())
         if args.qwen:
-            model = write_qwen3_5(folder / "model", QWEN3_5_08B)
+            model = write_qwen(folder / "model")
         else:
             model = Path(snapshot_download(REAL_MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
         results = race(args, model, photos, stack)

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import gc
+import hashlib
 import io
 import math
 from collections.abc import Iterator, Sequence
@@ -12,6 +13,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..configs.settings import Settings
 from ..data.doctags.page import PageQuestion
+from ..models.checkpoint import Checkpoint
 from ..pipeline.answering import Pipeline
 from ..pipeline.backends.pool import Session
 from ..pipeline.bodies import CHAT_URL
@@ -23,8 +25,9 @@ _ONE_CHUNK_TOKENS = 4096
 # The most by which the probability of one of the likeliest tokens may differ. bf16 keeps only 8 bits of a number.
 _TOLERANCE, _BF16_TOLERANCE = 0.02, 0.1
 _COLOURS = {"red": "#e01010", "green": "#10a020", "blue": "#1030e0", "yellow": "#f8e000"}
-_TEXTS = "Harvest report", "Seven blue lanterns", "Invoice 4821", "The orchard opens on Monday"
+_TEXTS = "Harvest report", "Platform 9 is closed", "Invoice 4821", "The orchard opens on Monday"
 _QUESTIONS = "What is this?", "Which colours do you see?", "Describe the picture in one sentence."
+_SHA256_DIGITS = 64
 _MOST_UNKNOWN = 1  # A small model slips now and then. A broken one fails at many.
 
 
@@ -41,6 +44,8 @@ def verify(settings: Settings) -> Iterator[Check]:
     bodies.append(_body(_drawing(_COLOURS["blue"]), _QUESTIONS[0], max_tokens=1))
     bodies = [body | {"logprobs": True, "top_logprobs": 10} for body in bodies]
     with _pipeline(settings.model_copy(update=own | {"chunk_tokens": _ONE_CHUNK_TOKENS})) as pipeline:
+        if pipeline.model.checkpoint.commit:
+            yield _as_published(pipeline.model.checkpoint)
         tolerance = _BF16_TOLERANCE if "bf16" in pipeline.precision else _TOLERANCE
         alone = [_answers(pipeline, [body], new_id())[0] for body in bodies]
         yield _compared("batched equals alone", _answers(pipeline, bodies, salt := new_id()), alone, tolerance)
@@ -59,6 +64,18 @@ def _pipeline(settings: Settings) -> Iterator[Pipeline]:
     with contextlib.ExitStack() as stack:
         yield Session.launch(settings, stack).pipeline
     gc.collect()  # The next one needs its memory.
+
+
+def _as_published(checkpoint: Checkpoint) -> Check:
+    """The hub's client keeps a large file under its SHA-256, and never looks at it again."""
+    blobs = [path.resolve() for path in checkpoint.weight_files() if len(path.resolve().name) == _SHA256_DIGITS]
+    for blob in blobs:
+        with blob.open("rb") as file:
+            if hashlib.file_digest(file, "sha256").hexdigest() != blob.name:
+                return Check("published weights", False, f"delete {blob}, which has changed since its download")
+    return Check(
+        "published weights", True, f"{len(blobs)} of {len(checkpoint.weight_files())} files have a checksum, and fit it"
+    )
 
 
 def _answers(pipeline: Pipeline, bodies: Sequence[Json], salt: str) -> list[Json]:
@@ -86,7 +103,7 @@ def _compared(name: str, responses: Sequence[Json], wanted: Sequence[Json], tole
 def _known_answers(pipeline: Pipeline) -> Check:
     """Reading takes many tokens in a row, each of which a broken layer spoils. A model for documents only reads."""
     is_for_pages = pipeline.prompts.reads_pages
-    reading = PageQuestion().text if is_for_pages else "What does the text in the picture say?"
+    reading = PageQuestion().text if is_for_pages else "Transcribe the text."
     cases = [(text, _body(_drawing(None, text), reading, max_tokens=48)) for text in _TEXTS]
     for name, colour in {} if is_for_pages else _COLOURS.items():
         cases.append((name, _body(_drawing(colour), "What colour is the circle?", max_tokens=24)))

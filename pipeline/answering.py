@@ -51,7 +51,7 @@ class Pipeline(ModelPipeline):
         self, model: Model, template: ChatTemplate, settings: Settings, precisions: Precisions, pool: Executor | None
     ) -> None:
         super().__init__(settings, precisions, pool)
-        self._model, self._template, self.embeddings = model, template, EmbeddingPipeline(settings, precisions, pool)
+        self.model, self._template, self.embeddings = model, template, EmbeddingPipeline(settings, precisions, pool)
         self.prompts, self.detail = PromptBuilder(model, template, settings.detail), settings.detail
         self._token_bytes = model.family.decoder.input_width * (4 if precisions.encoder.endswith("f32") else 2)
         self.model_name, self.kinds = settings.served_model_name or settings.model, tuple(model.family.placeholders)
@@ -65,7 +65,7 @@ class Pipeline(ModelPipeline):
         fingerprints = {"fingerprint": own, "equivalent_fingerprints": equivalents, "model_fingerprints": models}
         about: Json = {"id": self.model_name, "media": self.kinds, "detail": self.detail}
         if "video" in self.kinds:
-            usual = self._model.family.tiling("video", Tiling(), self.detail)
+            usual = self.model.family.tiling("video", Tiling(), self.detail)
             assert usual.max_frames and usual.fps
             about |= {"video_s": usual.max_frames / usual.fps}
         return about | fingerprints | {"embedding_names": self.embedding_names}
@@ -76,7 +76,7 @@ class Pipeline(ModelPipeline):
 
     def system_fingerprint(self, precision: str | None = None, detail: Detail | None = None) -> str:
         """Covers all that decides an answer, the request aside."""
-        defaults = [canonical(self._model.sampling_defaults)] if self._model.sampling_defaults else []
+        defaults = [canonical(self.model.sampling_defaults)] if self.model.sampling_defaults else []
         return digest("system", _SYSTEM_FINGERPRINT_FORMAT, *self._system(precision, detail), *defaults)
 
     def released_line_fingerprint(self, route: str, body: object, precision: str) -> str:
@@ -89,7 +89,7 @@ class Pipeline(ModelPipeline):
 
     @cached_property
     def _model_digests(self) -> tuple[str, ...]:
-        return self._model.id.vision_digest, self._model.id.language_digest, self._model.checkpoint.settings_digest()
+        return self.model.id.vision_digest, self.model.id.language_digest, self.model.checkpoint.settings_digest()
 
     def check_model(self, name: str | None) -> None:
         if name not in self._model_aliases:
@@ -126,7 +126,7 @@ class Pipeline(ModelPipeline):
 
     def released_form(self, body: object, reply: Json) -> Json | None:
         """The request as an earlier release would have run it, if `reply` may be that answer and is still right."""
-        response, context = reply["response"]["body"], self._model.context_tokens
+        response, context = reply["response"]["body"], self.model.context_tokens
         return with_literal_choices(body, response) or with_released_limit(body, response, context)
 
     def answered_at(self, request: Request, prepared: Prepared, reply: Json) -> str | None:
@@ -142,7 +142,7 @@ class Pipeline(ModelPipeline):
         if not isinstance(prepared.body, EncodeBody):
             return 0
         tokens = sum(task.prompt.tile_tokens for task in prepared.tasks)
-        return checked_response_bytes(prepared.body, tokens, self._model.family)
+        return checked_response_bytes(prepared.body, tokens, self.model.family)
 
     def embedding_bytes(self, prepared: Prepared) -> int:
         return self._token_bytes * sum(task.prompt.tile_tokens for task in prepared.tasks)
@@ -155,22 +155,22 @@ class Pipeline(ModelPipeline):
         if tasks[0].embedding_model:
             return self.embeddings.respond(body, tasks, as_arrays, outcomes)
         if isinstance(body, ChatBody):
-            response = chat_response(body, tasks[0], outcomes[0], self._model.tokenizer)
+            response = chat_response(body, tasks[0], outcomes[0], self.model.tokenizer)
             response = response if body.echo is None else response_of(response, tasks[0].id, body.echo)
         elif isinstance(body, EncodeBody):
-            response = encode_response(body, tasks, outcomes, self._model.family, as_arrays)
+            response = encode_response(body, tasks, outcomes, self.model.family, as_arrays)
         else:
             response = embeddings_response(body, tasks, outcomes)
         return response | {"model": self.model_name}
 
     def _goal(self, body: Body, prompt: Prompt) -> Goal:
-        return goal_of(body, prompt, self._model, self.prompts)
+        return goal_of(body, prompt, self.model, self.prompts)
 
     def _fingerprints(self, body: Body, tasks: Sequence[Task]) -> Callable[[str], str]:
         """Users' outputs hold these, so they must stay as they are."""
         asked = asked_for(body, tasks[0].goal)
         prompts = [[task.prompt.token_ids, [span.digest for span in task.prompt.spans]] for task in tasks]
-        weights = self._model.id.vision_digest, self._model.id.language_digest
+        weights = self.model.id.vision_digest, self.model.id.language_digest
         fields = canonical(asked), canonical(prompts), *weights
         return lambda precision: digest("fingerprint", *fields, precision, self._template.text)
 

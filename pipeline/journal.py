@@ -9,8 +9,6 @@ from itertools import chain, filterfalse, islice, takewhile
 from pathlib import Path
 from typing import Self
 
-from pydantic_core import from_json
-
 from ..configs.errors import SetupError
 from ..configs.files import replacing
 from ..storage.locks import locked
@@ -18,7 +16,7 @@ from ..storage.scratch import scratch_errors
 from .backends.protocol import Backend
 from .fingerprints import Fingerprints
 from .released_answers import server_answer_by_name
-from .replies import Fate, Outcome, ReplyFile, error_message, serialised, unasked_reply
+from .replies import Fate, Outcome, ReplyFile, error_message, parsed_line, serialised, unasked_reply
 from .reply_index import Location, ReplyIndex
 from .requests import IndexedRequests, Request
 from .responses import Json
@@ -120,7 +118,7 @@ class Journal(SavedAnswers):
             if outcome.reply.get("media_unread"):
                 outcome = self._unverified(outcome.reply, backend) or outcome
             if (place := outcome.place) is None and outcome.fate != "unasked":
-                offset = self._own.append([line := serialised(outcome.reply)])
+                offset = self._own.append([line := outcome.line or serialised(outcome.reply)])
                 place = self._index.add((len(self._files) - 1, offset, len(line)), outcome.reply)
             self._index.settle(outcome.reply["line"], place, outcome.fate)
         self._is_next_due |= outcome.reply["line"] == self._next
@@ -218,8 +216,7 @@ class Journal(SavedAnswers):
         return self._read(location) | {"line": number} if location[2] else unasked_reply(number)
 
     def _read(self, location: Location) -> Json:
-        reply: Json = from_json(self._raw(location), cache_strings="keys")
-        return reply
+        return parsed_line(self._raw(location))
 
     def _raw(self, location: Location) -> bytes:
         return self._files[location[0]].read(*location[1:])

@@ -16,7 +16,7 @@ from .attempts import Attempts
 from .backends.protocol import Backend
 from .journal import Journal
 from .pieces import Piece, PieceResult, Round
-from .replies import Outcome, error_message, failed_reply
+from .replies import Outcome, error_message, failed_reply, parsed_line
 from .requests import Request, media_urls
 from .responses import new_id
 from .saved_answers import Saved
@@ -125,6 +125,8 @@ class NodeAttempts(Attempts):
     def _take(self, result: PieceResult, entries: list[_Entry]) -> None:
         by_number, read = {entry.request.number: entry for entry in entries}, list[str]()
         for outcome in result.outcomes:
+            if outcome.line:
+                outcome.reply.update(parsed_line(outcome.line))
             entry = by_number[number := outcome.reply["line"]]
             if outcome.reply.get("media_unread"):
                 self._unread[number] = entry.origins, error_message(outcome.reply)

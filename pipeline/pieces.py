@@ -18,7 +18,7 @@ from ..configs.settings import Detail
 from ..workers.errands import Site, unpacked
 from .attempts import Attempts
 from .backends.pool import PipelineBackend
-from .replies import Outcome
+from .replies import Outcome, serialised
 from .requests import Request
 from .responses import Json
 from .saved_answers import Saved, SavedAnswers
@@ -71,6 +71,8 @@ class Piece:
                 attempts.start(request, may_send)
             outcomes = [attempts.next_outcome()[0] for _ in self.requests]
         outcomes = [outcome for outcome in outcomes if outcome.reply["line"] not in excerpt.wanted]
+        if round_.has_journal:  # Parsing a line is quicker than writing one, and the head must have both forms.
+            outcomes = [outcome._replace(reply={}, line=serialised(outcome.reply)) for outcome in outcomes]
         return PieceResult(outcomes, excerpt.wanted, backend.counts, time.monotonic() - began_s)
 
 

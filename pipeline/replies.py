@@ -28,6 +28,7 @@ class Outcome(NamedTuple):
     reply: Json
     place: int | None = None  # where a journal has this very reply already
     cause: str = ""  # why it is unverified
+    line: bytes = b""  # the reply `serialised`, if a node has done that
 
     @classmethod
     def of(cls, reply: Json) -> "Outcome":
@@ -65,6 +66,11 @@ def _reply(number: int, custom_id: str | None, status: int, body: Json) -> Json:
 
 def serialised(reply: Json) -> bytes:
     return json.dumps(reply).encode() + b"\n"
+
+
+def parsed_line(line: bytes) -> Json:
+    reply: Json = from_json(line, cache_strings="keys")
+    return reply
 
 
 class ReplyFile:
@@ -122,7 +128,7 @@ def _is_torn(raw: bytes) -> bool:
 
 def _parsed(raw: bytes) -> Json | None:
     try:
-        reply: Json = from_json(raw, cache_strings="keys")
+        reply = parsed_line(raw)
         names = reply["id"], reply["custom_id"], reply["fingerprint"], reply.get("content_fingerprint")
         is_reply = {*map(type, names)} <= _TEXT_OR_NONE and isinstance(reply["response"]["status_code"], int)
         return reply if is_reply else None
