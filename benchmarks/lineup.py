@@ -65,11 +65,14 @@ def _for_qwen(float_type: str, isa: str | None) -> dict[str, Contestant]:
     vllm, peer = _vllm(float_type, isa)[f"vllm-{float_type}"], ROOT / "build" / "peer"
     settings = {name: value for name, value in vllm.settings.items() if name != "block_size"}
     settings |= {"kv_cache_memory_bytes": 2**31, "limit_mm_per_prompt": {"image": 1, "video": 0}}
-    settings |= {"mamba_ssm_cache_dtype": "bfloat16", "max_num_batched_tokens": 2048}
+    settings |= {"mamba_ssm_cache_dtype": "bfloat16", "max_num_batched_tokens": 8192}  # and so its encoder cache
     exported = {"exported": str(peer / "models" / "qwen"), "ov_config": {"INFERENCE_PRECISION_HINT": float_type}}
     optimum = Contestant(OPTIMUM, float_type, exported, [COLD, EIGHT], {"PYTHONPATH": str(peer / "for-qwen")})
     ours = {name: contestant for name, contestant in _ours(float_type).items() if contestant.precision == "auto"}
-    return ours | {f"vllm-{float_type}": replace(vllm, settings=settings), f"optimum-{float_type}": optimum}
+    # Requests that it takes together share no state, so one at a time is far quicker for a picture of several blocks.
+    in_turn = replace(vllm, settings=settings | {"max_num_seqs": 1}, workloads=[EIGHT])
+    peers = {"vllm": replace(vllm, settings=settings), "vllm-in-turn": in_turn, "optimum": optimum}
+    return ours | {f"{name}-{float_type}": contestant for name, contestant in peers.items()}
 
 
 def _ours(float_type: str) -> dict[str, Contestant]:

@@ -35,7 +35,7 @@ def main() -> None:
         model = write_qwen3_5(Path(folder, "model"), QWEN3_5_4B)
         print(f"{sum(path.stat().st_size for path in model.glob('*.safetensors')) / 1e9:.2f} GB of weights")
         print("| weights | s to load | peak while loading, GB | peak with requests |", flush=True)
-        for weights in ("int4", "int4", "int8", "stored"):  # The first converts them.
+        for weights in ("int4", "int4", "stored"):  # The first converts them.
             command = [sys.executable, "-m", __spec__.name, model, weights]
             subprocess.run(command, env=os.environ | {"XDG_CACHE_HOME": folder}, check=True)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from operator import eq
 from pathlib import Path
 from statistics import mean, median
 
@@ -22,9 +23,10 @@ QUESTIONS = [  # each with its choices, and the right one for a photo's group if
 
 def choices_of(pool: Pool, photos: list[Path]) -> list[list[str]]:
     """By question and photo."""
-    asked = [{"text": text, "choices": choices} for text, choices, _ in QUESTIONS]
-    answers = {(Path(it.file).name, it.question): it.answer for it in pool.ask(photos, asked)}
-    return [[answers[photo.name, text] for photo in photos] for text, *_ in QUESTIONS]
+    asked = [{"name": f"q{at}", "text": it[0], "choices": it[1]} for at, it in enumerate(QUESTIONS)]
+    table = pool.table(photos, asked, wide=True)
+    assert [Path(file).name for file in table["file"].to_pylist()] == [photo.name for photo in photos]
+    return [table[question["name"]].to_pylist() for question in asked]
 
 
 def tokens_a_second(pool: Pool, photo: Path) -> float:
@@ -52,7 +54,7 @@ def main() -> None:
     rows = []
     for (text, _, right), *both in zip(QUESTIONS, *said, strict=True):
         pairs = [both, *([one, [right(group(photo)) for photo in photos]] for one in both if right)]
-        rows.append([text, *(f"{mean(map(str.__eq__, *pair)):.1%}" for pair in pairs), "", ""][:4])
+        rows.append([text, *(f"{mean(map(eq, *pair)):.1%}" for pair in pairs), "", ""][:4])
     print(machine(), "\n")
     print_table([args.model, "int4 says the same", "right: stored", "int4"], rows)
     ratios = sorted(quick / slow for slow, quick in rates)
