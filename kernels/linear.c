@@ -77,6 +77,7 @@ static void multiply_band(const void *job, int index, char *scratch) {
     int band = index / product->strips, strip = index % product->strips, tiles = divided_up(product->tokens, TILE_ROWS);
     int first = tiles * band / product->bands * TILE_ROWS;
     int rows = smaller(product->tokens, tiles * (band + 1) / product->bands * TILE_ROWS) - first;
+    if (rows <= 0) return;  // A wide layer's band is one tile, and the bands are rounded up to a multiple of the threads.
     int chunks = chunks_of(layer->inputs, layer->bits), tile_words = chunks * TILE_ROWS * CHUNK;
 
     float *floats = (float *)scratch, row_steps[MAX_BAND_ROWS];

@@ -44,6 +44,16 @@ def test_no_sum_overflows_where_a_row_points_along_the_weights(variant, bits, in
     np.testing.assert_allclose(y / inputs, x @ x.T / inputs, atol=0.01)
 
 
+@pytest.mark.parametrize("threads", [2, 3])
+@pytest.mark.parametrize("is_coded", [False, True])
+def test_a_layer_as_wide_as_a_large_models_takes_any_number_of_rows(variant, threads, is_coded):
+    random, kernels = np.random.default_rng(0), Kernels(variant[0], threads)
+    matrix, x = (random.standard_normal((rows, 12288), np.float32) for rows in (3, 170))
+    whole = product(kernels, layer := kernels.pack(quantised(matrix, 4) if is_coded else matrix, None, 16), x)
+    for count in range(96, len(x), 5):
+        assert product(kernels, layer, x[:count]).tobytes() == whole[:count].tobytes()
+
+
 def test_a_weight_that_is_not_finite_shows_in_the_output(variant):
     (matrix := np.ones((2, 64), np.float32))[0, 40] = np.nan
     with np.errstate(all="ignore"):
