@@ -69,10 +69,7 @@ def _for_qwen(float_type: str, isa: str | None) -> dict[str, Contestant]:
     exported = {"exported": str(peer / "models" / "qwen"), "ov_config": {"INFERENCE_PRECISION_HINT": float_type}}
     optimum = Contestant(OPTIMUM, float_type, exported, [COLD, EIGHT], {"PYTHONPATH": str(peer / "for-qwen")})
     ours = {name: contestant for name, contestant in _ours(float_type).items() if contestant.precision == "auto"}
-    # Requests that it takes together share no state, so one at a time is far quicker for a picture of several blocks.
-    in_turn = replace(vllm, settings=settings | {"max_num_seqs": 1}, workloads=[EIGHT])
-    peers = {"vllm": replace(vllm, settings=settings), "vllm-in-turn": in_turn, "optimum": optimum}
-    return ours | {f"{name}-{float_type}": contestant for name, contestant in peers.items()}
+    return ours | {f"vllm-{float_type}": replace(vllm, settings=settings), f"optimum-{float_type}": optimum}
 
 
 def _ours(float_type: str) -> dict[str, Contestant]:
