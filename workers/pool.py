@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from ..configs.errors import RequestError, SetupError
 from ..configs.settings import Settings
-from ..engine.tasks import Encode, Finished, Prefilled, TextDelta, TilesMissing
+from ..engine.tasks import Encode, Errand, Finished, Prefilled, TextDelta, TilesMissing
 from ..models.registry import ModelId
 from .cluster.fleet import WorkerHandle
 from .cluster.nodes import last_line
@@ -159,7 +159,7 @@ class PoolActor:
                 self._router.found_cold(task, event.first_token, event.missing_tiles)
             elif isinstance(event, Prefilled):
                 self._router.prefilled(task, event.tiles_encoded, event.tokens_computed)
-                if not isinstance(task.original.goal, Encode):
+                if not isinstance(task.original.goal, Encode | Errand):
                     self._ledger.time_to_first_token.observe(now_s() - task.arrived_at_s)
             elif isinstance(event, Finished):
                 self._finish(task, event)
@@ -262,7 +262,8 @@ class PoolActor:
         for worker, tasks in self._router.assign().items():
             self._actors[worker].add([(task.original, task.media) for task in tasks])
             for task in tasks:
-                self._ledger.queue_time.observe(now_s() - task.arrived_at_s)
+                if not isinstance(task.original.goal, Errand):  # It stands for any number of requests, or none.
+                    self._ledger.queue_time.observe(now_s() - task.arrived_at_s)
         for worker, task, first_token in self._router.assign_help():
             self._actors[worker].help_with(task.original, task.media, first_token)
 
