@@ -54,6 +54,8 @@ def verify(settings: Settings) -> Iterator[Check]:
         has_hit = all(it["usage"]["prompt_tokens_details"]["cached_tokens"] for it in cached)
         yield check if has_hit else check._replace(has_passed=False, finding="a repeated prompt was not in the cache")
         known = _known_answers(pipeline)
+    del pipeline  # The next one needs its memory.
+    gc.collect()
     with _pipeline(settings.model_copy(update=own | {"chunk_tokens": _SHORT_CHUNK_TOKENS})) as pipeline:
         yield _compared("chunked equals whole", _answers(pipeline, bodies[:1], new_id()), alone[:1], tolerance)
     yield known
@@ -63,7 +65,6 @@ def verify(settings: Settings) -> Iterator[Check]:
 def _pipeline(settings: Settings) -> Iterator[Pipeline]:
     with contextlib.ExitStack() as stack:
         yield Session.launch(settings, stack).pipeline
-    gc.collect()  # The next one needs its memory.
 
 
 def _as_published(checkpoint: Checkpoint) -> Check:
@@ -102,7 +103,7 @@ def _compared(name: str, responses: Sequence[Json], wanted: Sequence[Json], tole
 
 def _known_answers(pipeline: Pipeline) -> Check:
     """Reading takes many tokens in a row, each of which a broken layer spoils. A model for documents only reads."""
-    is_for_pages = pipeline.prompts.reads_pages
+    is_for_pages = pipeline.model.writes_doctags
     reading = PageQuestion().text if is_for_pages else "Transcribe the text."
     cases = [(text, _body(_drawing(None, text), reading, max_tokens=48)) for text in _TEXTS]
     for name, colour in {} if is_for_pages else _COLOURS.items():

@@ -84,7 +84,7 @@ class PromptBuilder:
     def __init__(self, model: Model, template: ChatTemplate, detail: Detail) -> None:
         self.family, self._tokenizer, self._template, self._detail = model.family, model.tokenizer, template, detail
         self._guards = {ord(token[0]): token[0] + _GUARD for token in self._tokenizer.special_ids}
-        self._context_tokens, self.reads_pages = model.context_tokens, model.writes_doctags
+        self._context_tokens, self._reads_pages = model.context_tokens, model.writes_doctags
         self._thinking_end = self._tokenizer.added_id(_THINKING_END)
         self._can_think = self._thinking_end is not None and _THINKING_SWITCH in template.text
         placeholders = (re.escape(placeholder.text) for placeholder in self.family.placeholders.values())
@@ -172,7 +172,7 @@ class PromptBuilder:
 
     def thinking_end(self, body: ChatBody) -> int | None:
         """The token that ends the model's thinking, if the request asks for any."""
-        if not (self._variables(body).get(_THINKING_SWITCH) and self._can_think and body.asks_for_reply):
+        if not (self._can_think and body.asks_for_reply and self._variables(body)[_THINKING_SWITCH]):
             return None
         if body.choices or body.logprobs:
             raise RequestError(
@@ -224,7 +224,7 @@ class PromptBuilder:
             return None
         if body.prediction:
             return "".join(part.text for part in body.prediction.content)[:_MAX_PREDICTED_CHARACTERS] or None
-        layers = [text for shown in media if self.reads_pages and (text := text_layer(shown.lease)) is not None]
+        layers = [text for shown in media if self._reads_pages and (text := text_layer(shown.lease)) is not None]
         return " ".join(layers)[:_MAX_PREDICTED_CHARACTERS] if layers else None
 
     def _pieces(self, messages: Sequence[Message], body: CommonBody) -> list[str]:
