@@ -18,9 +18,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     computed: int = 0  # the one counter of progress: tokens whose KV exists
     drafted: int = 0  # how many of its last tokens are only guesses
-    states: dict[int, "State"] = field(
-        default_factory=dict
-    )  # of recurrent layers: those it can go on from, by position
+    states: dict[int, "State"] = field(default_factory=dict)  # the recurrent ones that it can go on from, by position
 
     @property
     def length(self) -> int:

@@ -8,7 +8,6 @@ prompt. Within a task, a sequence that goes back takes the last state before tha
 import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -73,7 +72,6 @@ class _Run:
     source: Checkpoint | None  # that it starts from, until it has
     promised: dict[int, Checkpoint]  # that it is to fill, by position
     places: dict[Key, int]  # past its source, where Redis may have a checkpoint
-    fetching: Future[StoredState | None] | None = None
 
 
 class StateCache(KvCache):
@@ -112,15 +110,14 @@ class StateCache(KvCache):
         if self._store and run.places:
             first = start // self.block_size
             wanted = {key: place // self.block_size - first for key, place in reversed(run.places.items())}
-            run.fetching = self._store.fetch_state(wanted, state.block_keys[first:], self._memory.size_bytes)
-            run.fetching.add_done_callback(lambda _: self._wake())
-            state.restoring = run.fetching
+            state.restoring = self._store.fetch_state(wanted, state.block_keys[first:], self._memory.size_bytes)
+            state.restoring.add_done_callback(lambda _: self._wake())
         return True
 
     def restore(self, state: TaskState) -> bool:
         run = self._runs[state]
-        if run.fetching and run.fetching.done():
-            stored, state.restoring, run.fetching = run.fetching.result(), None, None
+        if state.restoring and state.restoring.done():
+            stored, state.restoring = state.restoring.result(), None
             if stored:
                 self._take_stored(state, run, stored)
         if (source := run.source) and source.tail is not None:
@@ -178,8 +175,7 @@ class StateCache(KvCache):
         prompt = state.task.prompt
         places = {*range(self.block_size, state.prompt_length, self.block_size), *(it.end for it in prompt.spans)}
         places = {place for place in places if place < state.prompt_length and self._reuse}
-        keys = self._producer.state_keys(prompt.cache_salt, prompt.token_ids, prompt.items, self.block_size, places)
-        return dict(sorted(keys.items()))
+        return self._producer.state_keys(prompt.cache_salt, prompt.token_ids, prompt.items, self.block_size, places)
 
     def _partings(self, state: TaskState, start: int, shared: int) -> list[int]:
         """Where other prompts are likely to part from this one, of which `shared` tokens are in the cache as KV."""

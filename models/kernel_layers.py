@@ -51,21 +51,16 @@ def packed_mlp(
     layer: Layers, names: LayerNames, norm: NormConfig, bits: calls.Bits
 ) -> tuple[library.Linear, library.Linear]:
     assert layer.kernels
-    up, up_bias, down, is_gated = (
-        stacked(layer, *names.up),
-        _biases(layer, *names.up),
-        stacked(layer, names.down),
-        len(names.up) > 1,
-    )
+    up, up_bias, down = stacked(layer, *names.up), _biases(layer, *names.up), stacked(layer, names.down)
+    is_gated = len(names.up) > 1
     if is_gated and isinstance(up, np.ndarray) and isinstance(down, np.ndarray):  # Codes were made with these factors.
         factors = channel_factors(np.sqrt(np.einsum("oi,oi->o", up, up)).reshape(2, -1))
         up[len(factors) :] /= factors[:, None]
         up_bias[len(factors) :] /= factors
         down *= factors
     mlp_norm, pack = packed_norm(layer, names.mlp_norm, norm), layer.kernels.pack
-    return pack(up, up_bias, bits, mlp_norm, "gated_silu" if is_gated else "gelu"), pack(
-        down, _biases(layer, names.down), bits
-    )
+    packed_up = pack(up, up_bias, bits, mlp_norm, "gated_silu" if is_gated else "gelu")
+    return packed_up, pack(down, _biases(layer, names.down), bits)
 
 
 def _biases(layer: Layers, *names: str) -> calls.Floats:

@@ -66,11 +66,11 @@ class Transformer:
         return 0
 
     def digest(self) -> str:
-        coding = ["int4", int4.VERSION] if self.weights.has_int4_decoder else []
+        coding = ["int4", int4.VERSION] if self.weights.asked_format == "int4" else []
         return self.weights.digest((self._prefix, "lm_head."), [self.config.model_dump(), self.deep_features, *coding])
 
     def convert(self) -> None:
-        if self.weights.has_int4_decoder and not self.weights.codes:
+        if self.weights.asked_format == "int4" and not self.weights.codes:
             self.weights.codes = int4.converted(self.digest(), list(self._coded_matrices()), self.weights.map_bytes)
 
     def graph(self, attention: Attention, recurrence: Recurrence) -> ov.Model:

@@ -36,8 +36,8 @@ _PIECE_VALUES = 1 << 20  # quantised at a time
 class Weights:
     def __init__(self, paths: Iterable[Path], format: WeightFormat) -> None:
         # int4 is for the decoder alone, so that the encoder has the tensors and the keys that it has as stored.
-        self.asked_format, self.has_int4_decoder = format, format == "int4"
-        self.format: WeightFormat = "stored" if self.has_int4_decoder else format
+        self.asked_format = format
+        self.format: WeightFormat = "stored" if format == "int4" else format
         self.codes: dict[str, Codes] = {}  # that stand in for tensors, once a decoder has converted those
         self._tensors: dict[str, NDArray[Any]] = {}
         self._maps: list[mmap.mmap] = []

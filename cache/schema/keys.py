@@ -98,7 +98,10 @@ class Producer:
     def state_keys(
         self, salt: str, token_ids: Sequence[int], items: Items, block_size: int, places: Iterable[int]
     ) -> dict[int, Key]:
-        """A key for the recurrent state after each of these numbers of tokens. It covers what a block's does."""
+        """A key for the recurrent state after each of these numbers of tokens, in ascending order.
+
+        It covers what a block's does.
+        """
         keys = self._prefix_keys(salt, token_ids, items, block_size, places)
         return {place: _key("kv", self.language_model, "state", key) for place, key in keys.items()}
 
