@@ -44,8 +44,7 @@ def verify(settings: Settings) -> Iterator[Check]:
     bodies.append(_body(_drawing(_COLOURS["blue"]), _QUESTIONS[0], max_tokens=1))
     bodies = [body | {"logprobs": True, "top_logprobs": 10} for body in bodies]
     with _pipeline(settings.model_copy(update=own | {"chunk_tokens": _ONE_CHUNK_TOKENS})) as pipeline:
-        if pipeline.model.checkpoint.commit:
-            yield _as_published(pipeline.model.checkpoint)
+        yield from _as_published(pipeline.model.checkpoint)
         tolerance = _BF16_TOLERANCE if "bf16" in pipeline.precision else _TOLERANCE
         alone = [_answers(pipeline, [body], new_id())[0] for body in bodies]
         yield _compared("batched equals alone", _answers(pipeline, bodies, salt := new_id()), alone, tolerance)
@@ -67,16 +66,17 @@ def _pipeline(settings: Settings) -> Iterator[Pipeline]:
         yield Session.launch(settings, stack).pipeline
 
 
-def _as_published(checkpoint: Checkpoint) -> Check:
-    """The hub's client keeps a large file under its SHA-256, and never looks at it again."""
-    blobs = [path.resolve() for path in checkpoint.weight_files() if len(path.resolve().name) == _SHA256_DIGITS]
+def _as_published(checkpoint: Checkpoint) -> Iterator[Check]:
+    """The hub's client keeps a large file under its SHA-256, and never looks at it again. Other files get no check."""
+    files = [path.resolve() for path in checkpoint.weight_files()]
+    blobs = [path for path in files if checkpoint.commit and len(path.name) == _SHA256_DIGITS]
     for blob in blobs:
         with blob.open("rb") as file:
             if hashlib.file_digest(file, "sha256").hexdigest() != blob.name:
-                return Check("published weights", False, f"delete {blob}, which has changed since its download")
-    return Check(
-        "published weights", True, f"{len(blobs)} of {len(checkpoint.weight_files())} files have a checksum, and fit it"
-    )
+                yield Check("published weights", False, f"delete {blob}, which has changed since its download")
+                return
+    if blobs:
+        yield Check("published weights", True, f"{len(blobs)} of {len(files)} files have a checksum, and fit it")
 
 
 def _answers(pipeline: Pipeline, bodies: Sequence[Json], salt: str) -> list[Json]:

@@ -36,11 +36,14 @@ def test_random_weights_compute_rightly_and_know_nothing_and_a_spoilt_state_show
 
 def test_a_download_that_has_changed_is_named(tmp_path, tiny_model):
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    checkpoint = Checkpoint(tmp_path, "a" * 40)
+    assert not list(_as_published(checkpoint))  # There is no checksum to pass.
     for path in list(tmp_path.glob("*.safetensors")):
         path.symlink_to(blob := path.rename(tmp_path / hashlib.sha256(path.read_bytes()).hexdigest()))
-    assert _as_published(checkpoint := Checkpoint(tmp_path, "a" * 40)).has_passed
+    assert [check.has_passed for check in _as_published(checkpoint)] == [True]
     blob.write_bytes(blob.read_bytes()[:-4] + b"oops")
-    assert not (check := _as_published(checkpoint)).has_passed and blob.name in check.finding
+    [check] = _as_published(checkpoint)
+    assert not check.has_passed and blob.name in check.finding
 
 
 @pytest.mark.real_model
