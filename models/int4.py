@@ -20,12 +20,13 @@ from ..kernels.calls import GROUP, Codes, Floats
 
 log = logging.getLogger(__name__)
 
-VERSION = "1"  # of the rounding and the file. It is in the decoder's digest.
+VERSION = "2"  # of the rounding and the file. It is in the decoder's digest.
 
 _PIECE_VALUES = 1 << 17  # A piece's floats stay in the L2 cache through all passes.
 _REFITS = 4
 _MAX_THREADS = 8
 _SMALLEST_SCALE = 1e-12
+_IMPORTANCE_RANGE = 0.1, 300  # of the median column's, so that a fit never hangs on one column alone
 
 
 class Matrix(NamedTuple):
@@ -33,6 +34,7 @@ class Matrix(NamedTuple):
     shape: tuple[int, int]
     bits: int
     rows: Callable[[slice], Floats]  # in floats
+    input_sizes: Callable[[], Floats]  # a guess at how large each input tends to be, in any unit
 
     @property
     def part_bytes(self) -> tuple[int, int, int]:
@@ -40,10 +42,24 @@ class Matrix(NamedTuple):
         return self.shape[1] * self.bits // 8, 4 * self.shape[1] // GROUP, 4 * self.shape[1] // GROUP
 
 
-def quantised(matrix: Floats, bits: int) -> Codes:
-    """Each group's levels start out evenly between its extremes, and are then fitted to it by least squares."""
-    groups, top = np.ascontiguousarray(matrix.reshape(-1, GROUP).T), np.float32(2**bits - 1)  # [GROUP, groups]
-    least, mean = groups.min(0), groups.mean(0)
+def guessed_input_sizes(matrix: NDArray[Any]) -> Floats:
+    """Training leaves small weights on large inputs. Each row counts alike, since each has scales of its own."""
+    squares = np.square(matrix, dtype=np.float32)
+    squares /= squares.mean(1, keepdims=True) + _SMALLEST_SCALE
+    sizes: Floats = (squares.mean(0) + _SMALLEST_SCALE) ** -0.5
+    return sizes
+
+
+def quantised(matrix: Floats, bits: int, input_sizes: Floats | None = None) -> Codes:
+    """Each group's levels start out evenly between its extremes, and are then fitted to it by least squares.
+
+    A weight's error is multiplied by its input, so the fit holds closest to the weights of large inputs.
+    """
+    sizes = np.ones(matrix.shape[1], np.float32) if input_sizes is None else input_sizes + _SMALLEST_SCALE
+    importance = np.clip((sizes / np.median(sizes)) ** 2, *_IMPORTANCE_RANGE).reshape(-1, GROUP).T
+    shares = np.tile(importance / importance.sum(0), len(matrix))  # [GROUP, groups], and so is the next
+    groups, top = np.ascontiguousarray(matrix.reshape(-1, GROUP).T), np.float32(2**bits - 1)
+    least, mean = groups.min(0), np.einsum("ig,ig->g", shares, groups)
     floor = np.maximum(np.abs(mean) / top, _SMALLEST_SCALE)  # It keeps a zero from lying far outside the codes.
     scales, centred = np.maximum((groups.max(0) - least) / top, floor), groups - mean
     offsets = (mean - least) / scales  # the code of the mean
@@ -54,10 +70,10 @@ def quantised(matrix: Floats, bits: int) -> Codes:
         return np.clip(np.rint(codes, out=codes), 0, top, out=codes)
 
     for _ in range(_REFITS if bits < 8 else 0):
-        offsets = (codes := nearest()).mean(0)
+        offsets = np.einsum("ig,ig->g", shares, codes := nearest())
         codes -= offsets
-        spread = np.maximum(np.einsum("ig,ig->g", codes, codes), 0.5)
-        scales = np.maximum(np.einsum("ig,ig->g", codes, centred) / spread, floor)
+        spread = np.maximum(np.einsum("ig,ig->g", weighted := shares * codes, codes), 0.5 / GROUP)
+        scales = np.maximum(np.einsum("ig,ig->g", weighted, centred) / spread, floor)
     whole = np.nan_to_num(nearest()).astype(np.uint8)
     packed = whole if bits == 8 else whole[0::2] | whole[1::2] << 4
     parts = packed.T, scales, offsets - mean / scales
@@ -100,8 +116,8 @@ def _sound_file(folder: Path, stem: str) -> Path | None:
 
 
 def _write(folder: Path, stem: str, matrices: Sequence[Matrix]) -> Path:
-    def write_piece(matrix: Matrix, starts: list[int], first: int, count: int) -> None:
-        parts: Sequence[NDArray[Any]] = quantised(matrix.rows(slice(first, first + count)), matrix.bits)
+    def write_piece(matrix: Matrix, starts: list[int], sizes: Floats | None, first: int, count: int) -> None:
+        parts: Sequence[NDArray[Any]] = quantised(matrix.rows(slice(first, first + count)), matrix.bits, sizes)
         for part, start, size in zip(parts, starts, matrix.part_bytes, strict=True):
             os.pwrite(file.fileno(), part.data, start + first * size)
 
@@ -112,8 +128,8 @@ def _write(folder: Path, stem: str, matrices: Sequence[Matrix]) -> Path:
     with replacing(whole := folder / stem, folder / f"{stem}.draft") as draft, draft.open("wb") as file, threads:
         for matrix, starts in zip(matrices, _starts(matrices), strict=True):
             count = max(1, _PIECE_VALUES // matrix.shape[1])
-            firsts = range(0, matrix.shape[0], count)
-            for piece in [threads.submit(write_piece, matrix, starts, first, count) for first in firsts]:
+            firsts, sizes = range(0, matrix.shape[0], count), matrix.input_sizes() if matrix.bits < 8 else None
+            for piece in [threads.submit(write_piece, matrix, starts, sizes, first, count) for first in firsts]:
                 piece.result()
         if os.fstat(file.fileno()).st_size != sum(it.shape[0] * sum(it.part_bytes) for it in matrices):
             raise OSError(0, "the disk took only a part of them")

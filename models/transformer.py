@@ -28,7 +28,9 @@ LAYER_NAMES = LayerNames(
     "mlp.down_proj",
 )
 _HEAD = "lm_head.weight"
-_HEAD_BITS = 8  # among int4 layers, since its errors go straight into the logits
+# These get 8 bits among int4 layers. The head's errors go straight into the logits. The attention reads a few huge
+# channels through tiny weights, which the step of 4 bits would drown.
+_SENSITIVE = _HEAD, *(f"{name}.weight" for name in LAYER_NAMES.qkv)
 
 
 class Mixing(NamedTuple):
@@ -141,17 +143,23 @@ class Transformer:
         """An MLP's huge channels are shrunk first, as for our kernels, which changes nothing that it computes."""
 
         @cache
-        def factors(mlp: str) -> Floats:
+        def row_lengths(mlp: str) -> Floats:
             matrices = (self.weights[f"{mlp}.{name}_proj.weight"] for name in ("gate", "up"))
-            return channel_factors(np.array([np.linalg.norm(it.astype(np.float32), axis=1) for it in matrices]))
+            return np.array([np.linalg.norm(it.astype(np.float32), axis=1) for it in matrices])
+
+        def input_sizes(name: str, matrix: NDArray[Any]) -> Floats:
+            mlp, is_down, _ = name.partition(".down_proj.")
+            return row_lengths(mlp)[0] * row_lengths(mlp)[1] if is_down else int4.guessed_input_sizes(matrix)
 
         def rows(name: str, matrix: NDArray[Any], which: slice) -> Floats:
             piece, (mlp, _, part) = matrix[which].astype(np.float32), name.removesuffix("_proj.weight").rpartition(".")
             parts = [f"{mlp}.{it}_proj.weight" for it in ("up", "down")]
             if name in parts and all(map(self._is_coded, parts)) and f"{mlp}.up_proj.bias" not in self.weights:
-                return piece / factors(mlp)[which, None] if part == "up" else piece * factors(mlp)
+                factors = channel_factors(row_lengths(mlp))
+                return piece / factors[which, None] if part == "up" else piece * factors
             return piece
 
         matrices = {name: self.weights[name] for name in filter(self._is_coded, self.weights.names)}
         for name, matrix in (matrices | ({} if self._head.shape[1] % GROUP else {_HEAD: self._head})).items():
-            yield int4.Matrix(name, matrix.shape, _HEAD_BITS if name == _HEAD else 4, partial(rows, name, matrix))
+            bits = 8 if name.endswith(_SENSITIVE) else 4
+            yield int4.Matrix(name, matrix.shape, bits, partial(rows, name, matrix), partial(input_sizes, name, matrix))

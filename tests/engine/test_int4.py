@@ -2,12 +2,14 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 from prefill_pool.configs.files import user_cache_folder
 from prefill_pool.models import int4
 from tests.parity.cases import SUITES
 from tests.support.rig import Rig
 from tests.support.samples import assert_same, cached_tokens, chat, choose, encoded, image, numbers
+from tests.support.tiny_model import write_tiny_model
 
 LETTERS = choose(image(1), "Which letter?", choices=[*"abcdefghijklmnopqrstuvwxyz", "abc"])
 
@@ -28,6 +30,28 @@ def test_it_is_near_the_stored_weights_and_the_same_on_both_kinds_of_kernels(nam
     assert (
         0.6 < np.corrcoef(stock[:26], stored[:26])[0, 1] < 0.9999
     )  # Random layers magnify an error as trained ones do not.
+
+
+@pytest.mark.parametrize(
+    ("norm", "readers"),
+    [
+        ("input_layernorm", ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"]),
+        ("post_attention_layernorm", ["mlp.gate_proj", "mlp.up_proj"]),
+    ],
+)
+def test_a_huge_channel_that_is_read_through_tiny_weights_does_little_harm(norm, readers, tmp_path):
+    """Trained models have such channels. Here both models compute the same before they are rounded."""
+    plain, uneven = (write_tiny_model(tmp_path / name) for name in ("plain", "uneven"))
+    tensors = load_file(uneven / "model.safetensors")
+    for layer in (name.removesuffix(f"{norm}.weight") for name in tensors if name.endswith(f".{norm}.weight")):
+        tensors[f"{layer}{norm}.weight"][::32] *= 64
+        for reader in readers:
+            tensors[f"{layer}{reader}.weight"][:, ::32] /= 64
+    save_file(tensors, uneven / "model.safetensors")
+    variants = [(plain, "stored"), (plain, "int4"), (uneven, "int4")]
+    stored, *rounded = (np.array(numbers(Rig(model, weights=it).answer(LETTERS)))[:26] for model, it in variants)
+    usual_error, error = (np.linalg.norm(it - stored) for it in rounded)
+    assert error < 2 * usual_error
 
 
 def test_it_shares_the_encoders_entries_and_nothing_of_the_decoders(new_rig):
