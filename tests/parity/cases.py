@@ -11,6 +11,7 @@ from tests.support.random_qwen3_5 import write_qwen3_5
 from tests.support.samples import REAL_MODEL, REAL_VIDEO_MODEL, chat, choose, drawing, image, messages
 from tests.support.tiny_model import write_tiny_model
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 DOCUMENT_MODEL = "ibm-granite/granite-docling-258M"
 
 
@@ -123,6 +124,7 @@ SUITES = {
     "tiny-qwen3-vl": (write_qwen3_vl, qwen_cases),
     "tiny-qwen3.5": (write_qwen3_5, qwen_cases),
     "smolvlm-256m": (REAL_MODEL, partial(smolvlm_cases, 512)),
+    "smolvlm-500m": (DEFAULT_MODEL, partial(smolvlm_cases, 512)),
     "smolvlm2-256m": (REAL_VIDEO_MODEL, video_cases),
     "granite-docling-258m": (DOCUMENT_MODEL, granite_cases),
     "granite-docling-258m-pages": (DOCUMENT_MODEL, granite_page_cases),

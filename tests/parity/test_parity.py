@@ -34,7 +34,7 @@ class Comparison:
         self.settings = {
             "model": str(model),
             "precision": "f32",
-            "kv_cache_bytes": "64MB" if name in SEEDED else "200MB",
+            "kv_cache_bytes": "64MB" if name in SEEDED else "400MB",
         }
         rows = read_rows(Path(__file__).with_name(f"{name}.jsonl"))
         assert [row["case"] for row in rows] == list(bodies)
