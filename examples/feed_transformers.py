@@ -1,6 +1,8 @@
 """Answers with transformers from an export, and never runs its vision encoder.
 
 python examples/feed_transformers.py EXPORT.safetensors PICTURE QUESTION
+
+PICTURE is the path that names its tensor, so run this in the folder where you ran `cache export`.
 """
 
 import sys
