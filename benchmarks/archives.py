@@ -14,7 +14,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from benchmarks.manifest import measure
+from benchmarks.harness import usage_of
 from prefill_pool.data.sources.find import Sources
 from prefill_pool.storage.reader import ALLOW_ALL, MediaReader
 from tests.support.processes import COMMAND
@@ -67,7 +67,7 @@ def main(command_for, endings, sizes):
                 # Writing holds every header, and a child's peak memory starts from its parent's.
                 with ProcessPoolExecutor(1) as writer:
                     writer.submit(write_archive, archive, count).result()
-                seconds, cpu_s, peak_mb = measure(command_for(archive), name)
+                seconds, cpu_s, peak_mb = usage_of(command_for(archive), XDG_CACHE_HOME=name)
             print(f"| {ending} | {count:,} | {seconds:.1f} | {cpu_s:.1f} | {peak_mb:.0f} |", flush=True)
 
 

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from PIL import Image
@@ -28,6 +28,20 @@ QUIET = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "DO_NOT_TRACK": "1",
 }
+
+
+class Usage(NamedTuple):
+    seconds: float
+    cpu_s: float
+    peak_mb: float  # of resident memory. It starts from this process's own peak.
+
+
+def usage_of(command: Sequence[object], **variables: str) -> Usage:
+    """Runs a command, which must succeed. It needs Linux."""
+    words, began_s = list(map(str, command)), time.perf_counter()
+    _, status, used = os.wait4(os.posix_spawn(words[0], words, os.environ | variables), 0)
+    assert status == 0
+    return Usage(time.perf_counter() - began_s, used.ru_utime + used.ru_stime, used.ru_maxrss * 1024 / 1e6)
 
 
 class Rival:

@@ -14,6 +14,7 @@ import threading
 import time
 from pathlib import Path
 
+from benchmarks.harness import usage_of
 from prefill_pool.api import Pool
 from prefill_pool.data.questions import Question
 from prefill_pool.jobs.ask import Ask
@@ -61,15 +62,12 @@ def measure(source, folder):
                 return first_s.append(time.perf_counter() - started_s)
 
     flags = ["--model", folder / "model", "--in-process", "--detail", "low", "--wide", "-o", folder / OUTPUT]
-    command = list(map(str, [COMMAND, "ask", source, QUESTION.text, "--choices", "y,n", *flags]))
     journal, ended, first_s = folder / JOURNAL, threading.Event(), []
     saved_bytes, started_s = journal.stat().st_size if journal.exists() else 0, time.perf_counter()
-    threading.Thread(target=watch).start()
-    process = os.posix_spawn(command[0], command, os.environ | {"XDG_CACHE_HOME": str(folder)})
-    _, status, usage = os.wait4(process, 0)
+    threading.Thread(target=watch, daemon=True).start()
+    usage = usage_of([COMMAND, "ask", source, QUESTION.text, "--choices", "y,n", *flags], XDG_CACHE_HOME=str(folder))
     ended.set()
-    assert status == 0
-    return *first_s, time.perf_counter() - started_s, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    return *first_s, *usage
 
 
 def main(words):

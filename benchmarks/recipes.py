@@ -4,13 +4,13 @@ import argparse
 import csv
 import json
 import os
-import time
 from pathlib import Path
 
 import av
 import numpy as np
 from PIL import Image, ImageOps
 
+from benchmarks.harness import usage_of
 from benchmarks.labelled import group, label, shuffled
 from tests.support.processes import COMMAND
 
@@ -35,12 +35,10 @@ def ask(*arguments):
     """Prints the command, what it says, and what it took. Returns its stats."""
     flags = ["--precision", "int8", "--in-process", "--cache-dir", "cache", "--stats", "stats.json"]
     print("\n$ prefill-pool ask", *arguments, flush=True)
-    began_s, command = time.perf_counter(), list(map(str, [COMMAND, "ask", *arguments, *flags]))
-    _, status, usage = os.wait4(os.posix_spawn(command[0], command, os.environ), 0)
-    assert status == 0
+    usage = usage_of([COMMAND, "ask", *arguments, *flags])
     stats = json.loads(Path("stats.json").read_text())
     tokens = stats["prompt_tokens"]
-    spent = f"{time.perf_counter() - began_s:.0f} s, {usage.ru_maxrss * 1024 / 1e6:.0f} MB"
+    spent = f"{usage.seconds:.0f} s, {usage.peak_mb:.0f} MB"
     print(f"{spent}, {tokens['computed']} of {tokens['total']} tokens prefilled", flush=True)
     return stats
 

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import multiprocessing
-import os
 import tempfile
 import time
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from benchmarks.harness import Rival, machine, print_table
+from benchmarks.harness import Rival, machine, print_table, usage_of
 from benchmarks.labelled import label, shuffled
 from benchmarks.manifest import PICTURES, write_source
 from prefill_pool.api import Pool
@@ -97,11 +96,8 @@ def search_cached(args):
             source, cache = write_source(write_pictures(Path(name), *PICTURES), rows, True), Path(name, "cache")
             with multiprocessing.get_context("spawn").Pool(1) as elsewhere:  # A child inherits the peak of memory.
                 elsewhere.apply(fill_index, (source, cache))
-            command = list(map(str, [COMMAND, "search", source, "a dog", "--top", 3, "--cache-dir", cache]))
-            began_s = time.perf_counter()
-            _, status, usage = os.wait4(os.posix_spawn(command[0], command, os.environ), 0)
-            assert status == 0
-            table.append([f"{rows:,}", f"{time.perf_counter() - began_s:.1f}", f"{usage.ru_maxrss * 1024 / 1e6:.0f}"])
+            usage = usage_of([COMMAND, "search", source, "a dog", "--top", 3, "--cache-dir", cache])
+            table.append([f"{rows:,}", f"{usage.seconds:.1f}", f"{usage.peak_mb:.0f}"])
     print_table(["files", "s", "peak memory, MB"], table)
 
 

@@ -76,11 +76,15 @@ def main() -> None:
     from benchmarks.harness import Rival, machine, print_table
     from prefill_pool.pipeline.templates import ChatTemplate
 
-    rows = []
+    def compiled_anew(**variables: object) -> str:
+        template._compiled.clear()
+        return template.render(**variables)
+
+    rows, template = [], ChatTemplate(TEMPLATE)
     with Rival("reference", "-m", "benchmarks.templates", "transformers") as transformers:
         for name, (messages, tool_list, published_ms) in PROMPTS.items():
             variables = {"messages": messages, "tools": tool_list, "add_generation_prompt": True}
-            uncached, cached = (partial(ChatTemplate(TEMPLATE, size).render, **variables) for size in (0, 8))
+            uncached, cached = partial(compiled_anew, **variables), partial(template.render, **variables)
             rounds = []
             for _ in range(ROUNDS):
                 theirs = transformers.ask(prompt=name)
