@@ -133,7 +133,10 @@ def store_other_families(release):
         release.call("run", "with-video.jsonl", "-o", f"{name}.jsonl", "--model", f"sample/{name}", *_POOL)
 
 
-def check_portable(release):
+def make_portable(release):
+    """Where a release notes its sources' folder, it now names one that is gone, as after a user has moved them."""
+    for path in filter(Path.is_file, release.folder.glob("**/.*/*")):
+        path.write_bytes(path.read_bytes().replace(bytes(release.folder), b"/moved"))
     private = [str(release.folder.parent), str(release.command.parent), f"{Path.home()}/", f'"{socket.gethostname()}']
     for path in filter(Path.is_file, release.folder.rglob("*")):
         assert not (found := [text for text in private if text.encode() in path.read_bytes()]), f"{path} holds {found}"
@@ -160,7 +163,7 @@ def main():
         store_agreement(release)
         store_conversion(release)
         store_other_families(release)
-        check_portable(release)
+        make_portable(release)
         shutil.copytree(release.folder, HERE / args.name)
 
 
