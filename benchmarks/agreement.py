@@ -150,7 +150,7 @@ def summarise(name, runs, agree):
 def compare(args):
     recordings, table, equal = read_alike(args.first, args.second), [], []
     kinds = [group(Path(row["file"])) for row in recordings[0]]
-    for question in named(recordings[0][0]["scores"]):
+    for question in named(recordings[0][0]["scores"].keys() & recordings[1][0]["scores"].keys()):
         first, second = (replies_in(rows, [question]).choices[:, 0] for rows in recordings)
         equal += list(first == second)
         row = [question.name, f"{np.mean(first == second):.1%}", "", "", ""]
