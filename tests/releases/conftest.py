@@ -11,9 +11,20 @@ assert SAMPLES, "no release has a sample"
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda folder: folder.name)
-def sample(request, tmp_path, monkeypatch):
+def release(request):
+    return request.param
+
+
+@pytest.fixture
+def is_early(release):
+    """Whether the release took choices literally, cut answers at 256 tokens, and kept a journal for each detail."""
+    return release.name in ("0cf8869", "c9bb5a2")
+
+
+@pytest.fixture
+def sample(release, tmp_path, monkeypatch):
     """A copy of a release's sample, which is also the working folder."""
-    folder = shutil.copytree(request.param, tmp_path / "sample")
+    folder = shutil.copytree(release, tmp_path / "sample")
     monkeypatch.chdir(folder)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "user-cache"))
     return folder

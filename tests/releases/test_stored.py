@@ -78,13 +78,13 @@ def has_choices(row):
 
 
 @pytest.mark.parametrize("name", ["table.csv", "wide.csv", "wide.parquet"])
-def test_ask_goes_on_with_its_table(sample, model, name):
+def test_ask_goes_on_with_its_table(sample, model, is_early, name):
     table, journal = sample_has(name), Path(f".{name}.ask/rows.jsonl")
     before = read_rows(journal)
     flags = [*(WIDE if "wide" in name else WIDE[:2] + WIDE[-1:]), "--model", model]
     command("ask", *flags, "-o", table, "--stats", "stats.json")
     command("ask", *flags, "-o", anew := table.with_stem("anew"))
-    kept, now = [row for row in before if not has_choices(row)], read_rows(journal)
+    kept, now = [row for row in before if not (is_early and has_choices(row))], read_rows(journal)
     assert all(row in now for row in before if row not in kept) and kept
     assert answers(row for old in kept for row in now if row["id"] == old["id"]) == answers(kept)
     assert json.loads(Path("stats.json").read_text())["requests"]["completed"] == len(now) - len(before)
@@ -93,23 +93,24 @@ def test_ask_goes_on_with_its_table(sample, model, name):
     pandas.testing.assert_frame_equal(read(table), read(anew), atol=1e-3)
 
 
-def test_ask_with_agree_loses_no_answer_at_any_detail(sample, model):
+def test_ask_with_agree_loses_no_answer_at_any_detail(sample, model, is_early):
     state = sample_has(".agreed.csv.ask")
     before = [row for path in state.glob("rows*.jsonl") for row in read_rows(path)]
-    assert len(list(state.glob("rows*.jsonl"))) == 3
+    assert len(list(state.glob("rows*.jsonl"))) == (3 if is_early else 1) and before
     command("ask", *AGREEING, "--model", model)
     now = [row for path in state.glob("rows*") for row in read_rows(path)]
-    assert all(row in now for row in before)
+    moved = {"line_fingerprint": None, "file_status": None}  # A row that stands notes where its picture lies now.
+    assert all(row | moved in [it | moved for it in now] for row in before)
 
 
-def test_an_answer_without_a_limit_stays_unless_the_release_cut_it(sample, model):
+def test_an_answer_without_a_limit_stays_unless_the_release_cut_it(sample, model, is_early):
     whole, cut = read_rows(output := sample_has("open-ended-rows.jsonl"))
     with open_pool(model) as pool:
-        assert pool.run("open-ended.jsonl", output).progress.kept == 1
+        assert pool.run("open-ended.jsonl", output).progress.kept == (1 if is_early else 2)
         assert pool.run("open-ended.jsonl", output).progress.kept == 2
     kept, longer = read_rows(output)
     [(start, _)], [(text, _)] = map(words, answers([cut, longer]))
-    assert kept == whole and text.startswith(start[:-1]) and len(text) > 2 * len(start)
+    assert kept == whole and text.startswith(start[:-1]) and (len(text) > 2 * len(start)) == is_early
 
 
 def test_the_journal_of_an_output_in_a_bucket_is_uploaded_without_asking_again(sample, model, monkeypatch):
@@ -122,7 +123,7 @@ def test_the_journal_of_an_output_in_a_bucket_is_uploaded_without_asking_again(s
 
 
 def test_int8_entries_are_listed_and_the_record_explains_a_miss(sample, model):
-    assert "int8-bf16" in command("cache", "info", "--cache-dir", sample_has("int8-cache"))
+    assert "sample/tiny (int8-" in command("cache", "info", "--cache-dir", sample_has("int8-cache"))
     with open_pool(model, cache_dir="int8-cache") as pool:
         pool.answer(chat(image("pictures/a.png")))
         assert pool.stats()["misses"]["other_settings"] == pool.stats()["tiles"]["encoded"] > 0
