@@ -144,6 +144,17 @@ def test_a_clusters_gcs_is_waited_for_nearly_as_long_as_ray_would_and_its_raylet
                 wait_for(check_ray, timeout_s=30)
 
 
+def test_a_raylet_that_has_just_died_is_noticed_before_ray_is_called(inits, monkeypatch):
+    monkeypatch.setattr(liveness, "_KNOCK_INTERVAL_S", 1000)
+    monkeypatch.setattr(liveness, "_FRESH_LOOK_S", 0)
+    with socket.create_server(("127.0.0.1", 0)) as raylet:
+        monkeypatch.setattr(connection, "find_daemons", lambda _: [Daemon("raylet", *raylet.getsockname())])
+        with ray_connection("127.0.0.1:6390"):
+            raylet.close()
+            with pytest.raises(SetupError, match=r"raylet .* has died"):
+                check_ray()
+
+
 @pytest.mark.parametrize("given, kept", [("", ".cache"), ("~/elsewhere", "elsewhere")])
 def test_a_private_rays_processes_keep_the_users_cache_folder(monkeypatch, tmp_path, given, kept):
     monkeypatch.setenv("HOME", str(tmp_path / "user"))

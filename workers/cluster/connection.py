@@ -67,7 +67,11 @@ def ray_connection(address: str | None, job_server: bool = False, verbose: bool 
 
 
 def check_ray() -> None:
-    """Raises `SetupError` once the Ray that this process is connected to is gone."""
+    """Raises `SetupError` once the Ray that this process is connected to is gone.
+
+    Call it before whatever may reach the object store: if that has died, Ray ends the process with 1, and says nothing.
+    """
+    _liveness.look_unless_fresh()
     if _liveness.loss:
         raise SetupError(_liveness.loss) from None
 

@@ -14,6 +14,7 @@ import ray
 from ...configs.polling import on_thread
 
 _KNOCK_INTERVAL_S = 0.5
+_FRESH_LOOK_S = 0.02  # A knock for every call of a quick job would use up the machine's ports.
 _LONGEST_ROUND_S = 2  # The rest of a longer one was spent suspended, and does not count.
 
 
@@ -48,6 +49,7 @@ class Liveness:
     def __init__(self) -> None:
         self.loss: str | None = None
         self._daemons: list[Daemon] = []
+        self._looked_at_s = 0.0
 
     def watching(self, daemons: list[Daemon]) -> contextlib.AbstractContextManager[None]:
         self._daemons = daemons
@@ -55,9 +57,14 @@ class Liveness:
 
     def look_now(self) -> None:
         """Knocks at once, for a caller whose call has just failed."""
+        self._looked_at_s = time.monotonic()
         for daemon in self._daemons:
             if not daemon.patience_s and daemon.is_gone():
                 self._lose(daemon)
+
+    def look_unless_fresh(self) -> None:
+        if not self.loss and time.monotonic() - self._looked_at_s > _FRESH_LOOK_S:
+            self.look_now()
 
     def _watch(self, over: threading.Event) -> None:
         gone_s, knocked_at_s = dict.fromkeys(self._daemons, 0.0), time.monotonic()
