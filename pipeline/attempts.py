@@ -74,7 +74,8 @@ class Attempts:
         try:
             outcome = self._keep_or_send(request, may_send)
         except Exception as error:
-            outcome = _failure(request.number, request.id, error)
+            # A run that has ended closes its files under us, and wants no outcome.
+            outcome = None if self._closed.is_set() else _failure(request.number, request.id, error)
         if outcome:
             self._tell(outcome, request.is_saved)
 
