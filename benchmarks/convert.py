@@ -80,9 +80,9 @@ def seconds_to_run(log_name: str, report: Path, *command: object) -> float:
 
 def with_docling(settings: dict[str, Any]) -> tuple[Conversion, str]:
     python, output = ROOT / "build" / "docling" / "bin" / "python", FOLDER / "docling.json"
-    total_s = seconds_to_run(
-        "docling.log", output, python, "-m", "benchmarks.contestants.docling_vlm", PDF, output, json.dumps(settings)
-    )
+    # By its path, since transformers would take our kernels/ for a package of that name that it needs.
+    script = ROOT / "benchmarks" / "contestants" / "docling_vlm.py"
+    total_s = seconds_to_run("docling.log", output, python, "-P", script, PDF, output, json.dumps(settings))
     report = json.loads(output.read_text())
     (FOLDER / "docling.md").write_text(report["markdown"])
     return Conversion(report["markdown"], total_s, report["converting_s"]), report["version"]
@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("--pages", type=page_numbers, required=True, help="such as 8,10-12")
     parser.add_argument("--max-tokens", type=int, default=4096, help="of a page, on both sides")
     # Where PyTorch has to emulate bfloat16, the checkpoint's own type, its encoder takes five times as long.
-    fastest_dtype = "bfloat16" if native_precisions()["CPU"][0] == "bf16" else "float32"
+    fastest_dtype = "bfloat16" if "bf16" in native_precisions()["CPU"] else "float32"
     parser.add_argument("--docling-dtype", default=fastest_dtype)
     parser.add_argument("--docling-page-batch", type=int, default=4)
     arguments, our_flags = parser.parse_known_args()
