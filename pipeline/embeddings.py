@@ -17,8 +17,8 @@ from ..media.pages import Shown, shown_by
 from ..models.registry import EmbeddingModel, Model, ModelId, load_embedding_model, load_same_embedding_model
 from ..storage.reader import MediaReader, media_name
 from .bodies import Body, EmbeddingsBody, parse_body
+from .items import asked_tiling, hold_item
 from .messages import MediaPart, TextPart
-from .prompts import asked_tiling, hold_item
 from .responses import Json, embeddings_response, new_id
 from .submitting import ModelPipeline, PipelineRecipe, Prepared
 

@@ -1,27 +1,21 @@
 """From messages to a prompt: token ids, and the spans that its own items fill."""
 
 import re
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
-from typing import Any, NamedTuple
-
-from cachetools import LRUCache
+from typing import Any
 
 from ..configs.errors import RequestError
 from ..configs.settings import Detail
 from ..engine.tasks import FollowUp, Prompt, Span
-from ..media.items import open_item, shared_digest
-from ..media.pages import Shown, shown_by, text_layer
+from ..media.pages import Shown, text_layer
 from ..models.family import Placeholder
-from ..models.layout import Layout, Tiling
 from ..models.registry import Model
-from ..storage.content import MAX_MEDIA_BYTES
-from ..storage.origins import Lease
-from ..storage.reader import MediaReader, media_name
+from ..storage.reader import MediaReader
 from .bodies import ChatBody, CommonBody, EncodeBody
-from .messages import MediaPart, Message, TextPart, VideoPart
+from .items import ItemReader, PlacedItem, hold_item, media_parts
+from .messages import MediaPart, Message, TextPart
 from .responses import checked_response_bytes
 from .templates import ChatTemplate, History, keep_system_messages
 from .tools import FUNCTION_TAG, OPENING
@@ -35,43 +29,6 @@ _THINKING_SWITCH, _THINKING_END = "enable_thinking", "</think>"
 _OWN_VARIABLES = ("messages", "add_generation_prompt", "tools")
 _MAX_CHARACTERS_A_TOKEN = 128  # text past this cannot fit the context, and is refused without being tokenised
 _MAX_PREDICTED_CHARACTERS = 1 << 18  # Each step searches them.
-_REMEMBERED_LAYOUTS = 256
-
-
-class PlacedItem(NamedTuple):
-    digest: str
-    name: str
-    tiling: Tiling
-    layout: Layout
-    pages: int = 1
-    checksum: str = ""
-
-
-def media_parts(messages: Sequence[Message]) -> list[MediaPart]:
-    return [part for message in messages for part in message.content if not isinstance(part, TextPart)]
-
-
-def asked_tiling(part: MediaPart, body: CommonBody) -> Tiling:
-    """A part's own options beat the request's."""
-    options = body.mm_processor_kwargs
-    own = part.source if isinstance(part, VideoPart) else options
-    return Tiling(
-        split=options.do_image_splitting,
-        longest_edge=options.size.longest_edge if options.size else None,
-        min_pixels=options.min_pixels,
-        max_pixels=options.max_pixels,
-        fps=own.fps or options.fps,
-        max_frames=own.max_frames or options.max_frames,
-    )
-
-
-def hold_item(media: dict[str, Shown], digest: str, shown: Shown) -> None:
-    """Adds an item to a request's media, within their limit."""
-    media[digest] = shown
-    if sum(len(file.data) for file in {held.lease.content for held in media.values()}) > MAX_MEDIA_BYTES:
-        media[digest] = shown._replace(lease=Lease(shown.content))  # Its page is all that it needs.
-    if sum(len(held.content.data) for held in media.values()) > MAX_MEDIA_BYTES:
-        raise RequestError(f"its media pass the limit of {MAX_MEDIA_BYTES >> 20} MiB", 413, "too_large")
 
 
 def _reply(text: str) -> dict[str, Any]:
@@ -82,16 +39,14 @@ class PromptBuilder:
     """Safe across threads."""
 
     def __init__(self, model: Model, template: ChatTemplate, detail: Detail) -> None:
-        self.family, self._tokenizer, self._template, self._detail = model.family, model.tokenizer, template, detail
+        self.family, self._tokenizer, self._template = model.family, model.tokenizer, template
+        self.items = ItemReader(model.family, detail)
         self._guards = {ord(token[0]): token[0] + _GUARD for token in self._tokenizer.special_ids}
         self._context_tokens, self._reads_pages = model.context_tokens, model.writes_doctags
         self._thinking_end = self._tokenizer.added_id(_THINKING_END)
         self._can_think = self._thinking_end is not None and _THINKING_SWITCH in template.text
         placeholders = (re.escape(placeholder.text) for placeholder in self.family.placeholders.values())
         self._placeholder_pattern = re.compile(f"({'|'.join(placeholders)})")
-        # By digest, since a video's layout takes a pass over its file.
-        self._layouts: LRUCache[str, Layout] = LRUCache(_REMEMBERED_LAYOUTS)
-        self._layouts_lock = threading.Lock()
 
     def from_messages(
         self, messages: Sequence[Message], body: CommonBody, reader: MediaReader
@@ -101,7 +56,7 @@ class PromptBuilder:
         media: dict[str, Shown] = {}
         items: list[PlacedItem] = []
         for part in media_parts(messages):
-            item, shown = self.read_item(part, body, reader)
+            item, shown = self.items.read(part, body, reader)
             items.append(item)
             hold_item(media, item.digest, shown)
             self.check_fits(sum(item.layout.tiles * item.layout.tile_tokens for item in items), at_least=True)
@@ -115,7 +70,7 @@ class PromptBuilder:
         prompts, media, tokens = list[Prompt](), dict[str, Shown](), 0
         for part in body.input:
             self._placeholder(part)  # refuses a kind that the model does not take
-            (digest, name, tiling, layout, pages, checksum), shown = self.read_item(part, body, reader)
+            (digest, name, tiling, layout, pages, checksum), shown = self.items.read(part, body, reader)
             hold_item(media, digest, shown)
             starts = tuple(tile * layout.tile_tokens for tile in range(layout.tiles))
             prompts.append(Prompt([], (Span(digest, name, tiling, layout, starts, pages, checksum),), body.cache_salt))
@@ -196,27 +151,6 @@ class PromptBuilder:
             asked += f" and its answer up to {extra_tokens}" * bool(extra_tokens)
             message = f"the prompt has {asked}, but the model's context holds {self._context_tokens}"
             raise RequestError(message, code="context_length_exceeded")
-
-    def tiling(self, part: MediaPart, body: CommonBody) -> Tiling:
-        """A request's own options beat the pool's."""
-        asked, source = asked_tiling(part, body), part.source
-        is_left_open = source.detail == "auto" and asked.split is None and asked.max_pixels is None
-        own_detail = "high" if source.detail in ("auto", "original") else source.detail
-        return self.family.tiling(part.kind, asked, self._detail if is_left_open else own_detail)
-
-    def read_item(self, part: MediaPart, body: CommonBody, reader: MediaReader) -> tuple[PlacedItem, Shown]:
-        tiling = self.tiling(part, body)
-        name = media_name(part.source.url)
-        shown = shown_by(reader.lease(part.source.url), name)
-        with shown.content.lock:
-            digest = shared_digest(shown.content, tiling.options)
-            with self._layouts_lock:  # even a lookup reorders the cache
-                layout = self._layouts.get(digest)
-            if layout is None:
-                layout = self.family.layout(open_item(shown.content.data, name, tiling), tiling)
-                with self._layouts_lock:
-                    self._layouts[digest] = layout
-        return PlacedItem(digest, name, tiling, layout, shown.pages, shown.content.checksum), shown
 
     def _prediction(self, body: CommonBody, media: Iterable[Shown]) -> str | None:
         """The request's own, or else the text layers of its pages, if the model is one that spells pages out."""

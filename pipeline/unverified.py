@@ -15,7 +15,7 @@ from ..models.layout import Layout, Tiling
 from ..storage.reader import MediaReader, Unreadable
 from .answering import Pipeline
 from .bodies import Body, EncodeBody, parse_body
-from .prompts import PlacedItem, media_parts
+from .items import PlacedItem, media_parts
 from .released_answers import released_bodies
 from .requests import Request
 from .responses import Json
@@ -63,12 +63,12 @@ class PartialCheck:
         parts = body.input if isinstance(body, EncodeBody) else media_parts(body.messages or [])
         for part, item in zip(parts, reply["response"]["body"]["prefill_pool"]["items"], strict=True):
             try:  # A part that stands alone has just failed, and a second download could take minutes.
-                found = self._prompts.read_item(part, body, reader)[0] if len(parts) > 1 else None
+                found = self._prompts.items.read(part, body, reader)[0] if len(parts) > 1 else None
             except Unreadable:
                 found = None
             if found and found.digest != item["hash"]:
                 raise ValueError("an item has changed")
-            tiling = self._prompts.tiling(part, body)
+            tiling = self._prompts.items.tiling(part, body)
             layouts = self._picture_layouts(tiling) if part.kind == "image" else []
             if corrections_by_name(part.source.url):  # The recorded digest may be from before a correction.
                 layouts = []

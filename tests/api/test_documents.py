@@ -12,7 +12,7 @@ from PIL import Image
 
 from prefill_pool.api import Pool, RequestError, SetupError
 from prefill_pool.media import pages, pdf_process
-from prefill_pool.pipeline import prompts
+from prefill_pool.pipeline import items
 from prefill_pool.storage import content, origins
 from prefill_pool.storage.origins import Lease
 from tests.support.documents import numbered_pdf, pdf, stream, text, tiff
@@ -103,10 +103,10 @@ def test_a_document_is_let_go_when_nobody_has_asked_for_a_while(rig, folder):
 def test_the_limit_on_a_request_counts_its_pages_and_not_their_document(rig, tmp_path, monkeypatch):
     (path := tmp_path / "a.pdf").write_bytes(pdf(text("One"), text("Two"), objects=[stream(bytes(500_000))]))
     body = chat(image(f"{path}#page=1", detail="low"), image(f"{path}#page=2", detail="low"))
-    monkeypatch.setattr(prompts, "MAX_MEDIA_BYTES", 400_000)
+    monkeypatch.setattr(items, "MAX_MEDIA_BYTES", 400_000)
     prepared = rig.prepare(body)
     assert prepared.leases == tuple(Lease(content.content_of(data)) for data in prepared.media.values())
-    monkeypatch.setattr(prompts, "MAX_MEDIA_BYTES", sum(map(len, prepared.media.values())) - 1)
+    monkeypatch.setattr(items, "MAX_MEDIA_BYTES", sum(map(len, prepared.media.values())) - 1)
     with pytest.raises(RequestError, match="its media pass the limit"):
         rig.prepare(body)
 
