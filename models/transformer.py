@@ -147,6 +147,10 @@ class Transformer:
             matrices = (self.weights[f"{mlp}.{name}_proj.weight"] for name in ("gate", "up"))
             return np.array([np.linalg.norm(it.astype(np.float32), axis=1) for it in matrices])
 
+        @cache
+        def factors(mlp: str) -> Floats:
+            return channel_factors(row_lengths(mlp))
+
         def input_sizes(name: str, matrix: NDArray[Any]) -> Floats:
             mlp, is_down, _ = name.partition(".down_proj.")
             return row_lengths(mlp)[0] * row_lengths(mlp)[1] if is_down else int4.guessed_input_sizes(matrix)
@@ -155,8 +159,7 @@ class Transformer:
             piece, (mlp, _, part) = matrix[which].astype(np.float32), name.removesuffix("_proj.weight").rpartition(".")
             parts = [f"{mlp}.{it}_proj.weight" for it in ("up", "down")]
             if name in parts and all(map(self._is_coded, parts)) and f"{mlp}.up_proj.bias" not in self.weights:
-                factors = channel_factors(row_lengths(mlp))
-                return piece / factors[which, None] if part == "up" else piece * factors
+                return piece / factors(mlp)[which, None] if part == "up" else piece * factors(mlp)
             return piece
 
         matrices = {name: self.weights[name] for name in filter(self._is_coded, self.weights.names)}
