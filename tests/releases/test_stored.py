@@ -99,7 +99,8 @@ def test_ask_with_agree_loses_no_answer_at_any_detail(sample, model, is_early):
     assert len(list(state.glob("rows*.jsonl"))) == (3 if is_early else 1) and before
     command("ask", *AGREEING, "--model", model)
     now = [row for path in state.glob("rows*") for row in read_rows(path)]
-    moved = {"line_fingerprint": None, "file_status": None}  # A row that stands notes where its picture lies now.
+    # An early release's rows are retired whole. A row that stands notes where its picture lies now.
+    moved = {} if is_early else {"line_fingerprint": None, "file_status": None}
     assert all(row | moved in [it | moved for it in now] for row in before)
 
 
@@ -122,8 +123,9 @@ def test_the_journal_of_an_output_in_a_bucket_is_uploaded_without_asking_again(s
     assert list(map(json.loads, store.objects["out.jsonl"].splitlines())) == before != []
 
 
-def test_int8_entries_are_listed_and_the_record_explains_a_miss(sample, model):
-    assert "sample/tiny (int8-" in command("cache", "info", "--cache-dir", sample_has("int8-cache"))
+def test_int8_entries_are_listed_and_the_record_explains_a_miss(sample, model, is_early):
+    precision = "int8-bf16" if is_early else "int8-int16"
+    assert precision in command("cache", "info", "--cache-dir", sample_has("int8-cache"))
     with open_pool(model, cache_dir="int8-cache") as pool:
         pool.answer(chat(image("pictures/a.png")))
         assert pool.stats()["misses"]["other_settings"] == pool.stats()["tiles"]["encoded"] > 0
